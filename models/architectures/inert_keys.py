@@ -1,0 +1,26 @@
+"""Config keys that are known to leave a decoder's maths alone. Any other key must be implemented."""
+
+_BOOKKEEPING = """
+    _attn_implementation _attn_implementation_autoset _commit_hash _flash_attn_2_enabled _from_model_config
+    _name_or_path architectures attn_implementation auto_map dtype finetuning_task id2label is_llama_config label2id
+    model_name model_type name_or_path problem_type task_specific_params tokenizer_class torch_dtype
+    transformers.js_config transformers_version unsloth_fixed unsloth_version
+"""
+_TRAINING = " attention_dropout gradient_checkpointing initializer_range pretraining_tp "
+_EXECUTION = """
+    add_cross_attention chunk_size_feed_forward is_decoder is_encoder_decoder max_position_embeddings
+    output_attentions output_hidden_states return_dict tf_legacy_loss tie_encoder_decoder torchscript use_bfloat16
+    use_cache
+"""
+_GENERATION = """
+    bad_words_ids begin_suppress_tokens bos_token_id cache_implementation decoder_start_token_id diversity_penalty
+    do_sample early_stopping encoder_no_repeat_ngram_size eos_token_id forced_bos_token_id forced_eos_token_id
+    generation_config length_penalty max_length max_new_tokens min_length no_repeat_ngram_size num_beam_groups
+    num_beams num_return_sequences output_scores pad_token_id prefix remove_invalid_values repetition_penalty
+    return_dict_in_generate sep_token_id suppress_tokens temperature top_k top_p typical_p unk_token_id
+"""
+
+INERT_KEYS = frozenset((_BOOKKEEPING + _TRAINING + _EXECUTION + _GENERATION).split())
+
+STORAGE_KEYS = frozenset({"quantization", "quantization_config", "compression_config"})
+"""These say how the weights are stored, and are checked by the readers."""

@@ -1,0 +1,145 @@
+"""A model's spec and weights under common names, read lazily from any format."""
+
+import hashlib
+import json
+import math
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import ml_dtypes
+import numpy as np
+
+from models.architectures import read_architecture
+from models.architectures.base import EMBEDDING
+from models.formats.store import MAX_TENSOR_ELEMENTS, Store, Tensor
+from runtime.errors import SparkportError
+from runtime.schema import Record
+
+if TYPE_CHECKING:
+    from runtime.vocabulary import Vocabulary
+
+FLOATS = (np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16), np.dtype(np.float32))
+
+
+class Origin(Record):
+    """The arguments with which `open_checkpoint` opens the model again, from any working directory."""
+
+    model: str | None = None
+    config: str | None = None
+    weights: str | None = None
+
+
+class Checkpoint:
+    def __init__(
+        self,
+        name: str,
+        origin: Origin,
+        config: dict[str, Any],
+        open_store: Callable[[], Store],
+        read_vocabulary: Callable[[], "Vocabulary | None"],
+    ) -> None:
+        self.name = name
+        self.origin = origin
+        self.config = config
+        self.random = origin.model is None and origin.weights is None
+        what = origin.config or f"The config of {origin.model}"
+        self.architecture = read_architecture(config, what)
+        self.spec = self.architecture.spec(what)
+        self.places = self.architecture.places(self.spec)
+        for tensor, place in self.places.items():
+            if math.prod(place.shape) > MAX_TENSOR_ELEMENTS:
+                raise SparkportError(f"{what} gives {tensor} more values than the limit of 2^33. Check its sizes.")
+        self.store = open_store()
+        self.quantised = self.store.quantised
+        self._vocabulary = cache(read_vocabulary)
+        self._tensors: dict[str, Tensor] = {}
+
+    def require(self, names: Iterable[str]) -> None:
+        """Fetch the shards that hold these tensors, and check that each is there, whole and of the right shape."""
+        for name in names:
+            self._tensor(name)
+
+    def weight(self, name: str, rows: slice | None = None) -> np.ndarray:
+        """A fresh float32 array; matrices are [out, in]."""
+        return self._read(name, rows, np.dtype(np.float32))
+
+    def stored(self, name: str, rows: slice | None = None) -> np.ndarray:
+        """A fresh array of the source's type, or of float32 where the source is quantised."""
+        return self._read(name, rows, self._tensor(name).dtype)
+
+    def embed(self, ids: Sequence[int] | np.ndarray) -> np.ndarray:
+        """float32 [T, hidden], reading only those rows."""
+        tokens, order = np.unique(np.asarray(ids, np.int64), return_inverse=True)
+        table = np.empty((len(tokens), self.spec.hidden), np.float32)
+        for row, token in enumerate(tokens.tolist()):
+            if not 0 <= token < self.spec.vocab:
+                raise SparkportError(
+                    f"Token {token} is outside the vocabulary of {self.spec.vocab}. Use the model's own tokenizer."
+                )
+            table[row] = self.weight(EMBEDDING, slice(token, token + 1))[0]
+        return table[order]
+
+    def fingerprint(self, names: Iterable[str]) -> str:
+        """The SHA-256 of the spec and of these tensors, whatever their order and sharding."""
+        digest = hashlib.sha256(json.dumps(self.spec.model_dump(mode="json"), sort_keys=True).encode())
+        for name in sorted(set(names)):
+            tensor = self._tensor(name)
+            digest.update(f"\n{name} {'seeded' if self.random else tensor.dtype}\n".encode())
+            for block in () if self.random else tensor.blocks(self.places[name].rows):
+                digest.update(np.ascontiguousarray(tensor.read(block)).view(np.uint8).data)
+        return digest.hexdigest()
+
+    def vocabulary(self) -> "Vocabulary | None":
+        return self._vocabulary()
+
+    @property
+    def bos(self) -> int | None:
+        vocabulary = self.vocabulary()
+        if vocabulary and vocabulary.first_token is not None:
+            return vocabulary.first_token
+        token = self.config.get("bos_token_id")
+        return token if type(token) is int and 0 <= token < self.spec.vocab else None
+
+    def _tensor(self, name: str) -> Tensor:
+        if name in self._tensors:
+            return self._tensors[name]
+        place, where = self.places[name], self.origin.weights or self.origin.model
+        stored = next((alias for alias in place.names if alias in self.store), None)
+        if stored is None:
+            raise SparkportError(
+                f"{where} lacks the tensor {place.names[0]}. Check that the config is the weights' own."
+            )
+        tensor = self.store.tensor(stored, place.shape)
+        if tensor.dtype not in FLOATS:
+            raise SparkportError(
+                f"{where} stores {stored} as {tensor.dtype}, and its config does not say how to decode that. "
+                "Pass the model in bf16, fp16 or fp32."
+            )
+        if tensor.shape != place.shape:
+            raise SparkportError(
+                f"{where} has {stored} of shape {list(tensor.shape)}, but its config needs {list(place.shape)}. "
+                "Check that the config is the weights' own."
+            )
+        self._tensors[name] = tensor
+        return tensor
+
+    def _read(self, name: str, rows: slice | None, dtype: np.dtype) -> np.ndarray:
+        tensor, wanted = self._tensor(name), self.places[name].rows[rows or slice(None)]
+        if wanted.step != 1:
+            raise ValueError("rows must be consecutive")
+        result = np.empty((len(wanted), *tensor.shape[1:]), dtype)
+        for block in tensor.blocks(wanted):
+            values = tensor.read(block)
+            if not _finite(values):
+                where = self.origin.weights or self.origin.model
+                raise SparkportError(f"{name} in {where} holds NaN or infinity. Fetch or convert the model again.")
+            result[block.start - wanted.start : block.stop - wanted.start] = values
+        return result
+
+
+def _finite(values: np.ndarray) -> bool:
+    """By the exponent's bits, which for the 16-bit types is many times faster than `np.isfinite`."""
+    bits = f"u{values.itemsize}"
+    infinity = np.array(np.inf, values.dtype).view(bits)
+    return bool((values.view(bits) & infinity).max() != infinity)

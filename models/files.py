@@ -1,0 +1,108 @@
+"""A checkpoint's files, in a folder or on the Hugging Face Hub."""
+
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any, Protocol
+
+from runtime.errors import SparkportError
+from runtime.text import read_json
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class Files(Protocol):
+    location: str
+
+    def find(self, name: str) -> Path | None:
+        """The file, downloaded if need be, or None where the checkpoint has no such file."""
+
+    def names(self) -> list[str]:
+        """The files at the top level, to explain why a checkpoint cannot be used."""
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.location = str(path)
+
+    def find(self, name: str) -> Path | None:
+        path = self._path / _inside(name, self.location)
+        return refuse_pointer(path) if path.is_file() else None
+
+    def names(self) -> list[str]:
+        return sorted(path.name for path in self._path.iterdir() if path.is_file())
+
+
+class HubRepository:
+    """Every file comes from the commit of the first, so a push in between cannot mix two versions."""
+
+    def __init__(self, repository: str) -> None:
+        self.location = repository
+        self._commit: str | None = None
+
+    def find(self, name: str) -> Path | None:
+        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+        _inside(name, self.location)
+        if self._commit and (known := try_to_load_from_cache(self.location, name, revision=self._commit)):
+            return Path(known) if isinstance(known, str) else None
+        try:
+            path = Path(hf_hub_download(self.location, name, revision=self._commit))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except Exception as error:  # the client lets through the errors of its transports
+            raise self._failure(name, error) from None
+        self._commit = path.parents[name.count("/")].name
+        return path
+
+    def names(self) -> list[str]:
+        from huggingface_hub import list_repo_files
+
+        try:
+            return sorted(list_repo_files(self.location, revision=self._commit))
+        except Exception:  # the listing only sharpens a message that is already on its way
+            return []
+
+    def _failure(self, name: str, error: BaseException) -> SparkportError:
+        cause = error.__cause__ or error
+        responses = (getattr(fault, "response", None) for fault in (error, cause))
+        status = next((response.status_code for response in responses if response is not None), None)
+        if status in (401, 403):
+            why = f"access was refused (HTTP {status}). Check the id, and run `hf auth login` if the model is gated"
+        elif status == 404:
+            why = "there is no such model (HTTP 404) and no such folder. Check the name"
+        elif status:
+            why = f"the server answered HTTP {status}. Try again later"
+        else:
+            why = f"{str(cause).partition(chr(10))[0].rstrip('.') or type(cause).__name__}. Check the connection"
+        return SparkportError(
+            f"Cannot download {name} of {self.location} from Hugging Face: {why}. "
+            "Or pass a folder that holds the model: --model FOLDER."
+        )
+
+
+def read_object(files: Files, name: str) -> dict[str, Any]:
+    """A JSON object from a file that a checkpoint may lack."""
+    path = files.find(name)
+    content = read_json(path) if path else {}
+    if not isinstance(content, dict):
+        raise SparkportError(f"{path} does not hold a JSON object. Fetch it again.")
+    return content
+
+
+def refuse_pointer(path: Path) -> Path:
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(_LFS_POINTER))
+    except OSError as error:
+        raise SparkportError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
+    if start == _LFS_POINTER:
+        raise SparkportError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
+    return path
+
+
+def _inside(name: str, location: str) -> str:
+    # Links are followed, since the Hub's cache is made of them; only the name must stay inside.
+    paths = (PurePosixPath(name), PureWindowsPath(name))
+    if not name.isprintable() or len(name.encode()) > 255 or any(path.anchor or ".." in path.parts for path in paths):
+        raise SparkportError(f"{location} refers to {name!r}, which is not a file inside it. Fetch the model again.")
+    return name

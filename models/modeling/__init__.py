@@ -1,0 +1,1 @@
+"""The torch side of the reference. Nothing else in the package imports torch or transformers."""

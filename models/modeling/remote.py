@@ -1,0 +1,78 @@
+"""A checkpoint's own modelling code, written for transformers 4.57 and mended from outside for version 5."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import masking_utils
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+from models.architectures.base import EMBEDDING, parameter_name
+from models.architectures.inert_keys import STORAGE_KEYS
+from models.checkpoint import Checkpoint
+from models.modeling.lazy_model import LazyModel, to_tensor
+from runtime.errors import SparkportError
+
+
+class RemoteModel(LazyModel):
+    @torch.no_grad()
+    def head(self, hidden: np.ndarray) -> np.ndarray:
+        """Through the checkpoint's forward, which may do more than one product."""
+        if self.model.lm_head.weight.is_meta:
+            self._load(["head.weight"])
+            if self.checkpoint.spec.tied:
+                self.model.get_submodule(self.modules["embedding"]).weight = self.model.lm_head.weight
+        with self.whole() as model:
+            # As a batch of single tokens, so that no mask of N by N is made.
+            return model(inputs_embeds=to_tensor(hidden)[:, None], use_cache=False).logits[:, 0].numpy()
+
+
+def remote_model(checkpoint: Checkpoint) -> LazyModel:
+    origin, modules = checkpoint.origin, checkpoint.architecture.modules
+    location = origin.model or origin.weights or str(Path(origin.config or "").parent)
+    try:
+        config_class, model_class = (
+            get_class_from_dynamic_module(checkpoint.config["auto_map"][name], location)
+            for name in ("AutoConfig", "AutoModelForCausalLM")
+        )
+        _mend(model_class, parameter_name(EMBEDDING, modules))
+        config = config_class(**{key: deepcopy(v) for key, v in checkpoint.config.items() if key not in STORAGE_KEYS})
+        config._attn_implementation = "eager"
+        model = RemoteModel(checkpoint, lambda: model_class(config), modules)
+        model.run(range(0), np.zeros((2, checkpoint.spec.hidden), np.float32), model.new_cache())
+    except Exception as error:  # the code is the checkpoint's, and can raise anything
+        raise SparkportError(
+            f"The modelling code of {location} cannot be used: {type(error).__name__}: {error}. "
+            "Leave out --trust-remote-code to use the built-in model."
+        ) from None
+    expected = {parameter_name(name, modules) for name in checkpoint.places}
+    if extra := [name for name, _ in model.model.named_parameters() if name not in expected]:
+        raise SparkportError(
+            f"The modelling code of {location} has a parameter, {extra[0]}, that its architecture does not. "
+            "sparkport cannot export such a model."
+        )
+    return model
+
+
+def _mend(model_class: Any, embedding: str) -> None:
+    if isinstance(model_class._tied_weights_keys, list):
+        model_class._tied_weights_keys = dict.fromkeys(model_class._tied_weights_keys, embedding)
+    module = sys.modules[model_class.__module__]
+    for name in ("create_causal_mask", "create_sliding_window_causal_mask"):
+        if hasattr(module, name):
+            setattr(module, name, _with_old_keywords(getattr(masking_utils, name)))
+
+
+def _with_old_keywords(create_mask: Callable) -> Callable:
+    has_new_name = "cache" in inspect.signature(create_mask).parameters
+    renamed = {"input_embeds": "inputs_embeds", "past_key_values": "cache" if has_new_name else "past_key_values"}
+
+    def call(*args: Any, cache_position: Any = None, **keywords: Any) -> Any:
+        return create_mask(*args, **{renamed.get(key, key): value for key, value in keywords.items()})
+
+    return call

@@ -1,0 +1,117 @@
+"""The fp32 transformers model that every export is compared with. It shares no maths with the exporter."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from models.architectures.base import EMBEDDING
+from models.checkpoint import Checkpoint
+from runtime.errors import SparkportError
+from runtime.progress import note, track
+
+if TYPE_CHECKING:
+    from models.modeling.lazy_model import LazyModel
+
+
+@dataclass(frozen=True)
+class LayerOutput:
+    hidden: np.ndarray  # [T, E]
+    keys: np.ndarray  # [K, T, D], after rotary; every position, also in a sliding layer
+    values: np.ndarray  # [K, T, D]
+
+
+class Reference:
+    """Every `hidden` is one whole causal sequence [T, E] from position 0."""
+
+    def __init__(self, checkpoint: Checkpoint, trust_remote_code: bool = False) -> None:
+        if not all(find_spec(package) for package in ("torch", "transformers")):
+            raise SparkportError(
+                "The fp32 reference needs torch and transformers. Install them with "
+                "`pip install 'sparkport[reference]'`, or run this step on another machine."
+            )
+        self.checkpoint = checkpoint
+        self._remote = trust_remote_code and "auto_map" in checkpoint.config
+        if trust_remote_code and not self._remote:
+            note(f"{checkpoint.name} has no modelling code of its own, so the built-in model is the reference.")
+
+    def layer(self, index: int, hidden: Sequence[np.ndarray]) -> list[LayerOutput]:
+        return [LayerOutput(*self._model.layer(index, sequence)) for sequence in hidden]
+
+    def head(self, hidden: np.ndarray) -> np.ndarray:
+        """The final norm and the head: [N, E] to [N, vocab]."""
+        return self._model.head(hidden)
+
+    def hidden(self, sequences: Sequence[Sequence[int]], stop: int | None = None) -> list[np.ndarray]:
+        """The input of layer `stop`; by default the output of the last layer."""
+        layers = range(self.checkpoint.spec.layers if stop is None else stop)
+        self._require(layers, EMBEDDING)
+        states = [self.checkpoint.embed(ids) for ids in sequences]
+        for index in track(layers, "Reference layers"):
+            for i, state in enumerate(states):
+                states[i] = self._model.run(range(index, index + 1), state)
+        return states
+
+    def logits(self, ids: Sequence[int]) -> np.ndarray:
+        self._require(range(0), *self.checkpoint.spec.head_shapes())
+        return self.head(self.hidden([ids])[0])
+
+    def generate(self, ids: Sequence[int], max_tokens: int, stop: Collection[int]) -> list[int]:
+        """The greedy continuation, with the token that stopped it."""
+        layers = range(self.checkpoint.spec.layers)
+        self._require(layers, EMBEDDING, *self.checkpoint.spec.head_shapes())
+        cache = self._model.new_cache()
+        tokens: list[int] = []
+        for _ in range(max_tokens):
+            hidden = self._model.run(layers, self.checkpoint.embed(tokens[-1:] or ids), cache)
+            tokens.append(int(self.head(hidden[-1:]).argmax()))
+            if tokens[-1] in stop:
+                break
+        return tokens
+
+    def stages(self, index: int, hidden: np.ndarray, *, bf16: bool = False) -> dict[str, np.ndarray]:
+        """Every stage of a layer, in order. With `bf16`, each is rounded before the next uses it."""
+        from models.modeling.stages import layer_stages
+
+        stages = layer_stages(self._built_in, index, hidden, bf16)
+        if self._remote and not bf16:
+            # A checkpoint's code has no taps between its modules, so ours stands in where it gives the same result.
+            own = self._model.run(range(index, index + 1), hidden)
+            if not np.linalg.norm(stages["hidden"] - own) <= 1e-4 * np.linalg.norm(own):
+                raise SparkportError(
+                    f"The code of {self.checkpoint.name} computes layer {index} differently from the architecture "
+                    "that sparkport implements, so its stages cannot be compared. Leave out --trust-remote-code."
+                )
+        return stages
+
+    def head_stages(self, hidden: np.ndarray, *, bf16: bool = False) -> dict[str, np.ndarray]:
+        from models.modeling.stages import head_stages
+
+        return head_stages(self._model, hidden, bf16)
+
+    def matmul_inputs(self, index: int, hidden: np.ndarray) -> dict[str, np.ndarray]:
+        """What enters q_proj, o_proj, gate_proj and down_proj, as [T, width]; and the layer's output, `hidden`."""
+        from models.modeling.stages import matmul_inputs
+
+        return matmul_inputs(self._model, index, hidden)
+
+    def _require(self, layers: range, *names: str) -> None:
+        shapes = self.checkpoint.spec.layer_shapes
+        self.checkpoint.require([*names, *(name for index in layers for name in shapes(index))])
+
+    @cached_property
+    def _built_in(self) -> "LazyModel":
+        from models.modeling.built_in import built_in_model
+
+        return built_in_model(self.checkpoint)
+
+    @cached_property
+    def _model(self) -> "LazyModel":
+        if not self._remote:
+            return self._built_in
+        from models.modeling.remote import remote_model
+
+        return remote_model(self.checkpoint)

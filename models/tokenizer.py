@@ -1,0 +1,48 @@
+"""The vocabulary of a Hugging Face checkpoint, gathered from the files that share it."""
+
+from typing import Any
+
+from models.files import Files, read_object
+from runtime.errors import SparkportError
+from runtime.text import read_text
+from runtime.vocabulary import ChatFormat, Vocabulary
+
+
+def read_vocabulary(files: Files, config: dict[str, Any]) -> Vocabulary | None:
+    path = files.find("tokenizer.json")
+    if path is None:
+        return None
+    vocabulary = Vocabulary(read_text(path), ChatFormat())
+    settings = read_object(files, "tokenizer_config.json")
+    if "bos_token" not in settings or "eos_token" not in settings:
+        settings = read_object(files, "special_tokens_map.json") | settings
+    # The config's bos_token_id is no evidence of a BOS: Qwen's names a token that never starts a text.
+    bos, eos = (_token_id(vocabulary, settings.get(key)) for key in ("bos_token", "eos_token"))
+    generation = read_object(files, "generation_config.json")
+    declared = (generation.get("eos_token_id"), config.get("eos_token_id"), eos)
+    stop = tuple(dict.fromkeys(token for value in declared for token in token_ids(value)))
+    vocabulary.chat = ChatFormat(template=_template(files, settings), bos=bos, eos=eos, stop=stop)
+    return vocabulary
+
+
+def token_ids(value: Any) -> list[int]:
+    """The ids in a config entry, which may be one id, a list, null or -1."""
+    return [token for token in (value if isinstance(value, list) else [value]) if type(token) is int and token >= 0]
+
+
+def _token_id(vocabulary: Vocabulary, token: Any) -> int | None:
+    text = token.get("content") if isinstance(token, dict) else token
+    ids = vocabulary.encode(text) if isinstance(text, str) else []
+    return ids[0] if len(ids) == 1 else None
+
+
+def _template(files: Files, settings: dict[str, Any]) -> str | None:
+    if path := files.find("chat_template.jinja"):
+        return read_text(path)
+    template = settings.get("chat_template")
+    if isinstance(template, list):
+        named = (entry for entry in template if isinstance(entry, dict) and entry.get("name") == "default")
+        template = next(named, {}).get("template")
+    if template is not None and not isinstance(template, str):
+        raise SparkportError(f"The chat_template in tokenizer_config.json of {files.location} is not text. Correct it.")
+    return template
