@@ -4,6 +4,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, Protocol
 
 from runtime.errors import SparkportError
+from runtime.progress import note
 from runtime.text import read_json
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -12,8 +13,11 @@ _LFS_POINTER = b"version https://git-lfs"
 class Files(Protocol):
     location: str
 
-    def find(self, name: str) -> Path | None:
-        """The file, downloaded if need be, or None where the checkpoint has no such file."""
+    def find(self, name: str, *, optional: bool = False) -> Path | None:
+        """The file, downloaded if need be, or None where the checkpoint has no such file.
+
+        While the Hub cannot be reached, an `optional` file that is not in the cache counts as absent.
+        """
 
     def names(self) -> list[str]:
         """The files at the top level, to explain why a checkpoint cannot be used."""
@@ -24,7 +28,7 @@ class Folder:
         self._path = path
         self.location = str(path)
 
-    def find(self, name: str) -> Path | None:
+    def find(self, name: str, *, optional: bool = False) -> Path | None:
         path = self._path / _inside(name, self.location)
         return refuse_pointer(path) if path.is_file() else None
 
@@ -38,18 +42,27 @@ class HubRepository:
     def __init__(self, repository: str) -> None:
         self.location = repository
         self._commit: str | None = None
+        self._unreachable = False
 
-    def find(self, name: str) -> Path | None:
-        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+    def find(self, name: str, *, optional: bool = False) -> Path | None:
+        from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
 
         _inside(name, self.location)
         if self._commit and (known := try_to_load_from_cache(self.location, name, revision=self._commit)):
             return Path(known) if isinstance(known, str) else None
+        if optional and (self._unreachable or is_offline_mode()):
+            return None
         try:
             path = Path(hf_hub_download(self.location, name, revision=self._commit))
-        except errors.RemoteEntryNotFoundError:
-            return None
         except Exception as error:  # the client lets through the errors of its transports
+            status = _status(error)
+            # Mirrors do not say whether the file or the model is missing, so go by an earlier download.
+            if status == 404 and (self._commit or self.names()):
+                return None
+            if optional and status is None:
+                self._unreachable = True
+                note(f"Cannot fetch {name} ({_reason(error)}). Going on with the cached files of {self.location}.")
+                return None
             raise self._failure(name, error) from None
         self._commit = path.parents[name.count("/")].name
         return path
@@ -63,26 +76,34 @@ class HubRepository:
             return []
 
     def _failure(self, name: str, error: BaseException) -> SparkportError:
-        cause = error.__cause__ or error
-        responses = (getattr(fault, "response", None) for fault in (error, cause))
-        status = next((response.status_code for response in responses if response is not None), None)
+        status = _status(error)
         if status in (401, 403):
             why = f"access was refused (HTTP {status}). Check the id, and run `hf auth login` if the model is gated"
         elif status == 404:
-            why = "there is no such model (HTTP 404) and no such folder. Check the name"
+            why = "there is no such file or model (HTTP 404), and no folder of that name. Check the name"
         elif status:
             why = f"the server answered HTTP {status}. Try again later"
         else:
-            why = f"{str(cause).partition(chr(10))[0].rstrip('.') or type(cause).__name__}. Check the connection"
+            why = f"{_reason(error)}. Check the connection and the disk space"
         return SparkportError(
             f"Cannot download {name} of {self.location} from Hugging Face: {why}. "
             "Or pass a folder that holds the model: --model FOLDER."
         )
 
 
+def _status(error: BaseException) -> int | None:
+    responses = (getattr(fault, "response", None) for fault in (error, error.__cause__))
+    return next((response.status_code for response in responses if response is not None), None)
+
+
+def _reason(error: BaseException) -> str:
+    cause = error.__cause__ or error
+    return str(cause).partition("\n")[0].rstrip(".") or type(cause).__name__
+
+
 def read_object(files: Files, name: str) -> dict[str, Any]:
     """A JSON object from a file that a checkpoint may lack."""
-    path = files.find(name)
+    path = files.find(name, optional=True)
     content = read_json(path) if path else {}
     if not isinstance(content, dict):
         raise SparkportError(f"{path} does not hold a JSON object. Fetch it again.")

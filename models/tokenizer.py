@@ -37,7 +37,7 @@ def _token_id(vocabulary: Vocabulary, token: Any) -> int | None:
 
 
 def _template(files: Files, settings: dict[str, Any]) -> str | None:
-    if path := files.find("chat_template.jinja"):
+    if path := files.find("chat_template.jinja", optional=True):
         return read_text(path)
     template = settings.get("chat_template")
     if isinstance(template, list):

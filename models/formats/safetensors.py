@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated
 
@@ -41,34 +42,33 @@ class Safetensors:
     def __init__(self, files: Files) -> None:
         self._files = files
         self._headers: dict[str, dict[str, Tensor]] = {}
-        if files.find(_INDEX):
-            shards = read_object(files, _INDEX).get("weight_map")
-            if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
-                raise SparkportError(f"{_INDEX} of {files.location} has no valid weight_map. Fetch it again.")
-            self._listed: dict[str, str] | None = shards
-        else:
-            self._listed = None
 
     def names(self) -> list[str]:
-        return list(self._shards())
+        return list(self._shards)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._shards()
+        return name in self._shards
 
     def tensor(self, name: str, shape: Shape = ()) -> Tensor:
-        shard = self._shards().get(name)
+        shard = self._shards.get(name)
         if shard is None or name not in self._header(shard):
             raise SparkportError(
                 f"{shard or 'The checkpoint'} in {self._files.location} lacks the tensor {name}. Fetch it again."
             )
         return self._header(shard)[name]
 
+    @cached_property
     def _shards(self) -> dict[str, str]:
-        if self._listed is None:
-            if not self._files.find(_SINGLE):
-                raise no_model(self._files, _SINGLE)
-            self._listed = dict.fromkeys(self._header(_SINGLE), _SINGLE)
-        return self._listed
+        """The file of each tensor. As in transformers, a single file wins over an index left behind."""
+        files = self._files
+        if not files.find(_SINGLE, optional=True) and files.find(_INDEX, optional=True):
+            shards = read_object(files, _INDEX).get("weight_map")
+            if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
+                raise SparkportError(f"{_INDEX} of {files.location} has no valid weight_map. Fetch it again.")
+            return shards
+        if not files.find(_SINGLE):
+            raise no_model(files, _SINGLE)
+        return dict.fromkeys(self._header(_SINGLE), _SINGLE)
 
     def _header(self, shard: str) -> dict[str, Tensor]:
         if shard not in self._headers:
