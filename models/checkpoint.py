@@ -3,23 +3,23 @@
 import hashlib
 import json
 import math
+import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-import ml_dtypes
 import numpy as np
 
 from models.architectures import read_architecture
 from models.architectures.base import EMBEDDING
-from models.formats.store import MAX_TENSOR_ELEMENTS, Store, Tensor
+from models.formats.store import FLOATS, MAX_TENSOR_ELEMENTS, Store, Tensor
 from runtime.errors import SparkportError
 from runtime.schema import Record
 
 if TYPE_CHECKING:
     from runtime.vocabulary import Vocabulary
 
-FLOATS = (np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16), np.dtype(np.float32))
+_LAYER_TENSOR = re.compile(r"model\.layers\.(\d{1,9})\.")
 
 
 class Origin(Record):
@@ -68,6 +68,11 @@ class Checkpoint:
         """A fresh array of the source's type, or of float32 where the source is quantised."""
         return self._read(name, rows, self._tensor(name).dtype)
 
+    def blocks(self, name: str) -> list[slice]:
+        """A tensor's rows, in pieces of a megabyte or two."""
+        rows = range(len(self.places[name].rows))
+        return [slice(block.start, block.stop) for block in self._tensor(name).blocks(rows)]
+
     def embed(self, ids: Sequence[int] | np.ndarray) -> np.ndarray:
         """float32 [T, hidden], reading only those rows."""
         tokens, order = np.unique(np.asarray(ids, np.int64), return_inverse=True)
@@ -105,6 +110,8 @@ class Checkpoint:
         if name in self._tensors:
             return self._tensors[name]
         place, where = self.places[name], self.origin.weights or self.origin.model
+        if not self._tensors:
+            self._refuse_strays()
         stored = next((alias for alias in place.names if alias in self.store), None)
         if stored is None:
             raise SparkportError(
@@ -123,6 +130,21 @@ class Checkpoint:
             )
         self._tensors[name] = tensor
         return tensor
+
+    def _refuse_strays(self) -> None:
+        """A tensor that the config does not account for would be left out of the maths in silence."""
+        expected = {alias for place in self.places.values() for alias in place.names}
+        for name in sorted(set(self.store.names()) - expected):
+            layer = _LAYER_TENSOR.match(name)
+            in_use = int(layer[1]) < self.spec.layers if layer else name in ("lm_head.bias", "model.norm.bias")
+            where = self.origin.weights or self.origin.model
+            if ".lora_" in name:
+                raise SparkportError(f"{where} holds a LoRA adapter ({name}). Merge it into its base model first.")
+            if in_use and not name.endswith("rotary_emb.inv_freq"):
+                raise SparkportError(
+                    f"{where} has a tensor, {name}, that its config does not account for. "
+                    "Check that the config is the weights' own."
+                )
 
     def _read(self, name: str, rows: slice | None, dtype: np.dtype) -> np.ndarray:
         tensor, wanted = self._tensor(name), self.places[name].rows[rows or slice(None)]

@@ -7,8 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from models.checkpoint import Checkpoint, Origin
 from models.files import Files, Folder, HubRepository, refuse_pointer
+from models.formats.compressed_tensors import CompressedTensorsStore
+from models.formats.mlx import MlxStore
 from models.formats.safetensors import Safetensors, no_model
 from models.formats.seeded import SeededStore
+from models.formats.store import Store
 from runtime.errors import SparkportError
 from runtime.progress import note
 from runtime.text import read_json
@@ -27,10 +30,13 @@ def open_checkpoint(
     """`model` is a Hugging Face id, a folder or a GGUF file. `config` without `weights` gives random weights."""
     if model is not None and (config or weights):
         raise SparkportError("Both --model and --config or --weights name the model. Pass one or the other.")
-    if config is not None:
-        checkpoint = _open_parts(_absolute(config), weights)
-    else:
-        checkpoint = _open_whole(str(weights or (DEFAULT_MODEL if model is None else model)))
+    try:
+        if config is not None:
+            checkpoint = _open_parts(_absolute(config), weights)
+        else:
+            checkpoint = _open_whole(str(weights or (DEFAULT_MODEL if model is None else model)))
+    except OSError as error:
+        raise SparkportError(f"Cannot read {error.filename}: {error.strerror}. Check the path.") from None
     if checkpoint.quantised:
         note(
             f"{checkpoint.name} is already quantised ({checkpoint.quantised}). The reference is its decoded weights. "
@@ -40,6 +46,8 @@ def open_checkpoint(
 
 
 def _open_whole(model: str) -> Checkpoint:
+    if _is_gguf(model):
+        return _open_gguf(model)
     files = _files(model)
     path = files.find("config.json")
     if path is None:
@@ -53,6 +61,8 @@ def _open_parts(path: Path, weights: str | Path | None) -> Checkpoint:
     if weights is None:
         name = path.parent.name if path.name == "config.json" else path.stem
         return Checkpoint(f"{name}-random", Origin(config=str(path)), config, SeededStore, lambda: None)
+    if _is_gguf(str(weights)):
+        raise SparkportError(f"{weights} is a GGUF file, which has its config inside. Pass it alone, as --model.")
     files = _files(str(weights))
     return _open_safetensors(files, Origin(config=str(path), weights=files.location), config)
 
@@ -63,7 +73,48 @@ def _open_safetensors(files: Files, origin: Origin, config: Any) -> Checkpoint:
 
         return read_vocabulary(files, config)
 
-    return Checkpoint(Path(files.location).name, origin, config, lambda: Safetensors(files), vocabulary)
+    return Checkpoint(Path(files.location).name, origin, config, lambda: _store(files, config), vocabulary)
+
+
+def _store(files: Files, config: dict[str, Any]) -> Store:
+    plain, where = Safetensors(files), files.location
+    declared = config.get("quantization") or config.get("quantization_config") or config.get("compression_config")
+    if not declared:
+        return plain
+    method = declared.get("quant_method") if isinstance(declared, dict) else "an unknown method"
+    if method == "compressed-tensors":
+        return CompressedTensorsStore(plain, where, declared)
+    if method is None and "bits" in declared:
+        return MlxStore(plain, where, declared)
+    raise SparkportError(
+        f"{where} is quantised with {method or 'an unknown method'}, which sparkport cannot decode. "
+        "Pass the original model, or one in GGUF, MLX or compressed-tensors form."
+    )
+
+
+def _is_gguf(model: str) -> bool:
+    path = _absolute(model)
+    if path.is_file():  # by its content too, since Ollama and the Hub's cache keep files without a suffix
+        with refuse_pointer(path).open("rb") as file:
+            if file.read(4) == b"GGUF":
+                return True
+    return path.suffix.lower() == ".gguf" and not path.is_dir()
+
+
+def _open_gguf(model: str) -> Checkpoint:
+    from models.formats.gguf.config import read_config
+    from models.formats.gguf.store import GgufStore
+    from models.formats.gguf.tokenizer import read_vocabulary
+
+    path, on_hub = _absolute(model), re.fullmatch(rf"({_HUB_ID.pattern})/(.+)", model)
+    if path.is_file():
+        store, origin = GgufStore(Folder(path.parent), path.name), Origin(model=str(path))
+    elif on_hub and not path.parent.is_dir():
+        store, origin = GgufStore(HubRepository(on_hub[1]), on_hub[2]), Origin(model=model)
+    else:
+        raise SparkportError(f"There is no file {path}. Check the path.")
+    name, config = Path(store.name).name, read_config(store)
+    return Checkpoint(name, origin, config, lambda: store, lambda: read_vocabulary(store.metadata, store.where))
 
 
 def _files(model: str) -> Files:

@@ -72,7 +72,7 @@ class Architecture(Keys):
         raise NotImplementedError
 
     def spec(self, what: str) -> Spec:
-        fields = {
+        fields: dict[str, Any] = {
             "architecture": self.model_type,
             "hidden": self.hidden_size,
             "mlp": self.intermediate_size,

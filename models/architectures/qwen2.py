@@ -18,7 +18,7 @@ class Qwen2(Llama):
     use_mrope: Literal[False] = False
 
     def spec_fields(self) -> dict[str, Any]:
-        fields = super().spec_fields() | {"qkv_bias": True}
+        fields: dict[str, Any] = {**super().spec_fields(), "qkv_bias": True}
         window = self.sliding_window if self.use_sliding_window else None
         if self.layer_types is not None:
             fields["kinds"] = [KINDS[layer_type] for layer_type in self.layer_types]

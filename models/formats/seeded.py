@@ -16,6 +16,9 @@ _QUANTILES = 1 << 12
 class SeededStore:
     quantised: str | None = None
 
+    def names(self) -> list[str]:
+        return []
+
     def __contains__(self, name: str) -> bool:
         return True
 

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+import ml_dtypes
 import numpy as np
 
 from runtime.errors import SparkportError
 
 MAX_TENSOR_ELEMENTS = 1 << 33
+FLOATS = (np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16), np.dtype(np.float32))
 
 _BLOCK_ELEMENTS = 1 << 19
 
@@ -31,6 +33,8 @@ class Tensor:
 
 class Store(Protocol):
     quantised: str | None
+
+    def names(self) -> list[str]: ...
 
     def __contains__(self, name: str) -> bool: ...
 

@@ -1,0 +1,93 @@
+"""Write the real inputs of a layer's matrix products as .f32bin files."""
+
+import re
+import struct
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from models.architectures.base import EMBEDDING
+from models.checkpoint import Checkpoint
+from models.reference import Reference
+from runtime.errors import SparkportError
+from runtime.progress import track
+
+DEFAULT_LAYER = 16
+DEFAULT_PROMPT = (
+    "The harbour froze in the winter of 1947, and for 63 days the island's 2,400 people lived on what the ferry "
+    "had left. The schoolteacher kept a ledger of flour, coal and lamp oil. Why did nobody go hungry? She had "
+    "rounded every ration down, and the small errors added up to a week of food."
+)
+MAX_PROMPT_TOKENS = 1 << 15
+
+_FILES = {
+    "q_proj": "attn_input",
+    "o_proj": "attn_output_input",
+    "gate_proj": "ffn_input",
+    "down_proj": "ffn_down_input",
+}
+
+
+def write_activations(
+    checkpoint: Checkpoint,
+    out_dir: Path,
+    prompt: str | None = None,
+    layer: str | None = None,
+    trust_remote_code: bool = False,
+) -> list[Path]:
+    """Four files for each layer of `layer`: `N`, `A:B` or `all`. They appear together or not at all."""
+    layers = _layers(layer, checkpoint.spec.layers)
+    ids = _tokens(checkpoint, DEFAULT_PROMPT if prompt is None else prompt)
+    checkpoint.require([EMBEDDING, *(name for i in range(layers.stop) for name in checkpoint.spec.layer_shapes(i))])
+    reference = Reference(checkpoint, trust_remote_code)
+    out_dir = Path(out_dir).expanduser()
+    paths = {(i, module): out_dir / f"act_blk{i}_{name}.f32bin" for i in layers for module, name in _FILES.items()}
+    try:
+        nearest = next(folder for folder in (out_dir, *out_dir.absolute().parents) if folder.exists())
+        if taken := next(filter(Path.is_dir, paths.values()), None):
+            raise SparkportError(f"{taken} is a folder. Remove it, or pass another output folder.")
+        with tempfile.TemporaryDirectory(prefix=".activations-", dir=nearest) as staging:
+            (hidden,) = reference.hidden([ids], layers.start)
+            for index in track(layers, "Activations"):
+                inputs = reference.matmul_inputs(index, hidden)
+                hidden = inputs["hidden"]
+                for module in _FILES:
+                    _write(Path(staging, paths[index, module].name), inputs[module])
+            out_dir.mkdir(parents=True, exist_ok=True)
+            return [Path(staging, path.name).replace(path) for path in paths.values()]
+    except OSError as error:
+        raise SparkportError(f"Cannot write to {out_dir}: {error.strerror}. Pass another output folder.") from None
+
+
+def _write(path: Path, values: np.ndarray) -> None:
+    with path.open("wb") as file:
+        file.write(struct.pack("<qq", *values.shape))
+        file.write(np.ascontiguousarray(values, "<f4").data)
+
+
+def _layers(choice: str | None, count: int) -> range:
+    if choice is None:
+        choice = str(DEFAULT_LAYER if count > DEFAULT_LAYER else count // 2)
+    match = re.fullmatch(r"(\d{1,9})(?::(\d{1,9}))?", f"0:{count}" if choice == "all" else choice.strip())
+    layers = range(int(match[1]), int(match[2] or int(match[1]) + 1)) if match else range(0)
+    if not layers or layers.stop > count:
+        raise SparkportError(
+            f"--layer {choice} names no layers of this model. Pass a number from 0 to {count - 1}, "
+            f"A:B with A < B <= {count}, or all."
+        )
+    return layers
+
+
+def _tokens(checkpoint: Checkpoint, prompt: str) -> list[int]:
+    vocabulary = checkpoint.vocabulary()
+    if vocabulary is None:
+        raise SparkportError(f"{checkpoint.name} has no tokenizer to read the prompt. Add its tokenizer.json.")
+    ids = vocabulary.encode(prompt, special=True)
+    if not prompt or not ids:
+        raise SparkportError("The prompt has no tokens. Pass some text, or leave out --prompt.")
+    if len(ids) > MAX_PROMPT_TOKENS:
+        raise SparkportError(
+            f"The prompt has {len(ids):,} tokens, over the limit of {MAX_PROMPT_TOKENS:,}. Shorten it."
+        )
+    return ids

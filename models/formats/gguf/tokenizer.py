@@ -1,0 +1,137 @@
+"""Rebuild the tokenizer and chat format from a GGUF file's metadata."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from gguf import TokenType
+from pydantic import ConfigDict
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers, processors
+from tokenizers.models import BPE
+
+from runtime.errors import SparkportError
+from runtime.progress import note
+from runtime.schema import Record
+from runtime.vocabulary import ChatFormat, Vocabulary
+
+_FIX = "Pass the model's Hugging Face folder."
+_SPACE = "▁"
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_SPARK = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+|[\r\n]|\s+(?!\S)|\s+"
+# Generation configs list these as stops, but a GGUF file often names only one of them.
+_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>")
+
+
+@dataclass(frozen=True)
+class _Splitting:
+    """What a file means by the name in `tokenizer.ggml.pre`."""
+
+    patterns: tuple[str, ...]
+    nfc: bool = False
+    whole_words: bool = False
+    adds_bos: bool = False
+
+
+_SPLITTINGS = {
+    "default": _Splitting((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", r"[0-9]{3}")),
+    "gpt-2": _Splitting((_GPT2,)),
+    "spark2_5": _Splitting((r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", _SPARK, r"\p{N}")),
+    **dict.fromkeys(("smollm", "starcoder", "refact"), _Splitting((r"\p{N}", _GPT2))),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Splitting((_WORDS % r"\p{N}",), nfc=True)),
+    **dict.fromkeys(
+        ("llama-bpe", "llama3", "llama-v3"), _Splitting((_WORDS % r"\p{N}{1,3}",), whole_words=True, adds_bos=True)
+    ),
+}
+
+
+class _Keys(Record):
+    model_config = ConfigDict(extra="ignore", strict=True)
+
+    model: str
+    pre: str = "default"
+    tokens: list[str]
+    token_type: list[int] = []
+    merges: list[str] = []
+    scores: list[float] = []
+    bos_token_id: int | None = None
+    eos_token_id: int | None = None
+    eot_token_id: int | None = None
+    eom_token_id: int | None = None
+    unknown_token_id: int | None = None
+    add_bos_token: bool | None = None
+    add_eos_token: bool = False
+    add_space_prefix: bool = True
+    chat_template: str | None = None
+
+    def known(self, token: int | None) -> int | None:
+        return token if token is not None and 0 <= token < len(self.tokens) else None
+
+
+def read_vocabulary(metadata: dict[str, Any], where: str) -> Vocabulary | None:
+    own = {key.removeprefix("tokenizer.").removeprefix("ggml."): value for key, value in metadata.items()}
+    if "tokens" not in own or own.get("model") in ("none", "no_vocab"):
+        return None
+    keys = _Keys.parse(own, f"The tokenizer in {where}", _FIX)
+    if keys.model not in ("gpt2", "llama") or (keys.model == "gpt2" and keys.pre not in _SPLITTINGS):
+        raise SparkportError(
+            f"{where} has a tokenizer ({keys.model}, {keys.pre}) that sparkport cannot rebuild. {_FIX}"
+        )
+    if keys.model == "gpt2" and keys.pre == "default":
+        note(f"{where} does not name its pre-tokenizer. Using llama.cpp's default, which may split text differently.")
+    ids = {token: i for i, token in reversed(list(enumerate(keys.tokens)))}
+    by_default = keys.model == "llama" or _SPLITTINGS[keys.pre].adds_bos
+    adds_bos = by_default if keys.add_bos_token is None else keys.add_bos_token
+    # The converter copies Qwen's bos_token_id from the config, though its tokenizer has no BOS.
+    bos = None if keys.pre == "qwen2" and not adds_bos else keys.known(keys.bos_token_id)
+    eos = keys.known(keys.eos_token_id)
+    try:
+        tokenizer = _byte_level(keys, ids) if keys.model == "gpt2" else _sentencepiece(keys, ids)
+        _add_tokens(tokenizer, keys, first=bos if adds_bos else None, last=eos if keys.add_eos_token else None)
+    except Exception as error:  # tokenizers raises the bare base class
+        raise SparkportError(f"The tokenizer in {where} is damaged: {error}. {_FIX}") from None
+    ends = (eos, keys.known(keys.eot_token_id), keys.known(keys.eom_token_id), *map(ids.get, _ENDS))
+    stop = tuple(dict.fromkeys(token for token in ends if token is not None))
+    return Vocabulary(tokenizer.to_str(), ChatFormat(template=keys.chat_template, bos=bos, eos=eos, stop=stop))
+
+
+def _byte_level(keys: _Keys, ids: dict[str, int]) -> Tokenizer:
+    splitting = _SPLITTINGS[keys.pre]
+    merges = [(left, right) for left, right in (merge.split(" ") for merge in keys.merges)]
+    if lost := next((pair for pair in merges if "".join(pair) not in ids), None):
+        raise ValueError(f"the merge {lost} gives no token")  # tokenizers would panic
+    tokenizer = Tokenizer(BPE(ids, merges, ignore_merges=splitting.whole_words))
+    if splitting.nfc:
+        tokenizer.normalizer = normalizers.NFC()
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def _sentencepiece(keys: _Keys, ids: dict[str, int]) -> Tokenizer:
+    """SentencePiece joins the pair whose result scores best, so every way to cut a token in two is a merge."""
+    ranked = sorted(zip(keys.tokens, keys.scores, strict=True), key=lambda scored: -scored[1])
+    cuts = ((token[:cut], token[cut:]) for token, _ in ranked for cut in range(1, min(len(token), 256)))
+    merges = [(left, right) for left, right in cuts if left in ids and right in ids]
+    unknown = keys.tokens[keys.known(keys.unknown_token_id) or 0]
+    tokenizer = Tokenizer(BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+    prefix = [normalizers.Prepend(_SPACE)] if keys.add_space_prefix else []
+    tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
+    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", len(prefix))]
+    tokenizer.decoder = decoders.Sequence(steps)
+    return tokenizer
+
+
+def _add_tokens(tokenizer: Tokenizer, keys: _Keys, first: int | None, last: int | None) -> None:
+    whole = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+    tokenizer.add_tokens(
+        [
+            AddedToken(token, normalized=False, special=kind != TokenType.USER_DEFINED)
+            for token, kind in zip(keys.tokens, keys.token_type, strict=False)
+            if kind in whole
+        ]
+    )
+    if added := [(name, token) for name, token in (("first", first), ("last", last)) if token is not None]:
+        template = ["first"] * (first is not None) + ["$A"] + ["last"] * (last is not None)
+        tokenizer.post_processor = processors.TemplateProcessing(single=template, special_tokens=added)
