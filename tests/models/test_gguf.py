@@ -1,0 +1,148 @@
+import struct
+
+import gguf
+import numpy as np
+import pytest
+from transformers import LlamaConfig
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+from models.reference import Reference
+from models.source import open_checkpoint
+from runtime.errors import SparkportError
+from tests.models.editing import IDS, LLAMA3, read_all, snr
+from tests.models.writers import write_gguf
+from tests.tiny import write_checkpoint
+
+CHAT = [{"role": "user", "content": "It's 1947 in the  café, 你好!\n\n<think>"}]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "kind", "keys"),
+    [
+        ("spark", "BF16", {}),
+        ("spark", "F32", {"tie_word_embeddings": False}),
+        ("llama", "F16", {"dtype": "float16"}),
+        ("qwen2", "F32", {}),
+        ("qwen3", "BF16", {}),
+    ],
+)
+def test_a_gguf_file_is_the_same_model_as_its_folder(tmp_path, capsys, architecture, kind, keys):
+    folder = open_checkpoint(write_checkpoint(tmp_path, architecture, **keys))
+    file = open_checkpoint(write_gguf(tmp_path, tmp_path / "tiny.gguf", kind))
+    assert (file.spec, file.name, file.quantised) == (folder.spec, "tiny", None)
+    np.testing.assert_equal(read_all(file), read_all(folder))
+    rows = ("layer1.k_proj.weight", slice(7, 41))
+    np.testing.assert_array_equal(file.weight(*rows), folder.weight(*rows))
+    np.testing.assert_array_equal(Reference(file).logits(IDS), Reference(folder).logits(IDS))
+    assert file.vocabulary().chat == folder.vocabulary().chat
+    ids = file.vocabulary().encode_chat(CHAT)
+    assert ids == folder.vocabulary().encode_chat(CHAT)
+    assert file.vocabulary().decode(ids) == folder.vocabulary().decode(ids)
+    assert "quantised" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "Q5_1", "Q4_0"])
+def test_quantised_tensors_are_decoded_and_announced(tmp_path, capsys, kind):
+    original = read_all(open_checkpoint(write_checkpoint(tmp_path, "llama")))
+    decoded = read_all(open_checkpoint(write_gguf(tmp_path, tmp_path / "tiny.gguf", kind)))
+    stored = gguf.GGMLQuantizationType[kind]
+    for name in ("layer0.q_proj.weight", "layer3.down_proj.weight", "head.weight"):
+        np.testing.assert_array_equal(decoded[name], gguf.dequantize(gguf.quantize(original[name], stored), stored))
+    notice = capsys.readouterr().err
+    assert all(part in notice for part in (f"already quantised (GGUF {kind})", "decoded weights", "Rounding twice"))
+
+
+def test_a_split_file_opens_from_any_part_and_misses_none(tmp_path):
+    folder = open_checkpoint(write_checkpoint(tmp_path))
+    write_gguf(tmp_path, tmp_path / "tiny.gguf", split_max_tensors=12)
+    first, second, third = sorted(tmp_path.glob("*.gguf"))
+    np.testing.assert_equal(read_all(open_checkpoint(second)), read_all(folder))
+    third.unlink()
+    with pytest.raises(SparkportError, match=f"{third.name} is missing"):
+        open_checkpoint(first)
+    with pytest.raises(SparkportError, match="part of a split model"):
+        open_checkpoint(first.rename(tmp_path / "renamed.gguf"))
+
+
+@pytest.mark.parametrize(("context", "high"), [(64, 4.0), (8192, 4.0), (100, 1.2), (100, 2.0)])
+def test_llama3_scaling_is_recovered_from_its_divisors(tmp_path, context, high):
+    def frequencies(scaling):
+        config = LlamaConfig(head_dim=32, rope_parameters={"rope_theta": 1e4, **scaling}, max_position_embeddings=10**5)
+        return LlamaRotaryEmbedding(config).inv_freq.numpy()
+
+    scaling = LLAMA3 | {"original_max_position_embeddings": context, "high_freq_factor": high}
+    folder = open_checkpoint(write_checkpoint(tmp_path, "llama", rope_scaling=scaling))
+    divisors = {"rope_freqs.weight": frequencies({"rope_type": "default"}) / frequencies(scaling)}
+    file = open_checkpoint(write_gguf(tmp_path, tmp_path / "tiny.gguf", extra=divisors))
+    np.testing.assert_allclose(frequencies(file.config["rope_parameters"]), frequencies(scaling), rtol=2e-5)
+    assert snr(Reference(folder).logits(IDS), Reference(file).logits(IDS)) > 90
+
+
+def test_qwens_nominal_bos_is_not_one_and_llamas_is_added(tmp_path):
+    write_checkpoint(tmp_path, "qwen3")
+    qwen, llama = (
+        open_checkpoint(write_gguf(tmp_path, tmp_path / f"{pre}.gguf", metadata={"tokenizer.ggml.pre": pre}))
+        for pre in ("qwen2", "llama-bpe")
+    )
+    assert qwen.vocabulary().chat.bos is None
+    assert llama.vocabulary().encode("the", special=True) == [0, *qwen.vocabulary().encode("the", special=True)]
+
+
+def test_a_sentencepiece_vocabulary_merges_by_score_and_falls_back_on_bytes(tmp_path):
+    tokens = ["<unk>", "<s>", "<0x21>", "▁", "a", "b", "c", "ab", "bc", "▁a"]
+    keys = {"model": "llama", "tokens": tokens, "token_type": [2, 3, 6] + [1] * 7, "bos_token_id": 1, "merges": None}
+    keys["scores"] = [0.0] * 7 + [-3.0, -1.0, -2.0]
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    path = write_gguf(write_checkpoint(tmp_path, "llama"), tmp_path / "tiny.gguf", metadata=metadata)
+    vocabulary = open_checkpoint(path).vocabulary()
+    ids = vocabulary.encode("abc!", special=True)
+    assert [tokens[i] for i in ids] == ["<s>", "▁a", "bc", "<0x21>"]
+    assert vocabulary.decode(ids) == "abc!"
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"metadata": {"llama.rope.scaling.type": "yarn"}}, "rope.scaling.type"),
+        ({"metadata": {"llama.expert_count": 8}}, "expert_count"),
+        ({"metadata": {"llama.logit_scale": 0.5}}, "logit_scale"),
+        ({"metadata": {"llama.rope.dimension_count": 16}}, "partial rotary"),
+        ({"metadata": {"llama.block_count": 10**6}}, "num_hidden_layers"),
+        ({"metadata": {"llama.block_count": 5}}, "lacks the tensor"),
+        ({"metadata": {"general.type": "adapter"}}, "LoRA adapter"),
+        ({"metadata": {"tokenizer.ggml.pre": "tekken"}}, "tekken.*cannot rebuild"),
+        ({"metadata": {"tokenizer.ggml.merges": ["no such"]}}, "tokenizer.*damaged"),
+        ({"extra": {"blk.0.ffn_gate_inp.weight": np.ones(4, np.float32)}}, "ffn_gate_inp"),
+        ({"extra": {"blk.0.attn_q.bias": np.ones(128, np.float32)}}, "q_proj.bias"),
+        ({"extra": {"rope_freqs.weight": np.tile(np.float32([1, 3]), 8)}}, "other than Llama 3's"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(tmp_path, options, cause):
+    path = write_gguf(write_checkpoint(tmp_path, "llama"), tmp_path / "tiny.gguf", **options)
+    with pytest.raises(SparkportError, match=cause):
+        checkpoint = open_checkpoint(path)
+        checkpoint.require(checkpoint.places)
+        checkpoint.vocabulary()
+
+
+ONE_KEY = b"GGUF" + struct.pack("<IQQQ", 3, 0, 1, 1) + b"k"
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda data: data[:-40], "truncated"),
+        (lambda data: data[:500], "truncated"),
+        (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (lambda data: b"PK" + data[2:], "not a GGUF file"),
+        (lambda data: data.replace(b"llama", b"gemma"), "'gemma' is not supported"),
+        (lambda data: data[:8] + struct.pack("<Q", 1 << 50) + data[16:], "tensors, over the limit"),
+        (lambda data: ONE_KEY + struct.pack("<IIQ", 9, 8, 1 << 40), "items in an array, over the limit"),
+        (lambda data: ONE_KEY + struct.pack("<IQ", 8, 1 << 40), "limit of 256 MiB"),
+    ],
+)
+def test_a_damaged_file_is_named(tmp_path, damage, cause):
+    path = write_gguf(write_checkpoint(tmp_path, "llama"), tmp_path / "tiny.gguf")
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(SparkportError, match=cause):
+        open_checkpoint(path)

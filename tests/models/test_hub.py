@@ -1,0 +1,99 @@
+"""The real Hugging Face client, against a server on the loopback interface."""
+
+import hashlib
+import threading
+from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import huggingface_hub
+import numpy as np
+import pytest
+
+from models.reference import Reference
+from models.source import open_checkpoint
+from runtime.errors import SparkportError
+from tests.models.writers import write_gguf
+from tests.tiny import write_checkpoint
+
+MODEL = "owner/tiny"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        path = self.server.folder / self.path.rpartition("/")[2]
+        status = self.server.statuses.get(path.name, 200 if path.is_file() else 404)
+        content = path.read_bytes() if status == 200 else b""
+        self.send_response(status)
+        self.send_header("X-Repo-Commit", "a" * 40)
+        self.send_header("ETag", hashlib.sha1(content).hexdigest())
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        if self.command == "GET" and content:
+            self.server.sent.append(path.name)
+            self.wfile.write(content)
+
+    do_GET = do_HEAD
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.folder, server.statuses, server.sent = write_checkpoint(tmp_path / "served", shards=4), {}, []
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    download = partial(huggingface_hub.hf_hub_download, endpoint=endpoint, token=False)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(
+        huggingface_hub, "list_repo_files", huggingface_hub.HfApi(endpoint, token=False).list_repo_files
+    )
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_only_the_shards_of_a_layer_are_downloaded(hub):
+    checkpoint = open_checkpoint(MODEL)
+    assert hub.sent == ["config.json"]
+    Reference(checkpoint).layer(2, [np.ones((3, 64), np.float32)])
+    assert sorted(name for name in hub.sent if name.endswith(".safetensors")) == [
+        "model-00002-of-00004.safetensors",
+        "model-00003-of-00004.safetensors",
+    ]
+    assert (checkpoint.name, checkpoint.origin.model) == ("tiny", MODEL)
+
+
+def test_what_is_cached_works_offline(hub, monkeypatch):
+    (hub.folder / "generation_config.json").unlink()
+    online = open_checkpoint(MODEL)
+    expected = online.fingerprint(["head.weight"]), online.vocabulary().chat
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    offline = open_checkpoint(MODEL)
+    assert (offline.fingerprint(["head.weight"]), offline.vocabulary().chat) == expected
+    with pytest.raises(SparkportError, match=r"Cannot download model-00004.*--model FOLDER"):
+        offline.require(["final_norm.weight"])
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "cause"),
+    [
+        ("config.json", 403, r"refused \(HTTP 403\).*--model FOLDER"),
+        ("config.json", 404, r"no such file or model.*--model FOLDER"),
+        ("model-00004-of-00004.safetensors", 403, "Cannot download model-00004.*refused"),
+        ("model-00004-of-00004.safetensors", 404, "shard model-00004-of-00004.safetensors is missing"),
+    ],
+)
+def test_a_failed_download_says_why(hub, name, status, cause):
+    hub.statuses[name] = status
+    with pytest.raises(SparkportError, match=cause):
+        open_checkpoint(MODEL).require(["final_norm.weight"])
+
+
+def test_a_gguf_file_in_a_repository(hub):
+    write_gguf(hub.folder, hub.folder / "tiny.gguf")
+    assert open_checkpoint(f"{MODEL}/tiny.gguf").spec == open_checkpoint(hub.folder).spec
+    assert hub.sent == ["tiny.gguf"]

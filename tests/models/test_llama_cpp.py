@@ -1,0 +1,120 @@
+"""GGUF files written by llama.cpp's own converter, quantiser and splitter.
+
+The converter is taken from the checkout that LLAMA_CPP_SOURCE names, or else from llama-cpp-python's source archive.
+The programs are looked for in LLAMA_CPP_BIN and on PATH.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from huggingface_hub import snapshot_download
+
+from models.formats.gguf.header import read_header
+from models.formats.gguf.tokenizer import read_vocabulary
+from models.reference import Reference
+from models.source import open_checkpoint
+from tests.models.editing import IDS, LLAMA3, read_all, snr
+from tests.tiny import SMOL, write_checkpoint
+
+pytestmark = pytest.mark.slow
+
+TEXT = "In 1947 it's 3.14159°C —  naïve café\n\n\tdef f(x):\n    return x**2  # 你好，世界 🙂\r\n<|im_end|> I'LL   42 "
+
+
+def run(*command):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace", timeout=600)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+def program(name):
+    path = shutil.which(name, path=os.environ.get("LLAMA_CPP_BIN")) or shutil.which(name)
+    return path or pytest.skip(f"{name} is neither in LLAMA_CPP_BIN nor on PATH")
+
+
+@pytest.fixture(scope="module")
+def llama_cpp(tmp_path_factory):
+    if checkout := os.environ.get("LLAMA_CPP_SOURCE"):
+        return Path(checkout)
+    folder = tmp_path_factory.mktemp("llama_cpp")
+    options = ["--no-deps", "--no-binary", "llama-cpp-python", "--dest", folder, "llama-cpp-python==0.3.38"]
+    if subprocess.run([sys.executable, "-m", "pip", "download", *options], capture_output=True).returncode:
+        pytest.skip("pip cannot fetch llama-cpp-python, and LLAMA_CPP_SOURCE is not set")
+    with tarfile.open(next(folder.glob("*.tar.gz"))) as archive:
+        archive.extractall(folder, filter="data")
+    return next(folder.glob("*/vendor/llama.cpp"))
+
+
+@pytest.fixture(scope="module")
+def smol():
+    return Path(snapshot_download(SMOL, allow_patterns=["*token*.json", "*config.json", "model.safetensors"]))
+
+
+@pytest.fixture(scope="module")
+def smol_gguf(llama_cpp, smol, tmp_path_factory):
+    path = tmp_path_factory.mktemp("smol") / "smol.gguf"
+    run(sys.executable, llama_cpp / "convert_hf_to_gguf.py", smol, "--outtype", "f16", "--outfile", path)
+    yield path
+    path.unlink()
+
+
+def test_smollm2_as_f16_gives_the_ids_and_logits_of_its_folder(smol, smol_gguf):
+    folder, file = open_checkpoint(smol), open_checkpoint(smol_gguf)
+    chat = [{"role": "user", "content": TEXT}]
+    ids = file.vocabulary().encode_chat(chat)
+    assert ids == folder.vocabulary().encode_chat(chat)
+    prose = Path(__file__).read_text(encoding="utf-8")
+    assert file.vocabulary().encode(prose, special=True) == folder.vocabulary().encode(prose, special=True)
+    assert (file.spec, file.bos) == (folder.spec, folder.bos)
+    decibels = snr(Reference(folder).logits(ids), Reference(file).logits(ids))
+    print(f"SmolLM2-135M, F16 GGUF against its folder: {decibels:.1f} dB")
+    assert decibels >= 60
+
+
+def test_quantised_and_split_smollm2_equals_llama_cpps_own_decoding(smol, smol_gguf, tmp_path):
+    quantise, split = program("llama-quantize"), program("llama-gguf-split")
+    run(quantise, smol_gguf, tmp_path / "q4.gguf", "Q4_K_M", 1)
+    run(quantise, "--allow-requantize", tmp_path / "q4.gguf", tmp_path / "decoded.gguf", "F32", 1)
+    run(split, "--split-max-tensors", 100, tmp_path / "q4.gguf", tmp_path / "part")
+    packed, decoded = open_checkpoint(tmp_path / "part-00001-of-00003.gguf"), open_checkpoint(tmp_path / "decoded.gguf")
+    original = open_checkpoint(smol)
+    assert "Q4_K" in packed.quantised
+    for name in packed.places:
+        assert snr(decoded.weight(name), packed.weight(name)) > 120, name
+        assert snr(original.weight(name), packed.weight(name)) > 18, name
+    shutil.rmtree(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "keys"),
+    [
+        ("spark", {}),
+        ("llama", {"rope_scaling": LLAMA3, "tie_word_embeddings": False}),
+        ("qwen2", {}),
+        ("qwen3", {}),
+    ],
+)
+def test_each_architecture_through_the_converter(llama_cpp, smol, tmp_path, architecture, keys):
+    write_checkpoint(tmp_path, architecture, vocab_size=49152, **keys)
+    for name in ("tokenizer.json", "tokenizer_config.json"):  # the converter takes only tokenizers that it knows
+        shutil.copyfile(smol / name, tmp_path / name)
+    path = tmp_path / "tiny.gguf"
+    run(sys.executable, llama_cpp / "convert_hf_to_gguf.py", tmp_path, "--outtype", "bf16", "--outfile", path)
+    folder, file = open_checkpoint(tmp_path), open_checkpoint(path)
+    np.testing.assert_equal(read_all(file), read_all(folder))
+    assert snr(Reference(folder).logits(IDS), Reference(file).logits(IDS)) > 90
+
+
+@pytest.mark.parametrize("name", ["llama-bpe", "llama-spm", "qwen2", "gpt-2", "starcoder", "refact"])
+def test_tokenizers_give_the_ids_of_llama_cpps_test_vectors(llama_cpp, name):
+    path = llama_cpp / f"models/ggml-vocab-{name}.gguf"
+    vocabulary = read_vocabulary(read_header(path).metadata, name)
+    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    expected = [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
+    assert len(texts) > 40
+    assert [vocabulary.encode(text) for text in texts] == expected

@@ -1,0 +1,167 @@
+import json
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from models.modeling import lazy_model
+from models.reference import Reference
+from models.source import open_checkpoint
+from tests.models.editing import IDS, LLAMA3, snr, tensors_of
+from tests.tiny import SHARED, needs_shared, write_checkpoint
+
+
+def reference_of(folder, architecture="spark", **keys):
+    return Reference(open_checkpoint(write_checkpoint(folder, architecture, **keys)))
+
+
+@needs_shared
+def test_spark_agrees_with_the_vendors_code():
+    reference = Reference(open_checkpoint(SHARED / "models/spark-tiny"))
+    expected = np.load(SHARED / "models/spark-tiny-expected/logits.npz")
+    assert snr(expected["logits"], reference.logits(expected["token_ids"])) > 110
+    vocabulary = reference.checkpoint.vocabulary()
+    prompt = vocabulary.encode_chat([{"role": "user", "content": "Calculate 17 * 23. Give only the answer."}])
+    reply = reference.generate(prompt, 80, vocabulary.chat.stop)
+    assert vocabulary.decode(reply).endswith("</think>391")
+    assert reply[-1] == 1
+
+
+def rotary(full, sliding):
+    return {
+        "full_attention": {"partial_rotary_factor": full, "rope_theta": 3e5},
+        "sliding_attention": {"partial_rotary_factor": sliding, "rope_theta": 500},
+    }
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"tie_word_embeddings": False, "num_attention_heads": 6, "num_key_value_heads": 1, "sliding_window": 5},
+        {"num_attention_heads": 3, "num_key_value_heads": 3, "head_dim": 16, "rope_parameters": rotary(1.0, 0.5)},
+        {"layer_types": ["full_attention", "sliding_attention"] * 2, "rope_parameters": rotary(0.75, 0.125)},
+    ],
+)
+def test_spark_agrees_with_mlx_lm(tmp_path, keys):
+    mx = pytest.importorskip("mlx.core")
+    spark = pytest.importorskip("mlx_lm.models.spark2_5")
+    mx.disable_compile()  # on a CPU that would call a C++ compiler
+    reference = reference_of(tmp_path, dtype="float32", **keys)
+    model = spark.Model(spark.ModelArgs.from_dict(json.loads((tmp_path / "config.json").read_text())))
+    model.load_weights([(name, mx.array(values)) for name, values in tensors_of(tmp_path).items()])
+    assert snr(np.array(model(mx.array([IDS])))[0], reference.logits(IDS)) > 100
+
+
+@pytest.mark.parametrize(
+    ("architecture", "keys"),
+    [
+        ("llama", {"tie_word_embeddings": False}),
+        ("llama", {"rope_scaling": LLAMA3}),
+        ("qwen2", {}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 2}),
+        ("qwen3", {}),
+    ],
+)
+def test_a_layer_at_a_time_equals_plain_transformers(tmp_path, architecture, keys):
+    reference = reference_of(tmp_path, architecture, **keys)
+    plain = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32, attn_implementation="eager")
+    with torch.no_grad():
+        expected = plain(torch.tensor([IDS]), output_hidden_states=True)
+        generated = plain.generate(torch.tensor([IDS]), max_new_tokens=6, do_sample=False)
+    assert snr(expected.logits[0].numpy(), reference.logits(IDS)) > 100
+    assert snr(expected.hidden_states[3][0].numpy(), reference.hidden([IDS], 3)[0]) > 100
+    assert reference.generate(IDS, 6, [1]) == generated[0, len(IDS) :].tolist()
+    layer_types = getattr(plain.config, "layer_types", None) or ["full_attention"] * 4
+    assert [kind == "sw" for kind in reference.checkpoint.spec.kinds] == ["sliding" in kind for kind in layer_types]
+
+
+def test_generating_with_a_cache_equals_starting_again_past_the_window(tmp_path):
+    reference = reference_of(tmp_path, tie_word_embeddings=False)
+    tokens = reference.generate(IDS[:3], 20, ())
+    assert len(set(tokens)) > 5
+    assert tokens == reference.logits(IDS[:3] + tokens[:-1])[2:].argmax(-1).tolist()
+    assert reference.generate(IDS[:3], 20, [tokens[4]]) == tokens[: tokens.index(tokens[4]) + 1]
+
+
+def test_a_big_model_holds_one_layer_and_gives_the_same(tmp_path, monkeypatch):
+    resident = reference_of(tmp_path)
+    expected = resident.logits(IDS), resident.generate(IDS, 3, ())
+    monkeypatch.setattr(lazy_model, "RESIDENT_BYTES", 0)
+    monkeypatch.setattr(lazy_model, "_HEAD_BLOCK_ELEMENTS", 64 * 70)
+    streamed = Reference(resident.checkpoint)
+    assert snr(expected[0], streamed.logits(IDS)) > 120
+    assert streamed.generate(IDS, 3, ()) == expected[1]
+    layers = streamed._model.body.layers
+    assert [any(not weight.is_meta for weight in layer.parameters()) for layer in layers] == [False] * 3 + [True]
+
+
+def by_head(rows):
+    return rows.reshape(len(rows), -1, 32).transpose(1, 0, 2)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "keys"),
+    [
+        ("spark", {}),
+        ("spark", {"gate_attn_act_mode": "silu"}),
+        ("spark", {"headwise_attn_output_gate": False}),
+        ("qwen3", {}),
+    ],
+)
+def test_each_stage_follows_from_those_before(tmp_path, architecture, keys):
+    reference = reference_of(tmp_path, architecture, **keys)
+    spec, x = reference.checkpoint.spec, reference.hidden([IDS], 1)[0]
+    s, (output,) = reference.stages(1, x), reference.layer(1, [x])
+
+    def weight(name):
+        return reference.checkpoint.weight(f"layer1.{name}.weight")
+
+    def norm(rows, name):
+        return rows / np.sqrt((rows**2).mean(-1, keepdims=True) + 1e-6) * weight(name)
+
+    back = np.subtract.outer(np.arange(len(x)), np.arange(len(x)))
+    odds = np.exp(s["scores"]) * ((back >= 0) & (back < (spec.window or len(x))))
+    expected = {
+        "attn_norm": norm(x, "attn_norm"),
+        **{name: s["attn_norm"] @ weight(name).T for name in ("q_proj", "k_proj", "v_proj")},
+        "k_rope": output.keys,
+        "scores": s["q_rope"] @ s["k_rope"].repeat(2, 0).transpose(0, 2, 1) / np.sqrt(32),
+        "attn_probs": odds / odds.sum(-1, keepdims=True),
+        "attn_out": s["attn_probs"] @ output.values.repeat(2, 0),
+        "o_proj": np.hstack(s.get("attn_gated", s["attn_out"])) @ weight("o_proj").T,
+        "attn_residual": x + s["o_proj"],
+        "mlp_norm": norm(s["attn_residual"], "mlp_norm"),
+        **{name: s["mlp_norm"] @ weight(name).T for name in ("gate_proj", "up_proj")},
+        "mlp_act": getattr(torch.nn.functional, spec.activation)(torch.tensor(s["gate_proj"])).numpy(),
+        "mlp_product": s["mlp_act"] * s["up_proj"],
+        "down_proj": s["mlp_product"] @ weight("down_proj").T,
+        "hidden": output.hidden,
+    }
+    if spec.qk_norm:
+        expected |= {f"{part}_norm": norm(by_head(s[f"{part}_proj"]), f"{part}_norm") for part in "qk"}
+    if spec.attn_gate:
+        expected["g_proj"] = s["attn_norm"] @ weight("g_proj").T
+        expected["attn_gate"] = (s["g_proj"] if spec.attn_gate == "silu" else 1) / (1 + np.exp(-s["g_proj"]))
+        expected["attn_gated"] = s["attn_out"] * s["attn_gate"].T[..., None]
+    assert s.keys() == expected.keys() | {"q_rope"}
+    assert {name for name in expected if snr(expected[name], s[name]) < 100} == set()
+
+
+def test_bf16_stages_are_rounded_before_the_next_uses_them(tmp_path):
+    def bf16(values):
+        return values.astype(ml_dtypes.bfloat16).astype(np.float32)
+
+    reference = reference_of(tmp_path)
+    x = reference.hidden([IDS], 1)[0]
+    exact = reference.stages(1, x) | reference.head_stages(x)
+    s = reference.stages(1, x, bf16=True) | reference.head_stages(x, bf16=True)
+    for name, values in s.items():
+        np.testing.assert_array_equal(values, bf16(values))
+        assert 30 < snr(exact[name], values) < 70, name
+    np.testing.assert_array_equal(s["hidden"], bf16(s["attn_residual"] + s["down_proj"]))
+    np.testing.assert_array_equal(s["mlp_product"], bf16(s["mlp_act"] * s["up_proj"]))
+    np.testing.assert_equal(reference.stages(1, x) | reference.head_stages(x), exact)
+    np.testing.assert_array_equal(exact["logits"], reference.head(x))
