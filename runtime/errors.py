@@ -7,3 +7,7 @@ class SparkportError(Exception):
 
 class BackendError(SparkportError):
     """A back end could not load or run a graph."""
+
+
+class CheckFailed(SparkportError):
+    """The input was sound, and a limit that was asked for was missed."""

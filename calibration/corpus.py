@@ -1,0 +1,105 @@
+"""Texts and chats, from the user's files or the built-in ones, as tokens."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from hashlib import blake2b
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from runtime.errors import SparkportError
+from runtime.text import read_text
+from runtime.vocabulary import Vocabulary
+
+BUILT_IN = Path(__file__).with_name("texts")
+_PASSAGE_TOKENS = 24
+_SEARCHED_TOKENS = 1 << 20
+_ROLES = {"human": "user", "gpt": "assistant"}
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """One run of tokens for each file."""
+
+    name: str
+    parts: tuple[list[int], ...]
+
+    @property
+    def tokens(self) -> list[int]:
+        return [token for part in self.parts for token in part]
+
+
+def read_corpus(paths: Sequence[Path], vocabulary: Vocabulary) -> Corpus:
+    """Text files, JSON Lines files of chats or texts, and folders of them."""
+    parts = tuple(tokens for path in paths for file in _files(path) if (tokens := _tokens(file, vocabulary)))
+    if not parts:
+        raise SparkportError(f"There is no text in {', '.join(map(str, paths))}. Pass a file that has some.")
+    return Corpus(", ".join(path.name for path in paths), parts)
+
+
+def load_corpus(
+    paths: Sequence[Path], vocabulary: Vocabulary | None, vocab: int, tokens: int, built_in: Path = BUILT_IN
+) -> Corpus:
+    """The user's text, else the built-in one; without a tokenizer, `tokens` seeded random tokens."""
+    if vocabulary is None:
+        if paths:
+            raise SparkportError("--text needs a tokenizer, and this model has none. Leave --text out.")
+        seed = list(built_in.parent.name.encode())
+        return Corpus("random tokens", (np.random.default_rng(seed).integers(vocab, size=tokens).tolist(),))
+    corpus = read_corpus(paths, vocabulary) if paths else Corpus("built-in", read_corpus([built_in], vocabulary).parts)
+    if (highest := max(map(max, corpus.parts))) >= vocab:
+        raise SparkportError(f"The tokenizer gives id {highest}, but the model has {vocab}. Use the model's own.")
+    return corpus
+
+
+def passage_hash(tokens: Sequence[int]) -> str:
+    return blake2b(np.array(tokens[:_PASSAGE_TOKENS], "<u4").tobytes(), digest_size=6).hexdigest()
+
+
+def shares_passages(tokens: Sequence[int], passages: Sequence[str]) -> bool:
+    """Whether `tokens` holds some of the hashed passages. One alone may be boilerplate."""
+    starts = range(min(len(tokens), _SEARCHED_TOKENS))
+    found = {passage_hash(tokens[at : at + _PASSAGE_TOKENS]) for at in starts} & set(passages)
+    return len(found) >= min(2, len(passages)) > 0
+
+
+def _files(path: Path) -> list[Path]:
+    path = path.expanduser()
+    if not path.is_dir():
+        return [path]
+    found = [file for file in path.rglob("*") if file.suffix.lower() in (".txt", ".md", ".jsonl") and file.is_file()]
+    visible = [file for file in found if not any(part.startswith(".") for part in file.relative_to(path).parts)]
+    if not visible:
+        raise SparkportError(f"{path} holds no .txt, .md or .jsonl file. Pass a text file, or a folder of them.")
+    return sorted(visible, key=Path.as_posix)
+
+
+def _tokens(file: Path, vocabulary: Vocabulary) -> list[int]:
+    text = read_text(file)
+    if file.suffix.lower() not in (".jsonl", ".ndjson"):
+        return vocabulary.encode(text) if text.strip() else []
+    tokens = []
+    for number, line in enumerate(text.split("\n"), 1):
+        if not line.strip():
+            continue
+        try:
+            tokens += _record_tokens(json.loads(line), vocabulary)
+        except (ValueError, KeyError, TypeError, RecursionError):
+            raise SparkportError(
+                f'{file}, line {number}, is not {{"messages": [{{"role": ..., "content": ...}}, ...]}} '
+                'or {"text": ...}. Put one such JSON object on each line.'
+            ) from None
+    return tokens
+
+
+def _record_tokens(record: Any, vocabulary: Vocabulary) -> list[int]:
+    if isinstance(record, dict) and "text" in record:
+        return vocabulary.encode(record["text"] + "\n")
+    turns = record if isinstance(record, list) else record["messages" if "messages" in record else "conversations"]
+    pairs = [(turn["role"], turn["content"]) if "role" in turn else (turn["from"], turn["value"]) for turn in turns]
+    if not pairs or not all(isinstance(text, str) for pair in pairs for text in pair):
+        raise TypeError
+    messages = [{"role": _ROLES.get(role, role), "content": content} for role, content in pairs]
+    return vocabulary.encode_chat(messages, reply=False)

@@ -1,0 +1,115 @@
+"""A recipe: the number formats, the methods that are on, and overrides by stage name."""
+
+import tomllib
+from collections.abc import Collection, Iterable
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Annotated, Literal, get_args
+
+from pydantic import Field, PositiveFloat
+
+from runtime.chips import Chip, check_runs
+from runtime.errors import SparkportError
+from runtime.manifest import RecipeName
+from runtime.schema import Record
+from runtime.text import read_text
+
+VERSION = 1
+
+Method = Literal["rotate", "smooth", "first_token", "gptq", "fit_outputs", "balance_keys", "mix_product", "pad_rows"]
+METHODS: tuple[Method, ...] = get_args(Method)
+
+MIN_FITTING_TOKENS = 2048
+"""With fewer, the methods that fit to the data would fit to its accidents."""
+FITTED: tuple[Method, ...] = ("smooth", "gptq", "fit_outputs")
+
+
+class Override(Record):
+    stages: str
+    bits: Literal[4, 8] | None = None
+    headroom: PositiveFloat | None = None
+
+
+class Recipe(Record):
+    version: int = VERSION
+    base: RecipeName = "w8a16"
+    kv_bits: Literal[8, 16] | None = None
+    tokens: Annotated[int, Field(ge=16, le=1 << 24)] | None = None
+    methods: dict[Method, bool] = {}
+    override: tuple[Override, ...] = ()
+
+    @property
+    def quantised(self) -> bool:
+        return self.base in ("w8a16", "w4a16")
+
+    @property
+    def calibration_tokens(self) -> int:
+        return self.tokens or (12288 if self.base == "w4a16" else 8192)
+
+    def for_chip(self, chip: Chip | None) -> "Recipe":
+        """With `kv_bits` settled. Refuses what the chip cannot run."""
+        if not self.quantised and (self.kv_bits or self.override or self.methods):
+            raise SparkportError(f"The {self.base} recipe quantises nothing. Leave its options out, or use w8a16.")
+        narrow = self.base == "w4a16" or (chip is not None and not chip.wide_cache)
+        recipe = self.replace(kv_bits=self.kv_bits or (8 if narrow else 16)) if self.quantised else self
+        if chip:
+            blocks = any(override.bits == 4 for override in self.override)
+            check_runs(chip, "w4a16" if blocks else self.base, recipe.kv_bits)
+        return recipe
+
+    def switched(self, methods: Iterable[str], on: bool) -> "Recipe":
+        names = [name.strip().replace("-", "_") for listed in methods for name in listed.split(",")]
+        if unknown := [name for name in names if name not in METHODS]:
+            raise SparkportError(f"Unknown method {unknown[0]!r}. The methods are: {', '.join(METHODS)}.")
+        return self.replace(methods=self.methods | dict.fromkeys(names, on))
+
+    def quick(self) -> "Recipe":
+        return self.switched(["gptq", "fit_outputs"], False).replace(tokens=self.tokens or MIN_FITTING_TOKENS)
+
+    def active_methods(self) -> tuple[Method, ...]:
+        # At 8 bits, fitting doubles the time for little; only chips without a 16-bit cache need padded rows.
+        default: dict[Method, bool] = {
+            "fit_outputs": self.base == "w4a16",
+            "balance_keys": self.kv_bits == 8,
+            "pad_rows": self.kv_bits == 8,
+        }
+        return tuple(method for method in METHODS if (default | self.methods).get(method, True))
+
+    def bits(self, stage: str) -> Literal[4, 8]:
+        """Of the matrix that produces `stage`. The values and the gate are small and sensitive, so they keep 8."""
+        small = stage == "head" or stage.endswith((".v_proj", ".g_proj"))
+        chosen = [override.bits for override in self._matching(stage) if override.bits]
+        return chosen[-1] if chosen else 4 if self.base == "w4a16" and not small else 8
+
+    def headroom(self, stage: str) -> float | None:
+        return next((override.headroom for override in self._matching(stage)[::-1] if override.headroom), None)
+
+    def check_patterns(self, matrices: Collection[str], stages: Collection[str]) -> None:
+        for override in self.override:
+            for value, names, what in ((override.bits, matrices, "matrix"), (override.headroom, stages, "stage")):
+                if value and not any(fnmatchcase(name, override.stages) for name in names):
+                    raise SparkportError(
+                        f"The recipe's pattern {override.stages!r} matches no {what} of these layers. "
+                        f"Use names such as {sorted(names)[len(names) // 2]}, with * for any part."
+                    )
+
+    def _matching(self, stage: str) -> list[Override]:
+        return [override for override in self.override if fnmatchcase(stage, override.stages)]
+
+
+def load_recipe(name: str) -> Recipe:
+    """A built-in recipe by its name, or a TOML file."""
+    if name.lower() in get_args(RecipeName):
+        return Recipe.model_validate({"base": name.lower()})
+    path = Path(name).expanduser()
+    if not path.exists():
+        raise SparkportError(f"Unknown recipe {name!r}. Use {', '.join(get_args(RecipeName))} or a TOML file's path.")
+    try:
+        data = tomllib.loads(read_text(path))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise SparkportError(f"{path} is not valid TOML: {error}. Correct it.") from None
+    if isinstance(version := data.get("version"), int) and version > VERSION:
+        raise SparkportError(f"{path} has recipe format {version}; this sparkport reads {VERSION}. Upgrade sparkport.")
+    if not data:
+        raise SparkportError(f'{path} is empty. Start it with base = "w8a16" or "w4a16".')
+    return Recipe.parse(data, str(path), "docs/accuracy.md lists a recipe's keys.")

@@ -1,0 +1,40 @@
+"""Orthogonal maps of any size that spread every channel over all the others, and how a matrix reads through one."""
+
+from math import gcd
+
+import numpy as np
+from scipy.linalg import hadamard
+
+from runtime.basis import Basis
+from runtime.encoding import Array
+
+
+def rotation(size: int) -> Basis:
+    """A Hadamard matrix for a power of two; any odd factor gets a Hartley matrix, which is nearly as flat."""
+    twos = size & -size
+    inner = gcd(twos, 1 << size.bit_length() // 2)
+    odd = size // twos
+    angles = 2 * np.pi * np.outer(np.arange(odd), np.arange(odd)) / odd
+    outer = np.kron(np.cos(angles) + np.sin(angles), hadamard(twos // inner)) / np.sqrt(size // inner)
+    return Basis(outer=outer.astype(np.float32), inner=(hadamard(inner) / np.sqrt(inner)).astype(np.float32))
+
+
+def signs(size: int) -> Array:
+    """Flipped at random first, so that no regular pattern lines up with a row of the rotation."""
+    return np.random.default_rng(size).choice(np.array([-1, 1], np.float32), size)
+
+
+def dense(basis: Basis) -> Array:
+    assert basis.outer is not None and basis.inner is not None
+    return np.kron(basis.outer, basis.inner)
+
+
+def read_through(basis: Basis, matrix: Array) -> Array:
+    """The [in, out] matrix that gives from the graph's tensor what `matrix` gives from the checkpoint's."""
+    if basis.scale is not None:
+        matrix = matrix / basis.scale.reshape(-1, 1)
+    if basis.outer is None or basis.inner is None:
+        return matrix
+    columns = matrix.shape[1]
+    turned = basis.inner.T @ matrix.reshape(-1, len(basis.inner), columns)
+    return (basis.outer.T @ turned.reshape(-1, len(basis.outer), len(basis.inner) * columns)).reshape(matrix.shape)

@@ -1,0 +1,72 @@
+"""Cut a corpus into calibration windows. All have one length, so that none is padded."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from calibration.corpus import BUILT_IN, Corpus, passage_hash, read_corpus
+from runtime.errors import SparkportError
+from runtime.spec import Spec
+from runtime.vocabulary import Vocabulary
+
+_LENGTH = 256
+_SHORTEST = 8
+_PAST_THE_WINDOW = 128
+_BUILT_IN_SHARE = 12
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Each window is `first`, where the model has such a token, and then its own tokens."""
+
+    source: str
+    first: int | None
+    fitted: list[list[int]]
+    held_out: list[list[int]]
+    passages: tuple[str, ...]
+
+
+def cut_windows(
+    corpus: Corpus,
+    vocabulary: Vocabulary | None,
+    first: int | None,
+    spec: Spec,
+    context: int,
+    budget: int,
+    held_out: int,
+) -> Windows:
+    tokens = corpus.tokens
+    if len(tokens) < _SHORTEST:
+        raise SparkportError(f"{corpus.name} has {len(tokens)} tokens, too few to calibrate on. Pass a longer text.")
+    # Sliding layers must be seen after the first token has left their window.
+    reach = min(context, spec.window + _PAST_THE_WINDOW, 4 * _LENGTH) if spec.window and "sw" in spec.kinds else 0
+    length = min(max(_LENGTH, reach), len(tokens), budget)
+    available, wanted = len(tokens) // length, -(-budget // length)
+    spare = min(held_out, available // 4)
+    extra = (
+        _built_in(vocabulary, length, max(1, min(wanted, available) // _BUILT_IN_SHARE))
+        if corpus.name != "built-in"
+        else []
+    )
+    windows = _spread(tokens, length, min(available, max(1, wanted - len(extra)) + spare))
+    held = {len(windows) * (i + 1) // (spare + 1) for i in range(spare)}
+    fitted = [window for i, window in enumerate(windows) if i not in held]
+    passages = tuple(passage_hash(window[length // 2 :] if length >= 64 else window) for window in fitted)
+    return Windows(corpus.name, first, fitted + extra, [windows[i] for i in sorted(held)], passages)
+
+
+def _spread(tokens: list[int], length: int, count: int) -> list[list[int]]:
+    starts = np.linspace(0, len(tokens) // length - 1, count).astype(int) * length
+    return [tokens[start : start + length] for start in starts]
+
+
+def _built_in(vocabulary: Vocabulary | None, length: int, count: int) -> list[list[int]]:
+    """Windows unlike the user's text, chat first: its template puts special tokens in mid-sequence."""
+    windows: list[list[int]] = []
+    for name in ("chat.jsonl", "code.txt", "chinese.txt", "technical.txt") if vocabulary else ():
+        assert vocabulary is not None
+        with suppress(SparkportError):  # a template may refuse our chats, which is no fault of the user's text
+            tokens = read_corpus([BUILT_IN / name], vocabulary).tokens
+            windows += _spread(tokens, length, min(1, len(tokens) // length))
+    return windows[:count]

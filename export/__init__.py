@@ -1,0 +1,1 @@
+"""Turn a spec and weights into float ONNX slices."""

@@ -1,0 +1,98 @@
+"""A thin layer over onnx-ir in which every tensor belongs to a stage.
+
+A stage's result is named after it (`layer3.q_rope`). Steps on the way to it, and rearranged copies of it, are
+`stage/part` and share its encoding. Weights start as graph inputs without a value, to be bound or fed later.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from runtime.signature import Port
+
+OPSET = 23
+MOVING_OPS = frozenset({"Reshape", "Transpose", "Split", "Slice", "Concat", "Pad"})
+
+
+def stage_of(value: ir.Value) -> str:
+    return value.metadata_props.get("stage") or str(value.name).partition("/")[0]
+
+
+def empty_graph(name: str) -> ir.Graph:
+    return ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name=name)
+
+
+def as_model(graph: ir.Graph) -> ir.Model:
+    return ir.Model(graph, ir_version=11, producer_name="sparkport")
+
+
+def serialised(graph: ir.Graph) -> bytes:
+    return bytes(ir.to_proto(as_model(graph)).SerializeToString(deterministic=True))
+
+
+def bind(graph: ir.Graph, tensors: Mapping[str, ir.TensorProtocol]) -> None:
+    """Turn the inputs that `tensors` names into initializers."""
+    for value in [value for value in graph.inputs if value.name in tensors]:
+        graph.inputs.remove(value)
+        tensor = value.const_value = tensors[str(value.name)]
+        value.dtype, value.shape = tensor.dtype, ir.Shape(tensor.shape.numpy())
+        graph.register_initializer(value)
+
+
+class Builder:
+    def __init__(self, ports: Mapping[str, Port], dtype: ir.DataType) -> None:
+        self.graph, self.dtype, self.scope = empty_graph("slice"), dtype, ""
+        self.inputs = {name: self._expose(ir.val(name), name, port) for name, port in ports.items()}
+        self.graph.inputs.extend(self.inputs.values())
+        self._weights: dict[str, ir.Value] = {}
+
+    def op(self, kind: str, name: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
+        """An op that computes the stage, or part of a stage, `name` of the current scope."""
+        return self._node(kind, [self.scope + name], inputs, attributes)[0]
+
+    def move(self, kind: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
+        """An op whose result stays in the stage of its first input."""
+        return self._node(kind, [f"{stage_of(inputs[0])}/{len(self.graph)}"], inputs, attributes)[0]
+
+    def weight(self, name: str) -> ir.Value:
+        name = self.scope + name
+        if name not in self._weights:
+            self._weights[name] = ir.val(name, self.dtype)
+            self.graph.inputs.append(self._weights[name])
+        return self._weights[name]
+
+    def constant(self, values: Iterable[float], dtype: ir.DataType = ir.DataType.INT64) -> ir.Value:
+        name = f"constant{len(self.graph.initializers)}"
+        value = ir.val(name, const_value=ir.tensor(np.array(list(values), dtype.numpy()), name=name))
+        self.graph.register_initializer(value)
+        return value
+
+    def reshape(self, x: ir.Value, *shape: int) -> ir.Value:
+        return self.move("Reshape", x, self.constant(shape))
+
+    def cut(self, x: ir.Value, axis: int, start: int, stop: int) -> ir.Value:
+        return self.move("Slice", x, self.constant([start]), self.constant([stop]), self.constant([axis]))
+
+    def split(self, x: ir.Value, *sizes: int) -> Sequence[ir.Value]:
+        """Along the last axis of four."""
+        names = [f"{stage_of(x)}/{len(self.graph)}_{i}" for i in range(len(sizes))]
+        return self._node("Split", names, [x, self.constant(sizes)], {"axis": 3})
+
+    def finish(self, ports: Mapping[str, Port], values: Sequence[ir.Value]) -> ir.Graph:
+        for (name, port), value in zip(ports.items(), values, strict=True):
+            self.graph.outputs.append(self._expose(value, name, port))
+        return self.graph
+
+    def _expose(self, value: ir.Value, name: str, port: Port) -> ir.Value:
+        value.name, value.dtype, value.shape = name, self.dtype, ir.Shape(port.shape)
+        value.metadata_props["stage"] = port.stage
+        return value
+
+    def _node(
+        self, kind: str, names: Sequence[str], inputs: Sequence[ir.Value], attributes: Mapping[str, Any]
+    ) -> Sequence[ir.Value]:
+        node = ir.node(kind, inputs, attributes, outputs=[ir.val(name, self.dtype) for name in names], name=names[0])
+        self.graph.append(node)
+        return node.outputs

@@ -1,0 +1,156 @@
+"""A bundle is made in a hidden folder beside its place, and takes that place only when it is whole."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import filelock
+
+from export.weights import Weights
+from runtime.bundle import MANIFEST, Bundle, is_bundle, record_files, write_manifest
+from runtime.errors import SparkportError
+from runtime.files import check_writable, file_sha256, key_of, remove, write_text
+from runtime.manifest import Embedding, FileRecord, Manifest, Settings, Slice
+from runtime.progress import note
+from runtime.schema import Record
+from runtime.text import read_json
+
+Polish = Callable[[Bundle], object] | None
+"""The last work on a bundle before it appears."""
+
+
+class _Finished(Record):
+    slice: Slice
+    files: dict[str, FileRecord]
+
+
+def check_destination(out: Path) -> None:
+    check_writable(out / MANIFEST)
+    if out.exists() and not is_bundle(out) and any(out.iterdir()):
+        raise SparkportError(f"{out} exists and is not a bundle, so it is left alone. Choose another --out.")
+    if Path.cwd().is_relative_to(out.resolve()):
+        raise SparkportError(f"{out} holds the current folder, which cannot be replaced. Choose another --out.")
+
+
+@contextmanager
+def staging(out: Path, *inputs: object) -> Iterator["Staging"]:
+    """`inputs` are all that determines the bundle. An interrupted run with the same ones is carried on."""
+    out = out.resolve()
+    check_destination(out)
+    root = out.with_name(f".{out.name}.partial")
+    root.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(root / "lock", timeout=0)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise SparkportError(f"Another process is writing {out}. Wait for it, or choose another --out.") from None
+    try:
+        stage = Staging(out, root, key_of(inputs, _code()))
+        yield stage
+    except SparkportError:
+        if not any(root.glob("*/*.json")):
+            lock.release()
+            remove(root)
+        raise
+    finally:
+        lock.release()
+    remove(root)
+
+
+class Staging:
+    def __init__(self, out: Path, root: Path, key: str) -> None:
+        self._out, self._previous, self._records = out, root / "previous", root / key
+        self.folder, self.scratch = self._records / "bundle", self._records / "scratch"
+        self._files: dict[str, FileRecord] = {}
+        self._resuming = True
+        self._settle()
+        for stale in [path for path in root.iterdir() if path.is_dir() and path != self._records]:
+            remove(stale)
+        for folder in (self.folder, self.scratch):
+            folder.mkdir(parents=True, exist_ok=True)
+
+    def finished(self, name: str) -> Slice | None:
+        """The slice that an earlier run finished, if its files and those of all before it are intact."""
+        path = self._records / f"{name}.json"
+        if self._resuming and path.exists():
+            record = _Finished.model_validate_json(path.read_bytes())
+            if all((self.folder / file).exists() for file in record.files) and (
+                record_files(self.folder, record.files) == record.files
+            ):
+                note(f"Keeping {name} from the interrupted run")
+                self._files |= record.files
+                return record.slice
+        self._resuming = False
+        return None
+
+    def finish(self, part: Slice) -> Slice:
+        record = _Finished(slice=part, files=record_files(self.folder, part.files))
+        self._files |= record.files
+        write_text(self._records / f"{part.name}.json", record.model_dump_json())
+        return part
+
+    def assemble(self, weights: Weights, settings: Settings, slices: Sequence[Slice], **fields: Any) -> None:
+        """Add the embedding table, the tokenizer and the manifest to the finished slices."""
+        added = []
+        if settings.head and len(settings.layer_range) == weights.spec.layers:
+            added.append("embedding.bin")
+            with (self.folder / "embedding.bin").open("wb") as file:
+                for block in weights.embedding_blocks():
+                    file.write(block.view("uint8").data)
+            fields["embedding"] = Embedding.model_validate({"file": "embedding.bin", "dtype": block.dtype.name})
+        if vocabulary := weights.vocabulary:
+            added.append("tokenizer.json")
+            write_text(self.folder / "tokenizer.json", vocabulary.tokenizer_json)
+            fields |= {"tokenizer": "tokenizer.json", "chat": vocabulary.chat}
+        manifest = Manifest(
+            source=weights.source,
+            spec=weights.spec,
+            settings=settings,
+            decode_graphs=tuple(part.graphs["decode"].file for part in slices),
+            slices=tuple(slices),
+            files=self._files | record_files(self.folder, added),
+            **fields,
+        )
+        write_manifest(self.folder, manifest)
+
+    def adopt(self, bundle: Bundle) -> Self:
+        """Take over a bundle that was made in the scratch folder."""
+        remove(self.folder)
+        bundle.folder.rename(self.folder)
+        return self
+
+    def publish(self, polish: Polish = None) -> Bundle:
+        if polish:
+            polish(Bundle(self.folder))
+        check_destination(self._out)
+        if self._out.exists():
+            self._out.rename(self._previous)
+        self.folder.rename(self._out)
+        self._settle()
+        return Bundle(self._out)
+
+    def _settle(self) -> None:
+        """End a swap, even one that was cut short: put the old bundle back, or save the user's own files from it."""
+        previous, out = self._previous, self._out
+        if not previous.exists():
+            return
+        if not out.exists():
+            previous.rename(out)
+            return
+        listed = read_json(previous / MANIFEST).get("files") if is_bundle(previous) else None
+        ours = {MANIFEST, *(listed if isinstance(listed, dict) else ())}
+        for file in [path for path in previous.rglob("*") if path.is_symlink() or not path.is_dir()]:
+            name = file.relative_to(previous)
+            if name.as_posix() not in ours and not (out / name).exists():
+                os.renames(file, out / name)
+        remove(previous)
+
+
+def _code() -> list[str]:
+    """A slice that other code began is not carried on."""
+    root = Path(__file__).parents[1]
+    return [
+        file_sha256(file) for package in ("export", "calibration") for file in sorted((root / package).glob("*.py"))
+    ]

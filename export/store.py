@@ -1,0 +1,91 @@
+"""Write a slice's files: one data file, filled a tensor at a time, and the graphs that share it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import safetensors.numpy
+
+from export.builder import serialised
+from export.plan import Planned
+from runtime.basis import Basis
+from runtime.encoding import Array, Tensors
+from runtime.manifest import GraphEntry, Role, Settings, Slice
+from runtime.signature import Geometry, Signature
+from runtime.spec import Spec
+
+_ALIGNMENT = 64
+
+
+class DataFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.tensors: dict[str, ir.TensorProtocol] = {}
+        path.write_bytes(b"")
+
+    def add(self, name: str, array: Array) -> None:
+        tensor = ir.Tensor(np.ascontiguousarray(array))
+        with self.path.open("ab") as file:
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            offset = file.tell()
+            file.write(tensor.tobytes() if tensor.dtype.bitwidth < 8 else tensor.numpy().data)
+        self.tensors[name] = ir.ExternalTensor(
+            self.path.name,
+            offset,
+            tensor.nbytes,
+            tensor.dtype,
+            shape=tensor.shape,
+            name=name,
+            base_dir=self.path.parent,
+        )
+
+
+def save_graph(graph: ir.Graph, path: Path) -> None:
+    path.write_bytes(serialised(graph))
+
+
+class SliceWriter:
+    def __init__(self, folder: Path, spec: Spec, settings: Settings, planned: Planned) -> None:
+        self.folder, self.planned, self.settings = folder, planned, settings
+        self.geometry = Geometry(spec, settings.context, settings.cache_layout)
+        self.data = DataFile(folder / f"{planned.name}.data")
+        self.tables: Tensors = {}
+        self._bases: dict[str, dict[Any, str]] = {}
+
+    def add_bases(self, bases: Mapping[str, Basis]) -> None:
+        for stage, basis in bases.items():
+            if parts := {field: self._table(array) for field, array in asdict(basis).items() if array is not None}:
+                self._bases[stage] = parts
+
+    def finish(self, build: Callable[[Signature], ir.Graph], **fields: Any) -> Slice:
+        planned = self.planned
+        graphs: dict[Role, GraphEntry] = {}
+        for role, tokens in self.settings.widths.items():
+            signature = Signature(self.geometry, planned.layers, planned.head, tokens)
+            file = f"{planned.name}_{role}.onnx"
+            save_graph(build(signature), self.folder / file)
+            graphs[role] = GraphEntry(file=file, inputs=signature.inputs(), outputs=signature.outputs())
+        tables = f"{planned.name}.safetensors" if self.tables else None
+        if tables:
+            arrays = {name: np.ascontiguousarray(array, np.float32) for name, array in self.tables.items()}
+            (self.folder / tables).write_bytes(safetensors.numpy.save(arrays))
+        return Slice(
+            name=planned.name,
+            layers=(planned.layers.start, planned.layers.stop),
+            head=planned.head,
+            graphs=graphs,
+            weights=self.data.path.name,
+            tables=tables,
+            bases=self._bases,
+            **fields,
+        )
+
+    def _table(self, array: Array) -> str:
+        """Named by content, since most stages share their parts."""
+        name = "basis." + sha256(repr(array.shape).encode() + array.tobytes()).hexdigest()[:12]
+        self.tables[name] = array
+        return name

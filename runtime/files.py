@@ -1,0 +1,79 @@
+"""Hashes of files, the user's cache folder, and files that appear whole or not at all."""
+
+import hashlib
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from runtime.errors import SparkportError
+
+CACHE_BYTES = 16 << 30
+_IN_USE_SECONDS = 3600
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def key_of(*parts: object) -> str:
+    """A name for whatever is determined by `parts`, each of which must have a complete and stable repr."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def check_writable(path: Path) -> None:
+    """Refuse, before long work, a file that could not be written at the end of it."""
+    if path.is_dir():
+        raise SparkportError(f"{path} is a folder. Give the name of a file to write.")
+    parent = next(folder for folder in path.absolute().parents if folder.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise SparkportError(f"Cannot write {path}: {parent} is not a writable folder. Choose another place.")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A scratch path that takes the place of `path` once the block has ended well."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{os.getpid()}.{path.name}")
+    try:
+        yield scratch
+        scratch.replace(path)
+    finally:
+        remove(scratch)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_bytes(text.encode())
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def cache_entry(kind: str, name: str) -> Path:
+    """Where to keep something that can be made again. Making room for a new entry drops the longest unused."""
+    home = os.environ.get("LOCALAPPDATA") or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    folder = Path(os.environ.get("SPARKPORT_CACHE") or Path(home) / "sparkport").expanduser().absolute() / kind
+    folder.mkdir(parents=True, exist_ok=True)
+    entry = folder / name
+    if entry.exists():
+        os.utime(entry)
+    else:
+        with suppress(OSError):  # another process may be making room too
+            _trim(folder)
+    return entry
+
+
+def _trim(folder: Path) -> None:
+    total = 0
+    for entry in sorted(folder.iterdir(), key=lambda entry: -entry.stat().st_mtime):
+        total += sum(file.stat().st_size for file in (entry.iterdir() if entry.is_dir() else [entry]))
+        if total > CACHE_BYTES and time.time() - entry.stat().st_mtime > _IN_USE_SECONDS:
+            remove(entry)

@@ -1,0 +1,82 @@
+"""One sequence's KV cache on one slice, kept as the graphs' own integers."""
+
+import numpy as np
+
+from runtime.bundle import Bundle
+from runtime.cache import position_tables, write_entries
+from runtime.encoding import Array, Tensors
+from runtime.manifest import Role, Slice
+from runtime.spec import Kind
+
+
+class Step:
+    """`count` tokens at position `start`, through the graphs of one role; the rest of their rows is padding."""
+
+    def __init__(self, bundle: Bundle, role: Role, start: int, count: int) -> None:
+        self.bundle, self.role, self.start, self.count = bundle, role, start, count
+        self.width = bundle.settings.widths[role]
+        self._tables: dict[Kind, Tensors] = {}
+
+    def tables(self, part: Slice, kind: Kind) -> Tensors:
+        # All slices share them: cos and sin have one encoding, and a mask holds only the two extreme codes.
+        if kind not in self._tables:
+            tables = position_tables(self.bundle.geometry, kind, self.start, self.width)
+            self._tables[kind] = {name: self.bundle.encoding(part, name).encode(t) for name, t in tables.items()}
+        return self._tables[kind]
+
+    def pad(self, x: Array) -> Array:
+        return x if x.shape[1] == self.width else np.pad(x, ((0, 0), (0, self.width - x.shape[1]), (0, 0)), "edge")
+
+
+def plan_steps(bundle: Bundle, start: int, count: int, *, prefill: bool = True) -> list[tuple[Role, int, int]]:
+    """Cut `count` tokens into (role, start, count) steps, each through the narrowest graph that takes it."""
+    widths = sorted(bundle.settings.widths.items(), key=lambda item: item[1])[: None if prefill else 1]
+    steps = []
+    for at in range(start, start + count, widths[-1][1]):
+        tokens = min(widths[-1][1], start + count - at)
+        steps.append((next(role for role, width in widths if width >= tokens), at, tokens))
+    return steps
+
+
+class SliceState:
+    def __init__(self, bundle: Bundle, part: Slice) -> None:
+        self.bundle, self.part = bundle, part
+        self.kinds = bundle.manifest.signature(part, "decode").kinds
+        self.cache: Tensors = {}
+        self._writes: list[tuple[str, Array, bool]] = []
+        ports = part.graphs["decode"].inputs
+        for index, layer in enumerate(part.layer_range):
+            for side in "kv":
+                port = ports[f"{side}_cache_{index}"]
+                encoding = bundle.encoding(part, port.stage)
+                cache = self.cache[f"{side}_cache_{index}"] = np.full(port.shape, encoding.zero_point, encoding.dtype)
+                self._writes.append((f"{side}_new_{index}", cache, bundle.geometry.rolls(bundle.spec.kinds[layer])))
+        self.reset()
+
+    def reset(self) -> None:
+        """Go back to holding the fixed first token alone. Other slots keep their codes, behind the mask."""
+        if self.bundle.manifest.first_token is not None:
+            for layer in self.part.layer_range:
+                first = (self.bundle.table(self.part, f"layer{layer}.first_{side}") for side in "kv")
+                self.load(layer, *first)
+
+    def load(self, layer: int, keys: Array, values: Array) -> None:
+        """Take a layer's keys and values [heads, positions from 0, size], in the checkpoint's basis."""
+        roll = self.bundle.geometry.rolls(self.bundle.spec.kinds[layer])
+        for side, entries in (("k", keys), ("v", values)):
+            codes = self.bundle.to_graph(self.part, f"layer{layer}.{side}_cache", entries[None])
+            write_entries(self.cache[f"{side}_cache_{layer - self.part.layers[0]}"], codes, 0, roll=roll)
+
+    def feeds(self, step: Step, x: Array) -> Tensors:
+        feeds = {"x": step.pad(x)}
+        for kind in self.kinds:
+            feeds |= step.tables(self.part, kind)
+        return feeds | self.cache
+
+    def store(self, step: Step, outputs: Tensors, count: int) -> None:
+        """Keep the keys and values of the step's first `count` tokens."""
+        for name, cache, roll in self._writes:
+            if roll and step.width == 1:
+                cache[...] = outputs[name]
+            else:
+                write_entries(cache, outputs[name][:, :, :count], step.start, roll=roll)

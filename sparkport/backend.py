@@ -1,0 +1,15 @@
+"""Open a back end for a bundle."""
+
+from runtime.backends import open_backend
+from runtime.backends.base import Backend
+from runtime.bundle import Bundle
+from runtime.chips import find_chip
+from runtime.compiler import check_bundle_runs
+
+
+def backend_for(bundle: Bundle, name: str, soc: str | None = None) -> Backend:
+    """The chip is the bundle's, unless `soc` names another."""
+    soc = soc or bundle.settings.soc
+    if soc and name != "cpu":
+        check_bundle_runs(bundle, find_chip(soc))
+    return open_backend(name, soc)

@@ -1,0 +1,1 @@
+"""Compare two runs: metrics, parity, evaluation, bisection, the release gate and the report."""

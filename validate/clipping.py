@@ -1,0 +1,75 @@
+"""Count the values that end at the edge of their range."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+
+from export.builder import MOVING_OPS, stage_of
+from runtime.backends.base import Backend
+from runtime.backends.cpu import CpuBackend, cpu_session, run_session
+from runtime.encoding import Array, Tensors
+from runtime.graph import Graph
+
+# The edges of these are ordinary values, and masked slots hold anything.
+_UNCOUNTED = ("sin_sw", "sin_full", "scores", "attn_probs")
+
+
+class ClipCounter(Backend):
+    """Runs graphs on another back end. On the CPU it sees every stage; elsewhere taps would change the graph
+    that is being judged, so it sees the graphs' outputs alone.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend, self.device = backend, backend.device
+        self.sees_every_stage = isinstance(backend, CpuBackend)
+        self.clipped: Counter[str] = Counter()
+        self.values = 0
+        self._loaded: dict[Graph, tuple[dict[str, str], ort.InferenceSession | None]] = {}
+
+    def run(self, graph: Graph, batch: Sequence[Tensors]) -> list[Tensors]:
+        if graph not in self._loaded:
+            self._loaded[graph] = self._load(graph)
+        stages, session = self._loaded[graph]
+        results = []
+        for outputs in (run_session(session, feeds) for feeds in batch) if session else self._backend.run(graph, batch):
+            for name, stage in stages.items():
+                self._count(stage, outputs[name])
+            results.append({name: codes for name, codes in outputs.items() if not name.startswith(("layer", "final"))})
+        return results
+
+    def release(self, graph: Graph) -> None:
+        self._loaded.pop(graph, None)
+        self._backend.release(graph)
+
+    def close(self) -> None:
+        self._loaded.clear()
+
+    def _load(self, graph: Graph) -> tuple[dict[str, str], ort.InferenceSession | None]:
+        model = ir.load(graph.path)
+        session = None
+        if self.sees_every_stage:
+            model.graph.outputs.extend(_taps(model.graph))
+            session = cpu_session(ir.to_proto(model).SerializeToString(), graph.path.parent)
+        return {str(value.name): stage_of(value) for value in model.graph.outputs}, session
+
+    def _count(self, stage: str, codes: Array) -> None:
+        limits = np.iinfo(codes.dtype)
+        self.values += codes.size
+        if codes.min() == limits.min or codes.max() == limits.max:
+            self.clipped[stage] += int(np.count_nonzero((codes == limits.min) | (codes == limits.max)))
+
+
+def _taps(graph: ir.Graph) -> list[ir.Value]:
+    taps = []
+    for node in graph:
+        producer = node.inputs[0].producer() if node.op_type == "QuantizeLinear" and node.inputs[0] else None
+        if producer is None or producer.op_type in {*MOVING_OPS, "Sigmoid"} or node.outputs[0].is_graph_output():
+            continue
+        if str(node.outputs[0].name).startswith(("layer", "final")) and not stage_of(node.outputs[0]).endswith(
+            _UNCOUNTED
+        ):
+            taps.append(node.outputs[0])
+    return taps

@@ -1,0 +1,158 @@
+"""`eval`: teacher-forced windows of held-out text, against the fp32 reference's logits."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+import numpy as np
+
+from calibration.corpus import shares_passages
+from models.reference import Reference
+from runtime.backends.base import Backend
+from runtime.bundle import Bundle
+from runtime.errors import SparkportError
+from runtime.files import cache_entry, key_of
+from runtime.forcing import forced_logits
+from runtime.progress import note
+from validate.clipping import ClipCounter
+from validate.metrics import decibels, score_tokens
+from validate.parity import held_out_corpus
+from validate.result import Result
+from validate.saved import Header, SavedReference, save_reference
+
+WINDOWS = 8
+WINDOW_TOKENS = 256
+_WORST_STAGES = 5
+
+
+class Evaluation(Result):
+    text: str
+    calibration_text: bool
+    windows: int
+    window_tokens: int
+    tokens: int
+    kl: float
+    kl_stderr: float
+    kl_p99: float
+    top1: float
+    ppl: float
+    reference_ppl: float
+    ppl_ratio: float
+    snr_db: float
+    clipped: int | None = None
+    clipped_of: int | None = None
+    clipped_in: str | None = None
+    clipped_stages: dict[str, int] = {}
+
+
+def reference_logits(
+    bundle: Bundle,
+    open_reference: Callable[[], Reference],
+    text: Sequence[Path] = (),
+    windows: int | None = None,
+    window_tokens: int | None = None,
+    *,
+    cached: bool = True,
+) -> SavedReference:
+    """The reference's logits on the text, from the cache if they are there. A checkpoint's own code is not `cached`."""
+    bundle.require_whole()
+    length = window_tokens or min(WINDOW_TOKENS, bundle.settings.context)
+    bundle.check_fits(length, "A window")
+    corpus = held_out_corpus(text, bundle.vocabulary, bundle.spec.vocab, (windows or WINDOWS) * length)
+    cut = _windows(bundle, corpus.tokens, windows, length, spread=not text)
+    calibration = bundle.manifest.calibration
+    seen = calibration is not None and shares_passages(corpus.tokens, calibration.passages)
+    return window_logits(bundle, open_reference, cut, corpus.name, seen=seen, cached=cached)
+
+
+def window_logits(
+    bundle: Bundle,
+    open_reference: Callable[[], Reference],
+    cut: list[list[int]],
+    text: str,
+    *,
+    seen: bool = False,
+    cached: bool = True,
+) -> SavedReference:
+    source, layers = bundle.manifest.source.sha256, bundle.settings.layers
+    header = Header(kind="eval", source_sha256=source, layers=layers, text=text, calibration_text=seen)
+    path = cache_entry("references", key_of(header, cut, cached, _versions()) + ".safetensors")
+    if cached and path.exists():
+        with suppress(SparkportError):  # a damaged entry is made again
+            return SavedReference(path, bundle)
+    reference = open_reference()
+    logits = {f"logits.{i}": reference.head(hidden) for i, hidden in enumerate(reference.hidden(cut))}
+    save_reference(path, header, logits | {"windows": np.array(cut)})
+    return SavedReference(path, bundle)
+
+
+def evaluate(bundle: Bundle, backend: Backend, saved: SavedReference, windows: int | None = None) -> Evaluation:
+    if saved.header.kind != "eval":
+        raise SparkportError(f"{saved.path} was saved by `verify` and has one token. Save one with `eval`.")
+    cut = saved["windows"][:windows]
+    if cut[0].tolist() != bundle.with_first_token(cut[0].tolist()):
+        raise SparkportError(f"{saved.path} does not start with this bundle's first token. Save it from this bundle.")
+    if saved.header.calibration_text:
+        note("Warning: this is the calibration text, so the figures flatter the bundle. Evaluate on other text.")
+    counter = ClipCounter(backend) if bundle.settings.kv_bits else None
+    scores = [
+        score_tokens(saved[f"logits.{i}"][1:], logits[1:], cut[i, 2:])
+        for i, logits in enumerate(forced_logits(bundle, counter or backend, cut.tolist()))
+    ]
+    kl = np.concatenate([score.kl for score in scores])
+    # Tokens of one window are alike, so the error is taken over windows where there are several.
+    units = np.array([score.kl.mean() for score in scores]) if len(scores) > 1 else kl
+    loss = float(np.concatenate([score.loss for score in scores]).mean())
+    reference_loss = float(np.concatenate([score.reference_loss for score in scores]).mean())
+    result = Evaluation(
+        **Result.origin(bundle, backend.device),
+        text=saved.header.text,
+        calibration_text=saved.header.calibration_text,
+        windows=len(cut),
+        window_tokens=cut.shape[1],
+        tokens=len(kl),
+        kl=float(kl.mean()),
+        kl_stderr=float(units.std(ddof=1) / np.sqrt(len(units))),
+        kl_p99=float(np.percentile(kl, 99)),
+        top1=float(np.concatenate([score.agree for score in scores]).mean()),
+        ppl=float(np.exp(loss)),
+        reference_ppl=float(np.exp(reference_loss)),
+        ppl_ratio=float(np.exp(loss - reference_loss)),
+        snr_db=decibels(sum(score.signal for score in scores), sum(score.noise for score in scores)),
+    )
+    if counter is None:
+        return result
+    return result.replace(
+        clipped=counter.clipped.total(),
+        clipped_of=counter.values,
+        clipped_in="stages" if counter.sees_every_stage else "graph outputs",
+        clipped_stages=dict(counter.clipped.most_common(_WORST_STAGES)),
+    )
+
+
+def _windows(bundle: Bundle, tokens: list[int], count: int | None, length: int, spread: bool) -> list[list[int]]:
+    """From the start of a user's text; `spread` over the built-in one, to meet each of its kinds."""
+    first = bundle.manifest.first_token
+    if first is None and bundle.vocabulary:
+        first = bundle.vocabulary.first_token
+    lead = [] if first is None else [first]
+    size = length - len(lead)
+    available = len(tokens) // size if length > 2 else 0
+    if not available:
+        raise SparkportError(
+            f"A window of {length} tokens (at least 3) does not fit a text of {len(tokens)}. "
+            "Pass a longer text, or change --window-tokens."
+        )
+    if count and available < count:
+        note(f"The text fills {available} of the {count} windows asked for.")
+    count = min(count or WINDOWS, available)
+    stride = available // count * size if spread else size
+    return [lead + tokens[i * stride : i * stride + size] for i in range(count)]
+
+
+def _versions() -> list[str]:
+    try:
+        return [version(package) for package in ("torch", "transformers", "sparkport")]
+    except PackageNotFoundError:
+        return []

@@ -1,0 +1,61 @@
+"""Where numbers are compared."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from runtime.encoding import Array
+
+SNR_CEILING_DB = 200.0
+"""Given for equal tensors, since JSON has no infinity."""
+
+
+def decibels(signal: float, noise: float) -> float:
+    """Of two sums of squares; NaN if either is not finite."""
+    if not np.isfinite([signal, noise]).all():
+        return float("nan")
+    if noise == 0:
+        return SNR_CEILING_DB
+    return float(np.clip(10 * np.log10(max(signal / noise, 1e-300)), -SNR_CEILING_DB, SNR_CEILING_DB))
+
+
+def snr_db(reference: Array, other: Array) -> float:
+    """20·log10 of the reference's norm over the error's."""
+    return decibels(_energy(reference), _energy(other - reference))
+
+
+def top_tokens(logits: Array, count: int) -> list[int]:
+    return np.argsort(-logits, kind="stable")[:count].tolist()
+
+
+@dataclass(frozen=True)
+class TokenScores:
+    """For each position: KL from the reference in nats, whether the best tokens agree, and the next token's loss."""
+
+    kl: Array
+    agree: Array
+    reference_loss: Array
+    loss: Array
+    signal: float
+    noise: float
+
+
+def score_tokens(reference: Array, logits: Array, following: Array) -> TokenScores:
+    """`following` holds the true next token of each position that has one."""
+    kl, losses = np.empty(len(logits)), np.empty((2, len(following)))
+    for row, pair in enumerate(zip(reference, logits, strict=True)):
+        exact, other = map(_log_softmax, pair)
+        kl[row] = np.exp(exact) @ (exact - other)
+        if row < len(following):
+            losses[:, row] = -exact[following[row]], -other[following[row]]
+    agree = reference.argmax(-1) == logits.argmax(-1)
+    return TokenScores(kl, agree, losses[0], losses[1], _energy(reference), _energy(logits - reference))
+
+
+def _log_softmax(logits: Array) -> Array:
+    shifted = logits.astype(np.float64) - logits.max()
+    return shifted - np.log(np.exp(shifted).sum())
+
+
+def _energy(values: Array) -> float:
+    return float(np.einsum("i,i->", values.ravel(), values.ravel(), dtype=np.float64))
