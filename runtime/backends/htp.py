@@ -60,14 +60,15 @@ def compile_graphs(
 
 
 class HtpBackend(Backend):
-    def __init__(self, chip: Chip | None) -> None:
+    def __init__(self, chip: Chip | None, provider: Mapping[str, str] = {}) -> None:
+        self._provider = provider
         self._chip = chip or EMULATED_CHIP
         self.device = Device(backend="qnn", where="emulated", soc=self._chip.key, qnn_version=QNN_VERSION)
         self._sessions: dict[Graph, ort.InferenceSession] = {}
 
     def run(self, graph: Graph, batch: Sequence[Tensors]) -> list[Tensors]:
         if graph not in self._sessions:
-            self._sessions[graph] = open_session(self._loader(graph), self._chip)
+            self._sessions[graph] = open_session(self._loader(graph), self._chip, provider=self._provider)
         return [run_session(self._sessions[graph], feeds) for feeds in batch]
 
     def release(self, graph: Graph) -> None:
@@ -77,6 +78,8 @@ class HtpBackend(Backend):
         self._sessions.clear()
 
     def _loader(self, graph: Graph) -> Path:
+        if self._provider:
+            return graph.path
         for binary in graph.binaries:
             # The emulator crashes on a binary with shared weights.
             if (binary.soc, binary.qnn_version) == (self._chip.key, QNN_VERSION) and not binary.shared:

@@ -31,14 +31,16 @@ def require_qnn() -> None:
 
 
 class QnnBackend(Backend):
-    def __init__(self, chip: Chip | None = None, *, compile_only: bool = False) -> None:
-        """With `compile_only`, the chip need not be the one that this machine has."""
+    def __init__(
+        self, chip: Chip | None = None, *, compile_only: bool = False, provider: Mapping[str, str] = {}
+    ) -> None:
+        """With `compile_only`, the chip need not be this machine's. `provider` options bypass every context binary."""
         require_qnn()
         # -P keeps a runtime.py in the user's folder from standing in for ours.
         paths = filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")])
         env = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
         self._worker = Connection([sys.executable, "-P", "-m", "runtime.backends.worker"], env)
-        self.device = Device(**self._worker.call("start", "open", chip and chip.key))
+        self.device = Device(**self._worker.call("start", "open", chip and chip.key, dict(provider)))
 
     def run(self, graph: Graph, batch: Sequence[Tensors]) -> list[Tensors]:
         return [self._worker.call(f"run {graph.path.name}", "run", asdict(graph), [feeds])[0] for feeds in batch]

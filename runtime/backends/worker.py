@@ -15,10 +15,10 @@ from runtime.graph import Graph, Precompiled
 
 
 class Service:
-    def open(self, soc: str | None) -> dict[str, Any]:
+    def open(self, soc: str | None, provider: dict[str, str]) -> dict[str, Any]:
         from runtime.backends.htp import HtpBackend
 
-        self._backend = HtpBackend(find_chip(soc) if soc else None)
+        self._backend = HtpBackend(find_chip(soc) if soc else None, provider)
         self._engines: list[EngineLike] = []
         return self._backend.device.model_dump()
 
