@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from calibration.rotation import dense, read_through, rotation, signs
-from export.layer import key_block, product_block
+from export.layer import product_block
 from export.weights import query_bases
 from runtime.basis import Basis
 from runtime.encoding import Array, Tensors
@@ -101,7 +101,7 @@ class Rebased:
         self._name(basis, "mlp_product")
         if mixing:
             basis = replace(rotation(product_block(self._spec)), scale=scale)
-            self.weights[f"{self._prefix}mlp_mix.matrix"] = dense(basis)
+            self.weights[f"{self._prefix}mlp_mix.matrix"] = dense(basis, product_block(self._spec))
             self._name(basis, "mlp_mixed")
         self._read(basis, "down_proj")
 
@@ -112,12 +112,12 @@ class Rebased:
         use = _floored(_rms(statistics.query_rms.reshape(spec.kv_heads, -1, spec.head_dim), 1))
         scale = np.sqrt(use / spread) * signs(spec.head_dim)
         scale /= _rms(spread * scale, 2)
-        inverse, turn = 1 / np.repeat(scale, spec.group, axis=0), rotation(key_block(spec))
+        inverse, turn = 1 / np.repeat(scale, spec.group, axis=0), rotation(spec.head_dim & -spec.head_dim)
         added = {
             "q_scaled.factor": inverse,
             "k_centred.mean": mean,
             "k_scaled.factor": scale,
-            "qk_mix.matrix": dense(turn),
+            "qk_mix.matrix": dense(turn, spec.head_dim),
         }
         self.weights |= {self._prefix + name: value for name, value in added.items()}
         query_scale = inverse * np.float32(spec.head_dim**-0.5)

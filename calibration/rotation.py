@@ -24,9 +24,9 @@ def signs(size: int) -> Array:
     return np.random.default_rng(size).choice(np.array([-1, 1], np.float32), size)
 
 
-def dense(basis: Basis) -> Array:
-    assert basis.outer is not None and basis.inner is not None
-    return np.kron(basis.outer, basis.inner)
+def dense(basis: Basis, size: int) -> Array:
+    """The rotation alone, as a matrix."""
+    return Basis(outer=basis.outer, inner=basis.inner).to_graph(np.eye(size, dtype=np.float32))
 
 
 def read_through(basis: Basis, matrix: Array) -> Array:

@@ -6,6 +6,7 @@ Two streams of activations wait in the spool: "rounded", through the weights as 
 
 from collections.abc import Callable, Collection, Iterator
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 import onnx_ir as ir
@@ -35,7 +36,7 @@ class Sweep:
         """Reads each stream's ("x", sample) and leaves the layer's output there."""
         nodes, groups = list(self._graph), matrix_groups(self._graph)
         cuts = [0, *(group.position for group in groups), len(nodes)]
-        pieces = [nodes[start:stop] for start, stop in zip(cuts, cuts[1:], strict=False)]
+        pieces = [nodes[start:stop] for start, stop in pairwise(cuts)]
         fitting = "fit_outputs" in methods
         exact = (Segment(self._graph, piece) for piece in pieces)
         if fitting:

@@ -76,9 +76,9 @@ class Builder:
         return self.move("Slice", x, self.constant([start]), self.constant([stop]), self.constant([axis]))
 
     def split(self, x: ir.Value, *sizes: int) -> Sequence[ir.Value]:
-        """Along the last axis of four."""
+        """Along the last axis."""
         names = [f"{stage_of(x)}/{len(self.graph)}_{i}" for i in range(len(sizes))]
-        return self._node("Split", names, [x, self.constant(sizes)], {"axis": 3})
+        return self._node("Split", names, [x, self.constant(sizes)], {"axis": -1})
 
     def finish(self, ports: Mapping[str, Port], values: Sequence[ir.Value]) -> ir.Graph:
         for (name, port), value in zip(ports.items(), values, strict=True):

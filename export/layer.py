@@ -31,12 +31,8 @@ class Form:
 
 
 def product_block(spec: Spec) -> int:
-    """How many channels of the MLP's product are mixed together at run time."""
-    return gcd(spec.mlp, 128)
-
-
-def key_block(spec: Spec) -> int:
-    return gcd(spec.head_dim, 256)
+    """How many channels of the MLP's product are mixed together at run time. 8 bits hold a Hadamard matrix exactly."""
+    return gcd(spec.mlp, 256)
 
 
 class Layers:
@@ -77,7 +73,7 @@ class Layers:
         gate, up = self.project("gate_proj", h), self.project("up_proj", h)
         product = g.op("Mul", "mlp_product", self.activate("mlp_act", gate, spec.activation), up)
         if self.form.mix_product:
-            product = self.mix("mlp_mixed", product, "mlp_mix", product_block(spec), (1, self.tokens, spec.mlp))
+            product = self.mix(product)
         x = g.op("Add", "hidden", x, self.project("down_proj", product))
         return (x, keys, values) if rolling else (x, k, v)
 
@@ -118,15 +114,15 @@ class Layers:
         q = g.op("Mul", "q_scaled", q, g.weight("q_scaled.factor"))
         k = g.op("Sub", "k_centred", k, g.weight("k_centred.mean"))
         k = g.op("Mul", "k_scaled", k, g.weight("k_scaled.factor"))
-        return (
-            self.mix("q_mixed", q, "qk_mix", key_block(spec), (1, spec.heads, self.tokens, spec.head_dim)),
-            self.mix("k_mixed", k, "qk_mix", key_block(spec), (1, spec.kv_heads, self.tokens, spec.head_dim)),
-        )
+        turn = g.weight("qk_mix.matrix")
+        return g.op("MatMul", "q_mixed", q, turn), g.op("MatMul", "k_mixed", k, turn)
 
-    def mix(self, stage: str, x: ir.Value, matrix: str, block: int, shape: tuple[int, ...]) -> ir.Value:
-        g = self.g
-        mixed = g.op("MatMul", f"{stage}/blocks", g.reshape(x, 1, -1, block), g.weight(f"{matrix}.matrix"))
-        return g.op("Reshape", stage, mixed, g.constant(shape))
+    def mix(self, product: ir.Value) -> ir.Value:
+        """One MatMul a block: reshaping the blocks into rows would cost prefill a fifth more cycles."""
+        g, block = self.g, product_block(self.spec)
+        blocks = g.split(product, *[block] * (self.spec.mlp // block))
+        mixed = [g.op("MatMul", f"mlp_mixed/block{i}", x, g.weight("mlp_mix.matrix")) for i, x in enumerate(blocks)]
+        return g.op("Concat", "mlp_mixed", *mixed, axis=-1)
 
     def activate(self, stage: str, x: ir.Value, function: str) -> ir.Value:
         g = self.g

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from sparkport.process import tune_process
 from sparkport.shadowing import check_packages
 
 
@@ -17,6 +18,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         check_packages()
     except ImportError as error:
         _fail(str(error))
+    tune_process()
     from runtime.errors import CheckFailed, SparkportError
     from sparkport.commands import app
 

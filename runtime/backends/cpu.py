@@ -1,5 +1,6 @@
 """onnxruntime on the CPU, doing a graph's arithmetic as it is written."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,6 +20,8 @@ def cpu_session(model: Path | bytes, data_folder: Path | None = None) -> ort.Inf
     # Its optimiser would turn dequantise + MatMul into an int8 kernel, which rounds far more than the NPU.
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
+    if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
+        options.intra_op_num_threads = int(threads)
     # Many sessions take turns, so none may keep the cores spinning or hold an arena of its own.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.add_session_config_entry("session.disable_prepacking", "1")
