@@ -11,6 +11,7 @@ from models.architectures.base import EMBEDDING
 from models.checkpoint import Checkpoint
 from models.reference import Reference
 from runtime.errors import SparkportError
+from runtime.files import check_writable
 from runtime.progress import track
 
 DEFAULT_LAYER = 16
@@ -43,10 +44,10 @@ def write_activations(
     reference = Reference(checkpoint, trust_remote_code)
     out_dir = Path(out_dir).expanduser()
     paths = {(i, module): out_dir / f"act_blk{i}_{name}.f32bin" for i in layers for module, name in _FILES.items()}
+    for path in paths.values():
+        check_writable(path)
     try:
         nearest = next(folder for folder in (out_dir, *out_dir.absolute().parents) if folder.exists())
-        if taken := next(filter(Path.is_dir, paths.values()), None):
-            raise SparkportError(f"{taken} is a folder. Remove it, or pass another output folder.")
         with tempfile.TemporaryDirectory(prefix=".activations-", dir=nearest) as staging:
             (hidden,) = reference.hidden([ids], layers.start)
             for index in track(layers, "Activations"):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+import ml_dtypes
 import numpy as np
 
 from models.architectures import read_architecture
@@ -44,6 +45,7 @@ class Checkpoint:
         self.config = config
         self.random = origin.model is None and origin.weights is None
         what = origin.config or f"The config of {origin.model}"
+        self._where = origin.weights or origin.model
         self.architecture = read_architecture(config, what)
         self.spec = self.architecture.spec(what)
         self.places = self.architecture.places(self.spec)
@@ -109,23 +111,23 @@ class Checkpoint:
     def _tensor(self, name: str) -> Tensor:
         if name in self._tensors:
             return self._tensors[name]
-        place, where = self.places[name], self.origin.weights or self.origin.model
+        place = self.places[name]
         if not self._tensors:
             self._refuse_strays()
         stored = next((alias for alias in place.names if alias in self.store), None)
         if stored is None:
             raise SparkportError(
-                f"{where} lacks the tensor {place.names[0]}. Check that the config is the weights' own."
+                f"{self._where} lacks the tensor {place.names[0]}. Check that the config is the weights' own."
             )
         tensor = self.store.tensor(stored, place.shape)
         if tensor.dtype not in FLOATS:
             raise SparkportError(
-                f"{where} stores {stored} as {tensor.dtype}, and its config does not say how to decode that. "
+                f"{self._where} stores {stored} as {tensor.dtype}, and its config does not say how to decode that. "
                 "Pass the model in bf16, fp16 or fp32."
             )
         if tensor.shape != place.shape:
             raise SparkportError(
-                f"{where} has {stored} of shape {list(tensor.shape)}, but its config needs {list(place.shape)}. "
+                f"{self._where} has {stored} of shape {list(tensor.shape)}, but its config needs {list(place.shape)}. "
                 "Check that the config is the weights' own."
             )
         self._tensors[name] = tensor
@@ -137,12 +139,13 @@ class Checkpoint:
         for name in sorted(set(self.store.names()) - expected):
             layer = _LAYER_TENSOR.match(name)
             in_use = int(layer[1]) < self.spec.layers if layer else name in ("lm_head.bias", "model.norm.bias")
-            where = self.origin.weights or self.origin.model
             if ".lora_" in name:
-                raise SparkportError(f"{where} holds a LoRA adapter ({name}). Merge it into its base model first.")
+                raise SparkportError(
+                    f"{self._where} holds a LoRA adapter ({name}). Merge it into its base model first."
+                )
             if in_use and not name.endswith("rotary_emb.inv_freq"):
                 raise SparkportError(
-                    f"{where} has a tensor, {name}, that its config does not account for. "
+                    f"{self._where} has a tensor, {name}, that its config does not account for. "
                     "Check that the config is the weights' own."
                 )
 
@@ -154,10 +157,18 @@ class Checkpoint:
         for block in tensor.blocks(wanted):
             values = tensor.read(block)
             if not _finite(values):
-                where = self.origin.weights or self.origin.model
-                raise SparkportError(f"{name} in {where} holds NaN or infinity. Fetch or convert the model again.")
-            result[block.start - wanted.start : block.stop - wanted.start] = values
+                raise SparkportError(
+                    f"{name} in {self._where} holds NaN or infinity. Fetch or convert the model again."
+                )
+            _copy(values, result[block.start - wanted.start : block.stop - wanted.start])
         return result
+
+
+def _copy(values: np.ndarray, target: np.ndarray) -> None:
+    if values.dtype == ml_dtypes.bfloat16 and target.dtype == np.float32:  # three times as fast as the cast
+        np.left_shift(values.view(np.uint16), 16, out=target.view(np.uint32), dtype=np.uint32)
+    else:
+        target[:] = values
 
 
 def _finite(values: np.ndarray) -> bool:

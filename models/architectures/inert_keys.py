@@ -6,7 +6,7 @@ _BOOKKEEPING = """
     model_name model_type name_or_path problem_type task_specific_params tokenizer_class torch_dtype
     transformers.js_config transformers_version unsloth_fixed unsloth_version
 """
-_TRAINING = " attention_dropout gradient_checkpointing initializer_range pretraining_tp "
+_TRAINING = "attention_dropout gradient_checkpointing initializer_range pretraining_tp"
 _EXECUTION = """
     add_cross_attention chunk_size_feed_forward is_decoder is_encoder_decoder max_position_embeddings
     output_attentions output_hidden_states return_dict tf_legacy_loss tie_encoder_decoder torchscript use_bfloat16
@@ -19,8 +19,13 @@ _GENERATION = """
     num_beams num_return_sequences output_scores pad_token_id prefix remove_invalid_values repetition_penalty
     return_dict_in_generate sep_token_id suppress_tokens temperature top_k top_p typical_p unk_token_id
 """
+_BUNDLED_DRAFT_MODEL = """
+    confidence_head_with_markov dflash_config dspark_block_size dspark_config dspark_markov_head_type
+    dspark_markov_rank dspark_noise_token_id dspark_target_layer_ids enable_confidence_head markov_head_type
+    markov_rank mask_token_id num_draft_layers num_target_layers target_layer_ids
+"""
 
-INERT_KEYS = frozenset((_BOOKKEEPING + _TRAINING + _EXECUTION + _GENERATION).split())
+INERT_KEYS = frozenset(" ".join((_BOOKKEEPING, _TRAINING, _EXECUTION, _GENERATION, _BUNDLED_DRAFT_MODEL)).split())
 
 STORAGE_KEYS = frozenset({"quantization", "quantization_config", "compression_config"})
 """These say how the weights are stored, and are checked by the readers."""

@@ -2,7 +2,8 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,10 @@ from runtime.errors import SparkportError
 
 
 class RemoteModel(LazyModel):
+    def run(self, layers: range, hidden: np.ndarray, cache: Any = None) -> np.ndarray:
+        with _blamed_on(self.checkpoint):
+            return super().run(layers, hidden, cache)
+
     @torch.no_grad()
     def head(self, hidden: np.ndarray) -> np.ndarray:
         """Through the checkpoint's forward, which may do more than one product."""
@@ -27,7 +32,7 @@ class RemoteModel(LazyModel):
             self._load(["head.weight"])
             if self.checkpoint.spec.tied:
                 self.model.get_submodule(self.modules["embedding"]).weight = self.model.lm_head.weight
-        with self.whole() as model:
+        with _blamed_on(self.checkpoint), self.whole() as model:
             # As a batch of single tokens, so that no mask of N by N is made.
             return model(inputs_embeds=to_tensor(hidden)[:, None], use_cache=False).logits[:, 0].numpy()
 
@@ -35,7 +40,7 @@ class RemoteModel(LazyModel):
 def remote_model(checkpoint: Checkpoint) -> LazyModel:
     origin, modules = checkpoint.origin, checkpoint.architecture.modules
     location = origin.model or origin.weights or str(Path(origin.config or "").parent)
-    try:
+    with _blamed_on(checkpoint):
         config_class, model_class = (
             get_class_from_dynamic_module(checkpoint.config["auto_map"][name], location)
             for name in ("AutoConfig", "AutoModelForCausalLM")
@@ -44,12 +49,6 @@ def remote_model(checkpoint: Checkpoint) -> LazyModel:
         config = config_class(**{key: deepcopy(v) for key, v in checkpoint.config.items() if key not in STORAGE_KEYS})
         config._attn_implementation = "eager"
         model = RemoteModel(checkpoint, lambda: model_class(config), modules)
-        model.run(range(0), np.zeros((2, checkpoint.spec.hidden), np.float32), model.new_cache())
-    except Exception as error:  # the code is the checkpoint's, and can raise anything
-        raise SparkportError(
-            f"The modelling code of {location} cannot be used: {type(error).__name__}: {error}. "
-            "Leave out --trust-remote-code to use the built-in model."
-        ) from None
     expected = {parameter_name(name, modules) for name in checkpoint.places}
     if extra := [name for name, _ in model.model.named_parameters() if name not in expected]:
         raise SparkportError(
@@ -57,6 +56,19 @@ def remote_model(checkpoint: Checkpoint) -> LazyModel:
             "sparkport cannot export such a model."
         )
     return model
+
+
+@contextmanager
+def _blamed_on(checkpoint: Checkpoint) -> Iterator[None]:
+    try:
+        yield
+    except SparkportError:
+        raise
+    except Exception as error:  # the code is the checkpoint's, and can raise anything
+        raise SparkportError(
+            f"The modelling code of {checkpoint.name} cannot be used: {type(error).__name__}: {error}. "
+            "Leave out --trust-remote-code to use the built-in model."
+        ) from None
 
 
 def _mend(model_class: Any, embedding: str) -> None:

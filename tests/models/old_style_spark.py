@@ -13,8 +13,8 @@ class OldConfig(PretrainedConfig):
     model_type = "spark2_5"
 
     def __init__(self, rope_parameters=None, **keys):
+        self.rope_parameters, self.max_position_embeddings = rope_parameters, 4096
         super().__init__(**keys)
-        self.rotary = rope_parameters
 
 
 class OldLayer(nn.Module):
@@ -33,7 +33,7 @@ class OldLayer(nn.Module):
         self.mlp.down_proj = nn.Linear(mlp, width, bias=False)
 
     def turn(self, x, positions):
-        rope = self.config.rotary[self.layer_type]
+        rope = self.config.rope_parameters[self.layer_type]
         half = int(x.shape[-1] * rope["partial_rotary_factor"]) // 2
         angles = positions[:, None] * rope["rope_theta"] ** (-torch.arange(half) / half)
         turned = torch.complex(x[..., :half], x[..., half : 2 * half]) * torch.exp(1j * angles)

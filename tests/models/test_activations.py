@@ -71,5 +71,5 @@ def test_bad_input_leaves_nothing(tmp_path, prompt, layer, cause):
 
 
 def test_an_output_path_that_is_a_file_is_refused(tmp_path):
-    with pytest.raises(SparkportError, match="Cannot write to"):
+    with pytest.raises(SparkportError, match="not a writable folder"):
         write_activations(open_checkpoint(write_checkpoint(tmp_path)), tmp_path / "config.json", None, None)

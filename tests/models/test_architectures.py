@@ -85,6 +85,6 @@ def test_spark_has_no_defaults(tmp_path, key):
 
 def test_harmless_variants_give_the_same_spec(tmp_path):
     plain = write_checkpoint(tmp_path / "plain", **spark_rope())
-    variant = write_checkpoint(tmp_path / "variant", torch_dtype="bfloat16", rope_scaling=None, top_k=-1)
+    variant = write_checkpoint(tmp_path / "variant", torch_dtype="bfloat16", rope_scaling=None, num_draft_layers=2)
     edit_json(variant / "config.json", drop=["dtype"], **spark_rope(rope_type="default"))
     assert open_checkpoint(variant).spec == open_checkpoint(plain).spec

@@ -3,6 +3,7 @@ import struct
 import gguf
 import numpy as np
 import pytest
+from tokenizers import Tokenizer
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
@@ -86,6 +87,14 @@ def test_qwens_nominal_bos_is_not_one_and_llamas_is_added(tmp_path):
     )
     assert qwen.vocabulary().chat.bos is None
     assert llama.vocabulary().encode("the", special=True) == [0, *qwen.vocabulary().encode("the", special=True)]
+
+
+def test_sparks_pre_tokenizer_splits_digits_han_and_line_ends(tmp_path):
+    path = write_gguf(write_checkpoint(tmp_path), tmp_path / "tiny.gguf", metadata={"tokenizer.ggml.pre": "spark2_5"})
+    splitter = Tokenizer.from_str(open_checkpoint(path).vocabulary().tokenizer_json).pre_tokenizer
+    text = "os.path 1947你好, it\n"
+    pieces = [text[start:end] for _, (start, end) in splitter.pre_tokenize_str(text)]
+    assert pieces == ["os", ".path", " ", "1", "9", "4", "7", "你好", ",", " it", "\n"]
 
 
 def test_a_sentencepiece_vocabulary_merges_by_score_and_falls_back_on_bytes(tmp_path):

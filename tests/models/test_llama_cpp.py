@@ -19,7 +19,7 @@ from models.formats.gguf.header import read_header
 from models.formats.gguf.tokenizer import read_vocabulary
 from models.reference import Reference
 from models.source import open_checkpoint
-from tests.models.editing import IDS, LLAMA3, read_all, snr
+from tests.models.editing import IDS, LLAMA3, edit_json, read_all, snr
 from tests.tiny import SMOL, write_checkpoint
 
 pytestmark = pytest.mark.slow
@@ -100,13 +100,21 @@ def test_quantised_and_split_smollm2_equals_llama_cpps_own_decoding(smol, smol_g
     ],
 )
 def test_each_architecture_through_the_converter(llama_cpp, smol, tmp_path, architecture, keys):
-    write_checkpoint(tmp_path, architecture, vocab_size=49152, **keys)
-    for name in ("tokenizer.json", "tokenizer_config.json"):  # the converter takes only tokenizers that it knows
-        shutil.copyfile(smol / name, tmp_path / name)
+    # The converter takes only tokenizers that it knows by their output.
+    qwen = architecture.startswith("qwen")
+    write_checkpoint(tmp_path, architecture, vocab_size=151936 if qwen else 49152, **keys)
+    if qwen:
+        vocabulary = read_vocabulary(read_header(llama_cpp / "models/ggml-vocab-qwen2.gguf").metadata, "qwen2")
+        (tmp_path / "tokenizer.json").write_text(vocabulary.tokenizer_json, encoding="utf-8")
+        edit_json(tmp_path / "tokenizer_config.json", bos_token=None, eos_token="<|im_end|>", pad_token=None)
+    else:
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            shutil.copyfile(smol / name, tmp_path / name)
     path = tmp_path / "tiny.gguf"
     run(sys.executable, llama_cpp / "convert_hf_to_gguf.py", tmp_path, "--outtype", "bf16", "--outfile", path)
     folder, file = open_checkpoint(tmp_path), open_checkpoint(path)
     np.testing.assert_equal(read_all(file), read_all(folder))
+    assert file.vocabulary().chat.bos == folder.vocabulary().chat.bos
     assert snr(Reference(folder).logits(IDS), Reference(file).logits(IDS)) > 90
 
 

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from models.formats.gguf.header import read_header
 from models.formats.packed import unpack
 from models.source import open_checkpoint
 from runtime.errors import SparkportError
@@ -114,6 +115,21 @@ def test_any_value_anywhere_in_a_json_file(model, data):
     owner[key] = data.draw(JSON)
     with replaced(path, json.dumps(root[0]).encode()):
         assert_read_or_refused(model)
+
+
+@seeded
+@given(data=st.data())
+@pytest.mark.parametrize("architecture", ["spark", "llama"])
+def test_any_value_in_gguf_metadata(tmp_path_factory, architecture, data):
+    folder = tmp_path_factory.getbasetemp() / f"metadata-{architecture}"
+    if not folder.exists():
+        write_gguf(write_checkpoint(folder, architecture, num_hidden_layers=1), folder / "clean.gguf")
+    key = data.draw(
+        st.sampled_from(sorted(read_header(folder / "clean.gguf").metadata.keys() - {"general.architecture"}))
+    )
+    scalars = st.sampled_from([True, -1, 0, 1, 3, 1 << 30, 0.5, float("nan"), "x", "a b"])
+    value = data.draw(st.none() | scalars | scalars.map(lambda item: [item]))
+    assert_read_or_refused(write_gguf(folder, folder / "changed.gguf", metadata={key: value}))
 
 
 @seeded

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 from models.modeling import lazy_model
 from models.reference import Reference
 from models.source import open_checkpoint
+from runtime.errors import SparkportError
 from tests.models.editing import IDS, LLAMA3, snr, tensors_of
 from tests.tiny import SHARED, needs_shared, write_checkpoint
 
@@ -60,7 +61,7 @@ def test_spark_agrees_with_mlx_lm(tmp_path, keys):
     [
         ("llama", {"tie_word_embeddings": False}),
         ("llama", {"rope_scaling": LLAMA3}),
-        ("qwen2", {}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": None, "max_window_layers": 2}),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 2}),
         ("qwen3", {}),
     ],
@@ -165,3 +166,8 @@ def test_bf16_stages_are_rounded_before_the_next_uses_them(tmp_path):
     np.testing.assert_array_equal(s["mlp_product"], bf16(s["mlp_act"] * s["up_proj"]))
     np.testing.assert_equal(reference.stages(1, x) | reference.head_stages(x), exact)
     np.testing.assert_array_equal(exact["logits"], reference.head(x))
+
+
+def test_a_config_that_transformers_rejects_gives_one_message(tmp_path):
+    with pytest.raises(SparkportError, match=r"transformers rejects.*multiple"):
+        reference_of(tmp_path, "llama", num_attention_heads=6).logits(IDS)

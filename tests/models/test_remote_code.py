@@ -54,3 +54,9 @@ def test_the_code_never_runs_without_the_flag(with_code, tmp_path):
     with pytest.raises(SparkportError, match="RuntimeError: broken"):
         Reference(checkpoint, trust_remote_code=True).logits(IDS)
     assert mark.exists()
+
+
+def test_a_failure_inside_a_layer_is_blamed_on_the_code(with_code):
+    checkpoint = with_code(CODE.replace("nn.functional.gelu", "None"))
+    with pytest.raises(SparkportError, match=r"modelling code.*TypeError"):
+        Reference(checkpoint, trust_remote_code=True).logits(IDS)
