@@ -57,7 +57,7 @@ class CapturedSamples(Samples):
     def beside(self, sample: int, layer: int) -> Tensors:
         kind, index = self.geometry.spec.kinds[layer], layer - self._layers.start
         feeds = {f"{table}_{kind}": self._spool[f"{table}_{kind}", sample] for table in ("cos", "sin", "mask")}
-        visible = (feeds[f"mask_{kind}"][0, 0, 0, :-1] > MASKED)[:, None]
+        visible = self.cached(feeds, layer)[:, None]
         return feeds | {f"{side}_cache_0": self._spool[f"{side}_cache_{index}", sample] * visible for side in "kv"}
 
     def _key(self, file: Npz, name: str) -> str:

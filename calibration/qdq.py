@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from calibration.ranges import constant_encoding
-from calibration.rounding import zeros_name
+from calibration.storing import zeros_name
 from export.builder import empty_graph, stage_of
 from runtime.encoding import Array, Encoding
 

@@ -5,8 +5,9 @@ from pathlib import Path
 from calibration.rebase import residual_basis
 from calibration.recipe import FITTED, MIN_FITTING_TOKENS, Recipe
 from calibration.samples import Samples
-from calibration.slices import SliceQuantiser, probed
+from calibration.slices import SliceQuantiser
 from calibration.spool import Spool
+from calibration.statistics import plain_stream
 from export.builder import stage_of
 from export.graph import slice_graph
 from export.layer import Form
@@ -34,7 +35,7 @@ def quantise_bundle(
     settings, notes = _possible(settings, samples)
     _check_patterns(weights, settings, recipe, samples)
     plan = plan_slices(weights.spec, settings)
-    streams = {"rounded": samples.fitted, "plain": probed(samples)}
+    streams = {"rounded": samples.fitted, "plain": plain_stream(samples)}
     if "fit_outputs" in settings.methods:
         streams["exact"] = samples.fitted
     waiting = [(stream, sample) for stream, members in streams.items() for sample in members]

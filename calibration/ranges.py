@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from calibration.recipe import Recipe
-from export.builder import stage_of
+from export.builder import MOVING_OPS, stage_of
 from runtime.cache import MASKED
 from runtime.encoding import Array, Encoding
 
@@ -38,8 +38,10 @@ class Ranges:
 def is_observed(value: ir.Value) -> bool:
     """Whether its range comes from data. Scores are read after the mask, which tells the ones that count."""
     producer, stage = value.producer(), stage_of(value)
-    if producer is None or producer.op_type in ("Softmax", "Sigmoid", "Reshape", "Transpose", "Split", "Slice", "Pad"):
+    if producer is None or producer.op_type in ("Softmax", "Sigmoid"):
         return False
+    if producer.op_type in MOVING_OPS:  # only a join of different stages can hold anything new
+        return any(part is not None and stage_of(part) != stage for part in producer.inputs if producer.op_type == "Concat")
     return not stage.startswith("sin_") and not stage.endswith(".scores")
 
 

@@ -1,11 +1,12 @@
 """Changes of basis. Each leaves the float model's output as it was, and makes its tensors easier to round."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from calibration.rotation import dense, read_through, rotation, signs
+from calibration.statistics import Statistics
 from export.layer import product_block
 from export.weights import query_bases
 from runtime.basis import Basis
@@ -15,17 +16,6 @@ from runtime.spec import Spec
 
 _QUIET_CHANNEL = 0.1
 _ZERO_GAIN = 1e-12
-
-
-@dataclass(frozen=True)
-class Statistics:
-    """For each channel of a layer, in the checkpoint's basis."""
-
-    query_rms: Array  # [heads, 1, size]
-    key_mean: Array  # [kv_heads, 1, size]
-    key_rms: Array
-    value_rms: Array  # [kv_heads * size]
-    product_rms: Array  # [mlp]
 
 
 def residual_basis(spec: Spec, methods: Collection[str]) -> Basis:
@@ -45,7 +35,7 @@ class Rebased:
     """A layer's `weights`, changed in place, and the `bases` of its stages."""
 
     def __init__(
-        self, spec: Spec, layer: int, weights: Tensors, methods: Collection[str], statistics: Statistics | None
+        self, spec: Spec, layer: int, weights: Tensors, methods: Collection[str], statistics: Statistics
     ) -> None:
         self._spec, self._prefix, self._methods = spec, f"layer{layer}.", methods
         self.weights, self.bases = weights, query_bases(spec, layer)
@@ -55,7 +45,6 @@ class Rebased:
         self._product(smoothing)
         self._residual(residual)
         if "balance_keys" in methods:
-            assert statistics is not None
             self._keys(statistics)
 
     def _residual(self, basis: Basis) -> None:

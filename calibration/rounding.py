@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-import ml_dtypes
 import numpy as np
 
-from runtime.encoding import Array, Tensors
+from runtime.encoding import Array
 from runtime.manifest import WeightFormat
 
 BLOCK = 32
@@ -28,16 +27,6 @@ class Rounded:
         blocked = self.codes.reshape(len(self.blocks), BLOCK, -1) * (self.blocks * self.scale)[:, None]
         return blocked.reshape(self.codes.shape)
 
-    def tensors(self, name: str) -> Tensors:
-        if self.blocks is None:
-            return {name: self.codes, f"{name}.scale": self.scale}
-        return {
-            name: self.codes.astype(ml_dtypes.int4),
-            f"{name}.scale": self.scale,
-            f"{name}.blocks": self.blocks,
-            zeros_name(self.blocks.shape): np.zeros(self.blocks.shape, ml_dtypes.int4),
-        }
-
     @property
     def format(self) -> WeightFormat:
         elements = self.codes.size
@@ -45,11 +34,6 @@ class Rounded:
             return WeightFormat(bits=8, elements=elements, bytes=elements + self.scale.nbytes)
         size = elements // 2 + self.scale.nbytes + self.blocks.nbytes
         return WeightFormat(bits=4, block=BLOCK, elements=elements, bytes=size)
-
-
-def zeros_name(shape: tuple[int, ...]) -> str:
-    """QNN knows LPBQ only with its zero points written out. Matrices of one shape share them."""
-    return f"zeros.{shape[0]}x{shape[1]}"
 
 
 def round_matrix(weight: Array, bits: Literal[4, 8], feedback: Array | None = None) -> Rounded:

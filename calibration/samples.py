@@ -12,7 +12,7 @@ from calibration.windows import Windows
 from export.graph import slice_graph
 from export.layer import Form
 from export.weights import Weights
-from runtime.cache import position_tables
+from runtime.cache import MASKED, position_tables
 from runtime.encoding import Array, Tensors
 from runtime.manifest import Calibration, Settings
 from runtime.progress import track
@@ -43,6 +43,11 @@ class Samples(ABC):
     def enter(self, spool: Spool, layer: int, weights: Tensors) -> Tensors:
         """Come to a layer; returns the fixed first token's K and V there, if there is one."""
         return {}
+
+    def cached(self, feeds: Tensors, layer: int) -> Array:
+        """Which slots of the cache in `feeds` some token sees."""
+        mask = feeds[f"mask_{self.geometry.spec.kinds[layer]}"][0, 0]
+        return (mask[:, : -self.tokens] > MASKED).any(0)
 
     def layer_graph(self, layer: int, form: Form) -> ir.Graph:
         return slice_graph(Signature(self.geometry, range(layer, layer + 1), tokens=self.tokens), form)

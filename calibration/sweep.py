@@ -100,11 +100,10 @@ class Sweep:
         return feeds
 
     def _observe_cache(self, sample: int, ranges: Ranges) -> None:
-        feeds, kind = self._beside(sample), self._samples.geometry.spec.kinds[self._layer]
+        feeds = self._beside(sample)
         for side in "kv":
-            entries = feeds[f"{side}_cache_0"]
-            visible = (feeds[f"mask_{kind}"][0, 0, :, : entries.shape[2]] > MASKED).any(0)
-            ranges.observe(f"{self._prefix}{side}_cache", entries[:, :, visible])
+            entries = feeds[f"{side}_cache_0"][:, :, self._samples.cached(feeds, self._layer)]
+            ranges.observe(f"{self._prefix}{side}_cache", entries)
 
     def _accumulate(self, moments: Moments, group: Group, sample: int, inputs: Array, fitting: bool) -> None:
         def spooled(stream: str, name: str) -> Array:

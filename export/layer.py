@@ -40,6 +40,7 @@ class Layers:
         self.g, self.form, self.tokens = builder, form, signature.tokens
         self.geometry, self.spec = signature.geometry, signature.geometry.spec
         self.signed_sin = {kind: self._signed_sin(kind) for kind in signature.kinds}
+        self.masks = {kind: self._mask(kind) for kind in signature.kinds}
 
     def emit(self, x: ir.Value, layer: int, k_cache: ir.Value, v_cache: ir.Value) -> tuple[ir.Value, ...]:
         """The layer's output, and what the host stores of K and V."""
@@ -62,7 +63,7 @@ class Layers:
         if rolling:
             k_cache, v_cache = (g.cut(cache, 2, 1, self.geometry.slots(kind)) for cache in (k_cache, v_cache))
         keys, values = g.move("Concat", k_cache, k, axis=2), g.move("Concat", v_cache, v, axis=2)
-        attended = self.attend(q, keys, values, g.inputs[f"mask_{kind}"])
+        attended = self.attend(q, keys, values, self.masks[kind])
 
         if spec.attn_gate:
             gate = self.activate("attn_gate", self.project("g_proj", h), spec.attn_gate)
@@ -83,11 +84,7 @@ class Layers:
         rows = spec.group * tokens
         q = g.reshape(q, 1, spec.kv_heads, rows, -1)
         scores = g.op("MatMul", "scores", q, g.move("Transpose", keys, perm=[0, 1, 3, 2]))
-        if tokens > 1:
-            scores = g.reshape(scores, 1, spec.heads, tokens, -1)
         probs = g.op("Softmax", "attn_probs", g.op("Add", "masked_scores", scores, mask), axis=-1)
-        if tokens > 1:
-            probs = g.reshape(probs, 1, spec.kv_heads, rows, -1)
         padded = self.form.pad_rows and rows < SAFE_ROWS
         if padded:
             probs = g.move("Pad", probs, g.constant([0, 0, 0, 0, 0, 0, SAFE_ROWS - rows, 0]))
@@ -155,3 +152,8 @@ class Layers:
         """Negating half of the table once spares every head a negation."""
         g, half = self.g, self.spec.rope[kind].dims // 2
         return g.move("Mul", g.inputs[f"sin_{kind}"], g.constant([-1] * half + [1] * half, g.dtype))
+
+    def _mask(self, kind: Kind) -> ir.Value:
+        """Repeated for each query head of a group, once a graph: cheaper than unfolding every layer's scores."""
+        mask, group = self.g.inputs[f"mask_{kind}"], self.spec.group
+        return mask if 1 in (self.tokens, group) else self.g.move("Concat", *[mask] * group, axis=2)

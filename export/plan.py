@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import ceil, prod
 
 from runtime.errors import SparkportError
-from runtime.manifest import Settings
+from runtime.manifest import Role, Settings
 from runtime.spec import Spec
 
 # QNN allows a graph 2 GiB. Compiling takes five times a graph's weights in memory, so slices stay far below that.
@@ -25,6 +25,9 @@ class Planned:
     @property
     def name(self) -> str:
         return f"layers_{self.layers.start}_{self.layers.stop}" if self.layers else "head"
+
+    def graph_file(self, role: Role) -> str:
+        return f"{self.name}_{role}.onnx"
 
 
 def parse_layers(text: str, spec: Spec) -> range:

@@ -66,7 +66,7 @@ class SliceWriter:
         graphs: dict[Role, GraphEntry] = {}
         for role, tokens in self.settings.widths.items():
             signature = Signature(self.geometry, planned.layers, planned.head, tokens)
-            file = f"{planned.name}_{role}.onnx"
+            file = planned.graph_file(role)
             save_graph(build(signature), self.folder / file)
             graphs[role] = GraphEntry(file=file, inputs=signature.inputs(), outputs=signature.outputs())
         tables = f"{planned.name}.safetensors" if self.tables else None

@@ -2,6 +2,8 @@ import contextlib
 import io
 import json
 import os
+import platform
+import sys
 from dataclasses import dataclass
 
 import pytest
@@ -80,3 +82,9 @@ def w8_bundle(make, checkpoint):
 @pytest.fixture(scope="session")
 def w4_bundle(make, checkpoint):
     return make("build", "--model", checkpoint, "--recipe", "w4a16", "--calibration-tokens", 2048, *SMALL)
+
+
+@pytest.fixture(scope="session")
+def emulator():
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        pytest.skip("the NPU emulator runs on x86-64 Linux only")

@@ -7,14 +7,17 @@ import typer
 from sparkport import __version__
 from sparkport.commands import (
     activations,
+    bisect,
     build,
     calibrate,
     capture,
     compile,
+    estimate,
     evaluate,
     examples,
     export,
     generate,
+    stages,
     verify,
 )
 
@@ -40,5 +43,9 @@ app.command("compile", rich_help_panel="Make")(compile.compile_binaries)
 app.command("generate", rich_help_panel="Run")(generate.generate)
 app.command("examples", rich_help_panel="Run")(examples.examples)
 app.command("activations", rich_help_panel="Run")(activations.activations)
+app.command("estimate", rich_help_panel="Check")(estimate.estimate)
 app.command("verify", rich_help_panel="Check")(verify.verify)
 app.command("eval", rich_help_panel="Check")(evaluate.evaluate)
+app.command("bisect", rich_help_panel="Check")(bisect.bisect)
+app.command("stages", rich_help_panel="Check")(stages.stages)
+app.command("diff-hashes", rich_help_panel="Check")(stages.diff_hashes)

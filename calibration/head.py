@@ -1,0 +1,57 @@
+"""Quantise the final norm and the head, a piece at a time, since the whole is the largest matrix by far."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from calibration.moments import Moments
+from calibration.ranges import Ranges
+from calibration.rotation import read_through
+from calibration.samples import Samples
+from calibration.segments import Segment
+from calibration.spool import Spool
+from calibration.sweep import Round
+from export.graph import head_pieces, slice_graph
+from export.layer import Form
+from export.weights import Weights
+from runtime.basis import Basis
+from runtime.encoding import Array
+from runtime.progress import track
+from runtime.signature import Signature
+
+_ROWS_FOR_THE_RANGE = 512
+
+
+class HeadSweep:
+    def __init__(self, weights: Weights, samples: Samples, spool: Spool) -> None:
+        self._weights, self._samples, self._spool = weights, samples, spool
+        graph = slice_graph(Signature(samples.geometry, range(0), head=True), Form())
+        graph.inputs[0].shape = None
+        self._norm = Segment(graph, list(graph)[:1])
+
+    def run(
+        self, gain: Array, basis: Basis, plain: Array, methods: Collection[str], ranges: Ranges, round_matrix: Round
+    ) -> Array:
+        """`gain` and `basis` are the final norm's. Returns the float model's logits for the hidden rows `plain`."""
+        samples, fitting = self._samples, "fit_outputs" in methods
+        moments = Moments() if fitting or "gptq" in methods else None
+        stride, kept = -(-len(samples.fitted) * samples.tokens // _ROWS_FOR_THE_RANGE), []
+        for sample in samples.fitted:
+            h = self._normed(self._spool["rounded", "x", sample], gain)
+            ranges.observe("final_norm", h)
+            kept.append(h[-sample * samples.tokens % stride :: stride].copy())
+            if moments:
+                moments.add(h)
+            if moments and fitting:
+                moments.add_exact_inputs(h, self._normed(self._spool["exact", "x", sample], gain))
+        rows, logits = np.concatenate(kept), []
+        if len(plain):
+            plain = self._normed(plain[None], self._weights.head("final_norm.weight"))
+        for name in track(head_pieces(self._weights.spec), "Calibrating the head"):
+            piece = self._weights.head(name)
+            logits.append(plain @ piece)
+            ranges.observe("logits", rows @ round_matrix(name, read_through(basis, piece), moments))
+        return np.concatenate(logits, axis=1)
+
+    def _normed(self, x: Array, gain: Array) -> Array:
+        return self._norm.run({"x": x, "final_norm.weight": gain}.__getitem__)["final_norm"][0]
