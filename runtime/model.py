@@ -8,11 +8,12 @@ from typing import Literal, Self
 
 import numpy as np
 
-from runtime.backends.base import Backend, Where
+from runtime.backends.base import Backend, EngineLike, Where
 from runtime.bundle import Bundle
 from runtime.drafting import Drafter
 from runtime.encoding import Array
 from runtime.errors import SparkportError
+from runtime.forcing import forced_logits
 from runtime.sampling import Sampler, Sampling
 from runtime.vocabulary import Message
 
@@ -49,17 +50,24 @@ class Model:
     def __init__(self, bundle: Bundle, backend: Backend) -> None:
         self.bundle, self._backend = bundle, backend
         self.last: Generation | None = None
-        self._engine = backend.engine(bundle)
+        self._started = backend.engine(bundle) if backend.interactive else None
         self._head = bundle.manifest.slices[-1]
         self._encoding = bundle.encoding(self._head, "logits")
         self._cached: list[int] = bundle.with_first_token([])
         self._turn = 0
+
+    @property
+    def _engine(self) -> EngineLike:
+        return self._started or self._backend.engine(self.bundle)  # a route that only takes batches refuses
 
     def logits(self, token_ids: Iterable[int], prefill: bool = True) -> Array:
         """float32 [len(token_ids), vocab], from an empty cache."""
         given = self._checked(token_ids)
         tokens = self.bundle.with_first_token(given)
         self.bundle.check_fits(len(tokens))
+        if not self._backend.interactive and prefill:
+            [logits] = forced_logits(self.bundle, self._backend, [tokens])
+            return logits[len(tokens) - len(given) :]
         self._rewind(0)
         fixed = len(self._cached)
         logits = self._encoding.decode(self._engine.forward(tokens[fixed:], "all", prefill))
@@ -118,6 +126,7 @@ class Model:
         if max_tokens is not None and max_tokens < 1:
             raise SparkportError(f"max_tokens is {max_tokens}. Ask for at least 1.")
         self.bundle.check_fits(len(tokens), "The prompt")
+        _ = self._engine  # refuse now, and not at the first token
         return self._generate(tokens, max_tokens, Sampler(sampling or Sampling(), self._encoding), speculate, settled)
 
     def close(self) -> None:

@@ -5,6 +5,7 @@ from runtime.backends.base import Backend
 from runtime.bundle import Bundle
 from runtime.chips import find_chip
 from runtime.compiler import check_bundle_runs
+from runtime.errors import SparkportError
 
 
 def backend_for(bundle: Bundle, name: str, soc: str | None = None) -> Backend:
@@ -12,4 +13,11 @@ def backend_for(bundle: Bundle, name: str, soc: str | None = None) -> Backend:
     soc = soc or bundle.settings.soc
     if soc and name != "cpu":
         check_bundle_runs(bundle, find_chip(soc))
-    return open_backend(name, soc)
+    backend = open_backend(name, soc)
+    if backend.device.soc and not soc:  # only the device could say which chip it has
+        try:
+            check_bundle_runs(bundle, find_chip(backend.device.soc))
+        except SparkportError:
+            backend.close()
+            raise
+    return backend

@@ -1,4 +1,8 @@
-"""The places where a graph can run, behind one interface."""
+"""The places where a graph can run, behind the one interface in `base`.
+
+The routes are `cpu`, `qnn`, `ssh`, `adb` and `aihub`. `qnn` and `ssh` talk to a `worker`, which holds the `htp`
+sessions. `common` has what several routes need.
+"""
 
 from runtime.backends.base import Backend
 from runtime.chips import find_chip
@@ -8,12 +12,27 @@ from runtime.errors import SparkportError
 def open_backend(name: str, soc: str | None = None) -> Backend:
     """`soc` is the chip that the emulator plays, or that a device must be."""
     chip = find_chip(soc) if soc else None
-    if name == "cpu":
-        from runtime.backends.cpu import CpuBackend
+    match name.partition("://"):
+        case "cpu", "", _:
+            from runtime.backends.cpu import CpuBackend
 
-        return CpuBackend()
-    if name == "qnn":
-        from runtime.backends.qnn import QnnBackend
+            return CpuBackend()
+        case "qnn", "", _:
+            from runtime.backends.qnn import QnnBackend
 
-        return QnnBackend(chip)
-    raise SparkportError(f"Unknown back end {name!r}. Use cpu or qnn.")
+            return QnnBackend(chip)
+        case "ssh", "://", address:
+            from runtime.backends.ssh.backend import SshBackend
+
+            return SshBackend(address, chip)
+        case "adb", "://", serial:
+            from runtime.backends.adb.backend import AdbBackend
+
+            return AdbBackend(serial, chip)
+        case "aihub", "://", device:
+            from runtime.backends.aihub.backend import AiHubBackend
+
+            return AiHubBackend(device, chip)
+    raise SparkportError(
+        f"Unknown back end {name!r}. Use cpu, qnn, ssh://[user@]host[:port], adb://[serial] or aihub://device name."
+    )

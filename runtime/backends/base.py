@@ -1,7 +1,8 @@
 """The interface of a back end: a graph and named inputs in, named outputs out, in batches."""
 
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, Protocol, Self
 
 from runtime.bundle import Bundle
@@ -22,6 +23,20 @@ class Device(Record):
     qnn_version: str | None = None
 
 
+class OpCost(Record):
+    name: str
+    cost: float
+    unit: Literal["cycles", "us"]
+
+
+class Timing(Record):
+    """One graph, by the clock of the machine that ran it."""
+
+    load_seconds: float
+    seconds: tuple[float, ...]
+    ops: tuple[OpCost, ...] = ()
+
+
 class EngineLike(Protocol):
     """An `Engine`, here or at the far end of a connection."""
 
@@ -36,6 +51,8 @@ class Backend(ABC):
     device: Device
     interactive = True
     """False for a route that only takes batches, and so cannot generate."""
+    details: Mapping[str, str] = {}
+    """What `doctor` says of the far end."""
 
     @abstractmethod
     def run(self, graph: Graph, batch: Sequence[Tensors]) -> list[Tensors]:
@@ -49,6 +66,21 @@ class Backend(ABC):
 
     def engine(self, bundle: Bundle) -> EngineLike:
         return Engine(bundle, self.run)
+
+    def timing(self, graph: Graph, feeds: Tensors, runs: int, ops: bool = False) -> Timing:
+        """Load the graph afresh, warm it up, and time `runs` runs. With `ops`, profile one more."""
+        self.release(graph)
+        load_seconds, _, *seconds = (self._seconds(graph, batch) for batch in [[], *[[feeds]] * (1 + runs)])
+        self.release(graph)
+        return Timing(load_seconds=load_seconds, seconds=tuple(seconds), ops=self._profile(graph, feeds) if ops else ())
+
+    def _seconds(self, graph: Graph, batch: Sequence[Tensors]) -> float:
+        started = time.perf_counter()
+        self.run(graph, batch)
+        return time.perf_counter() - started
+
+    def _profile(self, graph: Graph, feeds: Tensors) -> tuple[OpCost, ...]:
+        return ()
 
     def __enter__(self) -> Self:
         return self

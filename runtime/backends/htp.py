@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sysconfig
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -10,20 +11,28 @@ from typing import Any
 import onnxruntime as ort
 import onnxruntime_qnn
 
-from runtime.backends.base import Backend, Device
-from runtime.backends.cpu import run_session
-from runtime.chips import EMULATED_CHIP, Chip
-from runtime.encoding import Tensors
-from runtime.files import cache_entry, key_of, replacing
-from runtime.graph import Graph
+from runtime.chips import Chip
 
 QNN_VERSION: str = onnxruntime_qnn.build_and_package_info.qnn_version
+_BOARD_FOLDERS = "/usr/lib/rfsa/adsp;/usr/lib/dsp/cdsp;/dsp"
 
 
 @cache
 def _devices() -> list[Any]:
+    if sysconfig.get_platform() == "linux-aarch64":
+        # The NPU loads its half of the library from here, and the board's own copy may be older.
+        folders = [onnxruntime_qnn.LIB_DIR_FULL_PATH, os.environ.get("ADSP_LIBRARY_PATH") or _BOARD_FOLDERS]
+        os.environ["ADSP_LIBRARY_PATH"] = ";".join(folders)
     ort.register_execution_provider_library(onnxruntime_qnn.EP_NAME, onnxruntime_qnn.get_library_path())
     return [device for device in ort.get_ep_devices() if device.ep_name == onnxruntime_qnn.EP_NAME]
+
+
+def real_npu() -> Any | None:
+    """The provider's device for an NPU that is really there. It makes up a virtual one to compile on."""
+    for entry in _devices():
+        if entry.device.type == ort.OrtHardwareDeviceType.NPU and entry.device.metadata.get("is_virtual") != "1":
+            return entry
+    return None
 
 
 def open_session(
@@ -40,7 +49,7 @@ def open_session(
         "htp_arch": str(chip.htp),
         "htp_graph_finalization_optimization_mode": "3",
     }
-    options.add_provider_for_devices(_devices(), settings | dict(provider))
+    options.add_provider_for_devices([npu] if (npu := real_npu()) else _devices(), settings | dict(provider))
     session = ort.InferenceSession(str(model), options, enable_fallback=False)
     session.disable_fallback()
     return session
@@ -57,38 +66,3 @@ def compile_graphs(
         # The model's path goes into the binary, which should be the same bytes wherever it is built.
         with contextlib.chdir(model.parent):
             open_session(Path(model.name), chip, entries, provider)
-
-
-class HtpBackend(Backend):
-    def __init__(self, chip: Chip | None, provider: Mapping[str, str] = {}) -> None:
-        self._provider = provider
-        self._chip = chip or EMULATED_CHIP
-        self.device = Device(backend="qnn", where="emulated", soc=self._chip.key, qnn_version=QNN_VERSION)
-        self._sessions: dict[Graph, ort.InferenceSession] = {}
-
-    def run(self, graph: Graph, batch: Sequence[Tensors]) -> list[Tensors]:
-        if graph not in self._sessions:
-            self._sessions[graph] = open_session(self._loader(graph), self._chip, provider=self._provider)
-        return [run_session(self._sessions[graph], feeds) for feeds in batch]
-
-    def release(self, graph: Graph) -> None:
-        self._sessions.pop(graph, None)
-
-    def close(self) -> None:
-        self._sessions.clear()
-
-    def _loader(self, graph: Graph) -> Path:
-        if self._provider:
-            return graph.path
-        for binary in graph.binaries:
-            # The emulator crashes on a binary with shared weights.
-            if (binary.soc, binary.qnn_version) == (self._chip.key, QNN_VERSION) and not binary.shared:
-                return binary.loader
-        if graph.key is None:
-            return graph.path
-        kept = cache_entry("binaries", key_of(graph.key, self._chip.soc_model, QNN_VERSION, ort.__version__))
-        if not kept.exists():
-            with contextlib.suppress(OSError), replacing(kept) as scratch:  # another process may finish first
-                scratch.mkdir()
-                compile_graphs([graph.path], [scratch / "graph.onnx"], self._chip)
-        return kept / "graph.onnx" if os.access(kept, os.R_OK) else graph.path

@@ -7,11 +7,13 @@ import typer
 from sparkport import __version__
 from sparkport.commands import (
     activations,
+    bench,
     bisect,
     build,
     calibrate,
     capture,
     compile,
+    doctor,
     estimate,
     evaluate,
     examples,
@@ -44,6 +46,8 @@ app.command("generate", rich_help_panel="Run")(generate.generate)
 app.command("examples", rich_help_panel="Run")(examples.examples)
 app.command("activations", rich_help_panel="Run")(activations.activations)
 app.command("estimate", rich_help_panel="Check")(estimate.estimate)
+app.command("bench", rich_help_panel="Check")(bench.bench)
+app.command("doctor", rich_help_panel="Check")(doctor.doctor)
 app.command("verify", rich_help_panel="Check")(verify.verify)
 app.command("eval", rich_help_panel="Check")(evaluate.evaluate)
 app.command("bisect", rich_help_panel="Check")(bisect.bisect)

@@ -18,7 +18,7 @@ def send(stream: IO[bytes], message: Any) -> None:
 
     def describe(value: Any) -> Any:
         if isinstance(value, Path):
-            return str(value)
+            return value.as_posix()  # Windows reads these too, and the two ends may differ
         arrays.append(np.ascontiguousarray(value))
         return {"__array__": [value.dtype.str, value.shape]}
 

@@ -1,0 +1,1 @@
+"""An Android phone, through adb and the QAIRT SDK's qnn-net-run."""

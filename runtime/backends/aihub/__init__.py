@@ -1,0 +1,1 @@
+"""A hosted device on Qualcomm AI Hub."""

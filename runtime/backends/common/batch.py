@@ -1,0 +1,78 @@
+"""A route that takes a context binary and a batch of inputs as one job."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+
+from runtime.backends.base import Backend, Device, EngineLike, Timing
+from runtime.backends.common.binary import ContextBinary, context_binary
+from runtime.backends.common.resume import KeptResults
+from runtime.bundle import Bundle
+from runtime.chips import Chip
+from runtime.encoding import Tensors
+from runtime.errors import BackendError, SparkportError
+from runtime.graph import Graph
+
+
+class BatchBackend(Backend):
+    interactive = False
+    job_bytes: int
+    """The most that a job's inputs, or its outputs, may hold."""
+
+    def __init__(self, device: Device, chip: Chip, details: Mapping[str, str]) -> None:
+        self.device, self._chip, self.details = device, chip, details
+        self._kept = KeptResults(self)
+
+    @abstractmethod
+    def _run_job(self, binary: ContextBinary, batch: Sequence[Tensors]) -> list[Tensors]:
+        """Inputs come by alias and in the binary's order; outputs go by name."""
+
+    @abstractmethod
+    def _time_job(self, binary: ContextBinary, feeds: Tensors, runs: int, ops: bool) -> Timing: ...
+
+    def run(self, graph: Graph, batch: Sequence[Tensors]) -> list[Tensors]:
+        return self._kept.run(graph, batch, partial(self._run_jobs, graph))
+
+    def timing(self, graph: Graph, feeds: Tensors, runs: int, ops: bool = False) -> Timing:
+        binary = self._binary(graph)
+        return self._time_job(binary, _bind(binary, feeds), runs, ops)
+
+    def engine(self, bundle: Bundle) -> EngineLike:
+        raise SparkportError(
+            f"{self.device.backend} loads a graph anew for every batch, so it cannot generate or go token by token. "
+            "Do that on cpu, qnn or ssh://, and check this device with `sparkport verify`, `eval` or `gate`."
+        )
+
+    def release(self, graph: Graph) -> None:
+        """Nothing stays loaded between jobs."""
+
+    def close(self) -> None:
+        self._kept.close()
+
+    def __exit__(self, *raised: object) -> None:
+        if raised[0] is KeyboardInterrupt:
+            self._kept.keep()
+        self.close()
+
+    def _binary(self, graph: Graph) -> ContextBinary:
+        return context_binary(graph, self._chip, str(self.device.qnn_version))
+
+    def _run_jobs(self, graph: Graph, batch: Sequence[Tensors]) -> Iterator[Tensors]:
+        binary = self._binary(graph)
+        bound = [_bind(binary, feeds) for feeds in batch]
+        each = max(sum(slot.nbytes for slot in slots) for slots in (binary.inputs, binary.outputs))
+        if not (count := self.job_bytes // each):
+            raise BackendError(
+                f"One run of {binary.label} moves {each:,} bytes, and a job on {self.device.backend} may hold "
+                f"{self.job_bytes:,}. Build with a shorter --context or --chunk."
+            )
+        for at in range(0, len(bound), count):
+            yield from self._run_job(binary, bound[at : at + count])
+
+
+def _bind(binary: ContextBinary, feeds: Tensors) -> Tensors:
+    """Raw files have no header, so nothing further on would notice a wrong type."""
+    for slot in binary.inputs:
+        if slot.name not in feeds or (feeds[slot.name].dtype, feeds[slot.name].shape) != (slot.dtype, slot.shape):
+            raise BackendError(f"{binary.label} needs the input {slot.name} as {slot.dtype} {list(slot.shape)}.")
+    return {slot.alias: feeds[slot.name] for slot in binary.inputs}

@@ -1,0 +1,60 @@
+"""Which chip a device has, and which context binaries it can load."""
+
+import re
+
+from runtime.backends.base import Device
+from runtime.chips import CHIPS, Chip, find_chip
+from runtime.errors import BackendError
+from runtime.graph import Graph, Precompiled
+from runtime.progress import note
+
+# What Windows and Linux call the chips whose part numbers they do not give.
+_OTHER_NAMES = {
+    r"x1[ep]?\d{5}|snapdragon\S* x (elite|plus)": "xelite",
+    r"x2e\d{5}|snapdragon\S* x2 elite": "x2elite",
+    r"qcm6490|sc7280": "6490",
+    r"qcs9100|sa8775p": "9075",
+}
+
+
+def recognise(description: str) -> Chip | None:
+    """The chip in a system's own words, such as `qcom,sm8550` or `SM8750-AC`."""
+    patterns = {f"{part.lower()}p?": chip.key for chip in CHIPS for part in chip.parts} | _OTHER_NAMES
+    found = (key for pattern, key in patterns.items() if re.search(rf"\b(?:{pattern})\b", description.lower()))
+    return find_chip(key) if (key := next(found, None)) else None
+
+
+def confirm_chip(description: str, wanted: Chip | None, what: str) -> Chip:
+    """The chip of the device `what`. Only one that is not recognised is taken on trust."""
+    found = recognise(description)
+    if found is None and wanted is None:
+        raise BackendError(
+            f"{what} has a chip that sparkport does not know ({description or 'it gives no name'}). "
+            f"If it is a Snapdragon, name one with the same NPU with --soc: {', '.join(chip.key for chip in CHIPS)}."
+        )
+    if found and wanted and found != wanted:
+        raise BackendError(
+            f"{what} is a Snapdragon {found.name}, but the bundle or --soc names the {wanted.name}. "
+            f"Pass --soc {found.key}, or run `sparkport compile BUNDLE --soc {found.key}`."
+        )
+    chip = found or wanted
+    assert chip is not None
+    if found is None:
+        note(f"Warning: {what} has a chip that sparkport does not know ({description}); taking it for the {chip.name}.")
+    return chip
+
+
+def release_of(version: str) -> tuple[int, ...]:
+    """(2, 51) for `2.51.0.260929`. A QNN runtime loads the binaries of its own release and of older ones."""
+    return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
+
+
+def loadable_binary(graph: Graph, device: Device) -> Precompiled | None:
+    for binary in graph.binaries:
+        if device.where == "hardware":
+            loads = release_of(binary.qnn_version) <= release_of(str(device.qnn_version))
+        else:  # the emulator crashes on a binary with shared weights
+            loads = binary.qnn_version == device.qnn_version and not binary.shared
+        if loads and binary.soc == device.soc:
+            return binary
+    return None

@@ -1,0 +1,83 @@
+"""Keep a device's results as they arrive, so that a run that was cut off can go on from them."""
+
+import hashlib
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from runtime.backends.base import Backend
+from runtime.backends.common.content import graph_key
+from runtime.backends.worker import wire
+from runtime.encoding import Tensors
+from runtime.errors import BackendError
+from runtime.files import cache_entry, key_of, replacing
+from runtime.graph import Graph
+from runtime.progress import note
+
+
+def feeds_key(feeds: Tensors) -> str:
+    hashes = {name: hashlib.sha256(np.ascontiguousarray(array).data).hexdigest() for name, array in feeds.items()}
+    return key_of(*((name, feeds[name].dtype.str, feeds[name].shape, hashes[name]) for name in sorted(feeds)))
+
+
+class KeptResults:
+    """No cache: a run that ends well leaves nothing, and an input that is asked for twice is run twice."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._device = backend.device
+        self._used: set[Path] = set()
+        self._resumed = False
+        self.close = weakref.finalize(self, _forget, self._used)
+
+    def run(
+        self, graph: Graph, batch: Sequence[Tensors], compute: Callable[[Sequence[Tensors]], Iterable[Tensors]]
+    ) -> list[Tensors]:
+        """`compute` gives the outputs of the inputs that are left, in order and as soon as it has them."""
+        folder = cache_entry("results", key_of(self._device, graph_key(graph)))
+        files = [folder / feeds_key(feeds) for feeds in batch]
+        results = dict(self._earlier(files))
+        left = [index for index in range(len(batch)) if index not in results]
+        self._used.update(files)
+        try:
+            for index, outputs in zip(left, compute([batch[i] for i in left]) if left else (), strict=True):
+                results[index] = outputs
+                with replacing(files[index]) as scratch, scratch.open("wb") as file:
+                    wire.send(file, outputs)
+        except BaseException as error:
+            self.keep()
+            if isinstance(error, BackendError) and any(file.exists() for file in self._used):
+                raise BackendError(
+                    f"{error}\nThe results so far are kept: the same command goes on from them."
+                ) from None
+            raise
+        return [results[index] for index in range(len(batch))]
+
+    def keep(self) -> None:
+        """The run did not end well, so its results outlive it."""
+        self.close.detach()
+
+    def _earlier(self, files: list[Path]) -> Iterator[tuple[int, Tensors]]:
+        for index, path in enumerate(files):
+            if path in self._used:
+                continue
+            try:
+                with path.open("rb") as file:
+                    outputs = wire.receive(file)
+            except (OSError, EOFError, ValueError, TypeError):
+                continue
+            if not self._resumed:
+                note(f"Going on from the results of an interrupted run on {self._device.backend}.")
+            self._resumed = True
+            yield index, outputs
+
+
+def _forget(files: set[Path]) -> None:
+    for file in files:
+        with suppress(OSError):
+            file.unlink()
+    for folder in {file.parent for file in files}:
+        with suppress(OSError):
+            folder.rmdir()

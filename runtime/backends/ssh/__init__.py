@@ -1,0 +1,1 @@
+"""A Snapdragon laptop or board, through the user's own ssh."""

@@ -1,0 +1,88 @@
+"""A back end whose graphs and KV cache live in a worker."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from runtime.backends.base import Backend, Device, EngineLike, Timing
+from runtime.backends.worker.connection import Connection
+from runtime.bundle import Bundle
+from runtime.chips import Chip
+from runtime.encoding import Array, Tensors
+from runtime.engine import Rows
+from runtime.graph import Graph
+
+
+class WorkerBackend(Backend):
+    def __init__(
+        self,
+        worker: Connection,
+        name: str,
+        chip: Chip | None,
+        compile_only: bool = False,
+        provider: Mapping[str, str] = {},
+    ) -> None:
+        self._worker = worker
+        try:
+            device, self.details = worker.call("start", "open", name, chip and chip.key, compile_only, dict(provider))
+        except BaseException:
+            worker.close()
+            raise
+        self.device = Device(**device)
+        self._loaded: dict[Graph, dict[str, Any]] = {}
+
+    def run(self, graph: Graph, batch: Sequence[Tensors]) -> list[Tensors]:
+        return list(self._run_each(graph, batch))
+
+    def release(self, graph: Graph) -> None:
+        if (placed := self._loaded.pop(graph, None)) and self._worker.close.alive:
+            self._worker.call(f"unload {graph.path.name}", "release", placed)
+
+    def timing(self, graph: Graph, feeds: Tensors, runs: int, ops: bool = False) -> Timing:
+        placed = asdict(self._place_graph(graph))
+        return Timing(**self._worker.call(f"time {graph.path.name}", "timing", placed, feeds, runs, ops))
+
+    def engine(self, bundle: Bundle) -> EngineLike:
+        return RemoteEngine(self._worker, self._place_bundle(bundle))
+
+    def close(self) -> None:
+        self._worker.close()
+
+    def _run_each(self, graph: Graph, batch: Sequence[Tensors]) -> Iterator[Tensors]:
+        if graph not in self._loaded:
+            self._loaded[graph] = asdict(self._place_graph(graph))
+        for feeds in batch:
+            yield self._worker.call(f"run {graph.path.name}", "run", self._loaded[graph], feeds)
+
+    def _place_graph(self, graph: Graph) -> Graph:
+        """The graph where the worker can read it."""
+        return graph
+
+    def _place_bundle(self, bundle: Bundle) -> str:
+        return str(bundle.folder)
+
+
+class RemoteEngine:
+    """An engine in a worker, so that the cache never crosses the connection."""
+
+    def __init__(self, worker: Connection, folder: str) -> None:
+        self._worker = worker
+        self._index = worker.call("load the bundle", "start_engine", folder)
+
+    def forward(self, tokens: Sequence[int], rows: Rows = "last", prefill: bool = True) -> Array:
+        return self._call("forward", list(tokens), rows, prefill)
+
+    def check(self, tokens: Sequence[int]) -> Array:
+        return self._call("check", list(tokens))
+
+    def accept(self, count: int) -> None:
+        self._call("accept", count)
+
+    def mark(self) -> None:
+        self._call("mark")
+
+    def rewind(self, length: int) -> int:
+        return self._call("rewind", length)
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        return self._worker.call("run the bundle", "engine", self._index, method, *arguments)

@@ -1,0 +1,42 @@
+"""What this machine has to run QNN on: an NPU, the emulator, or neither."""
+
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from runtime.backends.base import Where
+from runtime.backends.common.identity import confirm_chip
+from runtime.chips import EMULATED_CHIP, Chip
+from runtime.errors import BackendError
+
+_NO_NPU = {
+    "win-amd64": "With an x86-64 Python on Windows, QNN only compiles. On a Snapdragon, install the ARM64 Python; "
+    "elsewhere use --backend cpu, or a device.",
+    "win-arm64": "QNN finds no NPU on this machine. Install the Hexagon NPU driver from Windows Update.",
+    "linux-aarch64": "QNN finds no NPU on this machine. A board needs /dev/fastrpc-cdsp, open to this user, and "
+    "libcdsprpc.so: install its vendor's FastRPC package and NPU firmware.",
+}
+
+
+def chip_description(root: Path = Path("/")) -> str:
+    """The system's own words for its chip."""
+    if sys.platform == "win32":
+        import winreg
+
+        key = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
+        with suppress(OSError), winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, key) as processor:
+            return str(winreg.QueryValueEx(processor, "ProcessorNameString")[0])
+    words = []
+    for name in ("sys/devices/soc0/machine", "proc/device-tree/compatible"):
+        with suppress(OSError):
+            words += (root / name).read_text(errors="replace").replace("\0", " ").split()
+    return " ".join(words)
+
+
+def identify(platform: str, has_npu: bool, description: str, wanted: Chip | None) -> tuple[Where, Chip]:
+    """`platform` is Python's, in the words of `sysconfig`: it decides which build of QNN was installed."""
+    if platform == "linux-x86_64":
+        return "emulated", wanted or EMULATED_CHIP
+    if not has_npu:
+        raise BackendError(_NO_NPU.get(platform, f"QNN does not run on {platform}. Use --backend cpu, or a device."))
+    return "hardware", confirm_chip(description, wanted, "The device")

@@ -1,0 +1,94 @@
+"""The worker's side of a connection. It answers calls until its input closes."""
+
+import errno
+import os
+import sys
+import time
+from pathlib import Path
+from typing import IO, Any
+
+from runtime.backends.base import EngineLike
+from runtime.backends.worker import store, wire
+from runtime.bundle import Bundle
+from runtime.chips import Chip, find_chip
+from runtime.encoding import Tensors
+from runtime.errors import BackendError, SparkportError
+from runtime.graph import Graph, Precompiled
+
+_SECONDS_BETWEEN_SIGNS = 0.25
+
+
+class Service:
+    held, append, assemble = map(staticmethod, (store.held, store.append, store.assemble))
+
+    def __init__(self, replies: IO[bytes]) -> None:
+        self._replies, self._last_sign = replies, 0.0
+        self._engines: list[EngineLike] = []
+
+    def open(self, name: str, soc: str | None, compile_only: bool, provider: dict[str, str]) -> list[Any]:
+        from runtime.backends.worker.sessions import HtpBackend
+
+        self._backend = HtpBackend(name, find_chip(soc) if soc else None, compile_only, provider, self._show_progress)
+        return [self._backend.device.model_dump(), self._backend.details]
+
+    def run(self, graph: dict[str, Any], feeds: Tensors) -> Tensors:
+        return self._backend.run(_graph(graph), [feeds])[0]
+
+    def release(self, graph: dict[str, Any]) -> None:
+        self._backend.release(_graph(graph))
+
+    def timing(self, graph: dict[str, Any], feeds: Tensors, runs: int, ops: bool) -> dict[str, Any]:
+        return self._backend.timing(_graph(graph), feeds, runs, ops).model_dump()
+
+    def compile(self, models: list[str], loaders: list[str], chip: dict[str, Any], provider: dict[str, str]) -> None:
+        from runtime.backends.htp import compile_graphs
+
+        compile_graphs([Path(m) for m in models], [Path(name) for name in loaders], Chip(**chip), provider)
+
+    def start_engine(self, folder: str) -> int:
+        self._engines.append(self._backend.engine(Bundle(folder)))
+        return len(self._engines) - 1
+
+    def engine(self, index: int, method: str, *arguments: Any) -> Any:
+        return getattr(self._engines[index], method)(*arguments)
+
+    def _show_progress(self) -> None:
+        """The time limit is for one graph, however many of them a call takes."""
+        if time.monotonic() - self._last_sign > _SECONDS_BETWEEN_SIGNS:
+            wire.send(self._replies, {"working": True})
+            self._last_sign = time.monotonic()
+
+
+def _graph(fields: dict[str, Any]) -> Graph:
+    binaries = tuple(
+        Precompiled(**b | {"loader": Path(b["loader"]), "binary": Path(b["binary"])}) for b in fields["binaries"]
+    )
+    return Graph(Path(fields["path"]), tuple(map(Path, fields["data"])), fields["key"], binaries)
+
+
+def _answer(service: Service, method: str, arguments: list[Any]) -> dict[str, Any]:
+    try:
+        return {"result": getattr(service, method)(*arguments)}
+    except SparkportError as error:
+        return {"refused": str(error), "by_device": isinstance(error, BackendError)}
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return {"failed": "its disk is full. Free some space there, and run the same command again."}
+        return {"failed": str(error)}
+
+
+def serve() -> None:
+    # The library prints to standard output, so replies take that pipe over and its prints join the log.
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    service = Service(replies)
+    try:
+        while True:
+            if call := wire.receive(sys.stdin.buffer):  # an empty message only says that the host is still there
+                wire.send(replies, _answer(service, call[0], call[1:]))
+    except (EOFError, OSError, KeyboardInterrupt):
+        os._exit(0)  # unloading the library at exit can crash
+
+
+if __name__ == "__main__":
+    serve()
