@@ -1,0 +1,1 @@
+"""Find the first stage at which one rung parts from another."""

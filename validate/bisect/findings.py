@@ -1,0 +1,68 @@
+"""What a bisection finds. An error is an SNR in dB, and null where the values are not finite."""
+
+from runtime.backends.base import Device
+from runtime.manifest import Role
+from runtime.schema import Record
+from validate.result import Result
+
+
+class Errors(Record):
+    """`own_db` is on the other side's inputs, in the `graph` where it is worst; `accumulated_db` on this side's."""
+
+    own_db: float | None
+    graph: Role
+    accumulated_db: float | None
+
+    def reaches(self, decibels: float) -> bool:
+        return self.own_db is not None and self.own_db >= decibels
+
+
+class StageRow(Errors):
+    """`clipped` and `range_used` are shares: of the other side's values, in this side's encoding."""
+
+    stage: str
+    limit_db: float
+    clipped: float | None = None
+    range_used: float | None = None
+    bf16_db: float | None = None
+
+    @property
+    def bad(self) -> bool:
+        return self.margin < 0
+
+    @property
+    def margin(self) -> float:
+        return float("-inf") if self.own_db is None else self.own_db - self.limit_db
+
+
+class LayerRow(Errors):
+    """Of the layer without taps. It has no `stages` where the search passed it by."""
+
+    name: str
+    stages: list[StageRow] = []
+
+
+class SliceRow(Errors):
+    name: str
+
+
+class Fault(Record):
+    stage: str
+    layer: int | None
+    graph: Role
+    what: str
+    advice: str
+
+
+class Bisection(Result):
+    bundle_sha256: str
+    against: Device
+    tokens: int
+    first_bad_stage: str | None
+    fault: Fault | None
+    unconfirmed: list[str]
+    """Stages that missed their limit only when they were cut out or tapped."""
+    entry: StageRow
+    slices: list[SliceRow]
+    layers: list[LayerRow]
+    saved: str | None = None

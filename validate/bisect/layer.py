@@ -1,0 +1,100 @@
+"""Compare every stage of one layer, and decide which is at fault."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from runtime.encoding import Array
+from runtime.manifest import Role
+from validate.bisect import advice
+from validate.bisect.findings import Fault, LayerRow, StageRow
+from validate.bisect.limits import AGREED_DB, ALIKE_DB, limit_db
+from validate.bisect.measure import errors, range_use, role_rows, role_snr, shown, snr, worse
+from validate.stages.graph_rung import GraphRung
+from validate.stages.rungs import Rung, output_stage
+from validate.stages.trace import Trace
+
+
+@dataclass(frozen=True)
+class Sides:
+    subject: GraphRung
+    other: Rung
+    twin: GraphRung | None
+    """The subject's graphs on the CPU, where the subject is not. It may be the other side itself."""
+
+
+@dataclass(frozen=True)
+class _Pair:
+    """Two runs of each stage on the same inputs."""
+
+    by: Rung
+    expected: Trace
+    found: Trace
+
+
+class LayerComparison:
+    """`x` and `given` are the other side's input and stages; `ours` is the input that the subject has come to."""
+
+    def __init__(self, sides: Sides, layer: int, x: Array, given: Trace, ours: Array) -> None:
+        self._sides, self._subject, self._layer, self._x, self._given = sides, sides.subject, layer, x, given
+        self._accumulated = sides.subject.trace(layer, ours)
+        self._pairs: list[_Pair] = []
+        if sides.twin is not sides.other:
+            self._pairs.append(_Pair(sides.other, given, sides.subject.isolate(layer, x, given)))
+        if sides.twin:
+            # A compiler may get an op wrong only among its neighbours, so it is the CPU's stages that are cut apart.
+            self._pairs.append(_Pair(sides.twin, sides.twin.isolate(layer, ours, self._accumulated), self._accumulated))
+        self.unconfirmed: list[str] = []
+
+    def rows(self, bf16: Trace) -> list[StageRow]:
+        return [
+            row.replace(bf16_db=shown(snr(self._given[row.stage], bf16[row.stage]))) if row.stage in bf16 else row
+            for row, _ in self._measured
+        ]
+
+    def fault(self, plain: LayerRow, untapped: Array) -> Fault | None:
+        """Taps change what a compiler fuses, so a fault counts only if the layer's `untapped` output has it too."""
+        spec, subject = self._subject.bundle.spec, self._subject
+        index, last = self._layer if self._layer < spec.layers else None, output_stage(self._layer, spec.layers)
+        for row, pair in self._measured:
+            if row.bad and (self._sides.twin is None or self._confirmed(row, last, untapped)):
+                todo = self._advice(row, pair)
+                return Fault(stage=row.stage, layer=index, graph=row.graph, what=advice.describe(row), advice=todo)
+            if row.bad:
+                self.unconfirmed.append(row.stage)
+        if self._sides.twin is None or plain.reaches(AGREED_DB):
+            return None
+        if worse(subject, plain.graph, self._given[last], untapped, self._tapped[last]):
+            what = f"{plain.name} is wrong in the {plain.graph} graph, but only without taps."
+            return Fault(stage=last, layer=index, graph=plain.graph, what=what, advice=advice.WHOLE_LAYER)
+        return None
+
+    @cached_property
+    def _measured(self) -> list[tuple[StageRow, _Pair]]:
+        stages = [stage for stage in self._accumulated if stage in self._given]
+        return [min(((self._row(s, pair), pair) for pair in self._pairs), key=lambda x: x[0].margin) for s in stages]
+
+    @cached_property
+    def _tapped(self) -> Trace:
+        return self._subject.trace(self._layer, self._x)
+
+    def _row(self, stage: str, pair: _Pair) -> StageRow:
+        subject, layer = self._subject, self._layer
+        return StageRow(
+            stage=stage,
+            limit_db=limit_db(subject, pair.by, layer, stage, subject.reads(layer)[stage]),
+            accumulated_db=shown(snr(self._given[stage], self._accumulated[stage])),
+            **errors(subject, pair.expected[stage], pair.found[stage]),
+            **range_use(subject.codec(layer), stage, self._given),
+        )
+
+    def _confirmed(self, row: StageRow, last: str, untapped: Array) -> bool:
+        role: Role = row.graph
+        shows = role_snr(self._subject, role, self._given[row.stage], self._tapped[row.stage]) < row.limit_db + ALIKE_DB
+        return shows and not worse(self._subject, role, self._given[last], self._tapped[last], untapped)
+
+    def _advice(self, row: StageRow, pair: _Pair) -> str:
+        twin = self._sides.twin
+        if twin and self._row(row.stage, self._pairs[-1]).bad:
+            return advice.advise_on_backend(row, self._subject)
+        values = (role_rows(self._subject, row.graph, trace[row.stage]) for trace in (pair.expected, pair.found))
+        return advice.advise_on_graph(row, *values)

@@ -1,0 +1,65 @@
+"""Save the smallest graph that shows a fault, with its inputs, for a bug report or a test."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from runtime.encoding import Array, Tensors
+from runtime.files import replacing
+from validate.bisect.findings import Fault
+from validate.bisect.measure import snr
+from validate.stages.graph_rung import GraphRung, write_graph
+from validate.stages.trace import Trace
+
+
+@dataclass(frozen=True)
+class _Failure:
+    graph: ir.Graph
+    arrays: dict[str, Tensors]
+
+
+def save_repro(folder: Path, rung: GraphRung, layer: int, x: Array, given: Trace, fault: Fault, limit: float) -> bool:
+    """The stage, and as few of those before it as the fault needs. False if no such graph fails."""
+    codec, stage = rung.codec(layer), fault.stage
+    steps = [step for step in rung.steps if step.role == fault.graph]
+
+    def attempt(fed: Collection[str]) -> _Failure | None:
+        graph, batch = rung.fed_graph(layer, x, given, [stage], fault.graph, fed)
+        with rung.staged({fault.graph: graph}) as staged:
+            results = rung.backend.run(staged[fault.graph], batch)
+        name = str(graph.outputs[0].name)
+        errors = [
+            snr(codec.rows(given[stage], step), codec.decode(stage, step, outputs[name], given))
+            for step, outputs in zip(steps, results, strict=True)
+        ]
+        worst = int(np.argmin(errors))
+        expected = {name: codec.encode(stage, given, steps[worst], results[worst][name].shape)}
+        arrays = {"inputs": batch[worst], "expected": expected, "found": results[worst]}
+        return _Failure(graph, arrays) if errors[worst] < limit else None
+
+    before = [name for name in _ancestors(rung.reads(layer), stage) if name in given]
+    failure = attempt(before)
+    if failure is None:
+        fed: list[str] = []
+        failure = attempt(fed)
+        for name in before if failure else ():
+            if smaller := attempt([*fed, name]):
+                failure, fed = smaller, [*fed, name]
+    if failure:
+        with replacing(folder) as scratch:
+            scratch.mkdir()
+            write_graph(failure.graph, scratch / "graph.onnx")
+            for file, arrays in failure.arrays.items():
+                np.savez(scratch / f"{file}.npz", allow_pickle=False, **arrays)
+    return failure is not None
+
+
+def _ancestors(reads: dict[str, list[str]], stage: str) -> list[str]:
+    needed = set(reads[stage])
+    for name in reversed(reads):
+        if name in needed:
+            needed.update(reads[name])
+    return [name for name in reads if name in needed]

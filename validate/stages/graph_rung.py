@@ -1,0 +1,169 @@
+"""A bundle's graphs as a rung: whole slices, single layers, tapped layers, or every stage on its own."""
+
+import tempfile
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from export.builder import as_model
+from runtime.backends.base import Backend
+from runtime.encoding import Array, Tensors
+from runtime.graph import Graph
+from runtime.manifest import Role, Slice
+from runtime.state import SliceState, Step
+from validate.stages.codec import Codec
+from validate.stages.cutting import FED, LayerGraph, LayerGraphs
+from validate.stages.prompt import Schedule
+from validate.stages.trace import Trace
+
+
+class GraphRung:
+    def __init__(self, layers: LayerGraphs, backend: Backend, tokens: Sequence[int], schedule: Schedule) -> None:
+        self._layers, self.backend, self.device, self.tokens = layers, backend, backend.device, tokens
+        self.bundle = bundle = layers.bundle
+        self.origin = int(bundle.manifest.first_token is not None)
+        self.steps = [Step(bundle, *step) for step in schedule(bundle, self.origin, len(tokens) - self.origin)]
+        self.roles = list(dict.fromkeys(step.role for step in self.steps))
+
+    def embed(self) -> Array:
+        return self.bundle.embed(self.tokens[self.origin :])
+
+    def through(self, part: Slice, x: Array) -> Array:
+        """`part` may be of a bundle that is cut at other layers."""
+        if own := next(
+            (p for p in self.bundle.manifest.slices if (p.layers, p.head) == (part.layers, part.head)), None
+        ):
+            return self.run_slice(own, [x])[0]
+        for layer in [*part.layer_range, *[self.bundle.spec.layers] * part.head]:
+            [x] = self.run_layer(layer, [x])
+        return x
+
+    def run_slice(self, part: Slice, inputs: Sequence[Array]) -> list[Array]:
+        """The bundle's own graphs, context binaries included."""
+        graphs = {role: self.bundle.graph(part, role) for role in self.roles}
+        try:
+            return [self._output(part, run) for run in self._walk(part, graphs, inputs)]
+        finally:
+            for graph in graphs.values():
+                self.backend.release(graph)
+
+    def run_layer(self, layer: int, inputs: Sequence[Array]) -> list[Array]:
+        """One layer, without taps."""
+        part = self.codec(layer).part
+        with self.staged({role: whole.graph.clone() for role, whole in self.graphs(layer).items()}) as graphs:
+            return [self._output(part, run) for run in self._walk(part, graphs, inputs)]
+
+    def trace(self, layer: int, x: Array, stages: Collection[str] | None = None) -> Trace:
+        codec, wholes = self.codec(layer), self.graphs(layer)
+        wanted = [stage for stage in self.reads(layer) if stages is None or stage in stages]
+        ports = codec.part.graphs["decode"].outputs
+        entries = [name for name, port in ports.items() if port.stage in wanted]
+        cuts = {role: whole.cut(wanted, ports=entries) for role, whole in wholes.items()}
+        with self.staged(cuts) as graphs:
+            [run] = self._walk(codec.part, graphs, [x], _input_names(cuts[self.roles[0]]))
+        return self._decode(layer, wanted, run, {})
+
+    def isolate(self, layer: int, x: Array, given: Trace) -> Trace:
+        """Each stage computed from the `given` values of those that it reads. All steps go as one batch."""
+        wanted = [stage for stage in self.reads(layer) if stage in given]
+        run: list[Tensors] = []
+        for role in self.roles:
+            cut, batch = self.fed_graph(layer, x, given, wanted, role, wanted)
+            with self.staged({role: cut}) as graphs:
+                run += self.backend.run(graphs[role], batch)
+        return self._decode(layer, wanted, run, given)
+
+    def fed_graph(
+        self, layer: int, x: Array, given: Trace, stages: Collection[str], role: Role, fed: Collection[str]
+    ) -> tuple[ir.Graph, list[Tensors]]:
+        """A graph of `stages` that takes the stages `fed` as inputs, and its inputs at each of the role's steps."""
+        codec, whole = self.codec(layer), self.graphs(layer)[role]
+        graph = whole.cut(stages, fed)
+        codes, batch = self._codes(codec.part, x), []
+        for step in (step for step in self.steps if step.role == role):
+            feeds = self._given_cache(codec.part, given, step).feeds(step, self._rows(codes, step))
+            for value in (value for value in graph.inputs if str(value.name).endswith(FED)):
+                assert value.shape is not None
+                name = str(value.name)
+                feeds[name] = codec.encode(name.removesuffix(FED), given, step, value.shape.numpy())
+            batch.append({name: feeds[name] for name in _input_names(graph)})
+        return graph, batch
+
+    def reads(self, layer: int) -> dict[str, list[str]]:
+        """The layer's stages in order, and the stages that each is computed from."""
+        return self.graphs(layer)[self.roles[0]].reads
+
+    def codec(self, layer: int) -> Codec:
+        return Codec(self.bundle, self._layers.lone_slice(layer), len(self.tokens))
+
+    def graphs(self, layer: int) -> dict[Role, LayerGraph]:
+        return {role: self._layers.graph(layer, role) for role in self.roles}
+
+    def _walk(
+        self, part: Slice, graphs: dict[Role, Graph], inputs: Sequence[Array], taken: Collection[str] | None = None
+    ) -> list[list[Tensors]]:
+        """For each input, the outputs of each step, with the cache kept as the runtime keeps it."""
+        states, codes = [SliceState(self.bundle, part) for _ in inputs], [self._codes(part, x) for x in inputs]
+        runs: list[list[Tensors]] = [[] for _ in inputs]
+        for step in self.steps:
+            batch = [state.feeds(step, self._rows(x, step)) for state, x in zip(states, codes, strict=True)]
+            batch = [{name: feeds[name] for name in taken or feeds} for feeds in batch]
+            ports = part.graphs[step.role].outputs.items()
+            unused = {name: np.zeros(port.shape, np.uint8) for name, port in ports if port.stage.endswith("_cache")}
+            for state, run, outputs in zip(states, runs, self.backend.run(graphs[step.role], batch), strict=True):
+                state.store(step, unused | outputs, step.count)
+                run.append(outputs)
+        return runs
+
+    def _given_cache(self, part: Slice, given: Trace, step: Step) -> SliceState:
+        state = SliceState(self.bundle, part)
+        for layer in part.layer_range if step.start > self.origin else ():
+            entries = [given[f"layer{layer}.{side}_cache"][:, : step.start - self.origin] for side in "kv"]
+            if self.origin:
+                first = [self.bundle.table(part, f"layer{layer}.first_{side}") for side in "kv"]
+                entries = [np.concatenate(pair, axis=1) for pair in zip(first, entries, strict=True)]
+            state.load(layer, *entries)
+        return state
+
+    def _codes(self, part: Slice, x: Array) -> Array:
+        return self.bundle.to_graph(part, part.graphs["decode"].inputs["x"].stage, x)[None]
+
+    def _rows(self, codes: Array, step: Step) -> Array:
+        return codes[:, step.start - self.origin :][:, : step.count]
+
+    def _output(self, part: Slice, run: list[Tensors]) -> Array:
+        name, port = next(iter(part.graphs["decode"].outputs.items()))
+        codec = Codec(self.bundle, part, len(self.tokens))
+        return np.concatenate([codec.decode(port.stage, s, o[name], {}) for s, o in zip(self.steps, run, strict=True)])
+
+    def _decode(self, layer: int, stages: Sequence[str], run: list[Tensors], given: Trace) -> Trace:
+        codec, wholes, trace = self.codec(layer), self.graphs(layer), Trace()
+        for stage in stages:
+            pieces = [
+                codec.decode(stage, step, outputs[wholes[step.role].results[stage]], given or trace)
+                for step, outputs in zip(self.steps, run, strict=True)
+            ]
+            trace[stage] = np.concatenate(pieces, axis=-2)
+        return trace
+
+    @contextmanager
+    def staged(self, graphs: dict[Role, ir.Graph]) -> Iterator[dict[Role, Graph]]:
+        with tempfile.TemporaryDirectory(prefix="sparkport-") as folder, ExitStack() as loaded:
+            staged = {role: write_graph(graph, Path(folder, f"{role}.onnx")) for role, graph in graphs.items()}
+            for graph in staged.values():
+                loaded.callback(self.backend.release, graph)
+            yield staged
+
+
+def write_graph(graph: ir.Graph, path: Path) -> Graph:
+    """With a data file of only the weights that it uses."""
+    data = path.with_suffix(".data")
+    ir.save(as_model(graph), path, external_data=data.name)
+    return Graph(path, (data,) if data.exists() else ())
+
+
+def _input_names(graph: ir.Graph) -> list[str]:
+    return [str(value.name) for value in graph.inputs]

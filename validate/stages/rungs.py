@@ -1,0 +1,65 @@
+"""The rungs of the ladder from the reference to a device. Each computes a layer's stages for one run of tokens."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from models.reference import Reference
+from runtime.backends.base import Device
+from runtime.encoding import Array
+from runtime.manifest import Slice
+from runtime.signature import input_stage
+from validate.stages.trace import Trace, seen_scores, with_copies
+
+REFERENCES = ("reference", "bf16")
+_LADDER = (*REFERENCES, "float", "cpu", "qnn")
+
+
+def height(name: str) -> int:
+    """How far a rung is from the reference. Devices are furthest."""
+    return _LADDER.index(name) if name in _LADDER else len(_LADDER)
+
+
+class Rung(Protocol):
+    """The head counts as the layer after the model's last."""
+
+    device: Device
+    origin: int
+    """The first position that has stages: 1 after a fixed first token."""
+
+    def embed(self) -> Array: ...
+    def through(self, part: Slice, x: Array) -> Array: ...
+    def trace(self, layer: int, x: Array, stages: Collection[str] | None = None) -> Trace:
+        """At least `stages`, by default all, from the layer's input [positions, hidden]."""
+
+
+@dataclass
+class ReferenceRung:
+    reference: Reference
+    tokens: Sequence[int]
+    bf16: bool = False
+    origin: int = 0
+
+    def __post_init__(self) -> None:
+        self.device = Device(backend="bf16" if self.bf16 else "reference", where="cpu")
+
+    def embed(self) -> Array:
+        return self.reference.checkpoint.embed(self.tokens)
+
+    def through(self, part: Slice, x: Array) -> Array:
+        head = self.reference.checkpoint.spec.layers
+        for layer in [*part.layer_range, *[head] * part.head]:
+            x = self.trace(layer, x)[output_stage(layer, head)]
+        return x
+
+    def trace(self, layer: int, x: Array, stages: Collection[str] | None = None) -> Trace:
+        spec = self.reference.checkpoint.spec
+        if layer == spec.layers:
+            return self.reference.head_stages(x, bf16=self.bf16)
+        found = self.reference.stages(layer, x, bf16=self.bf16)
+        found["scores"] = seen_scores(spec, layer, found["scores"])
+        return with_copies(spec, layer, {f"layer{layer}.{kind}": values for kind, values in found.items()})
+
+
+def output_stage(layer: int, layers: int) -> str:
+    return "logits" if layer == layers else input_stage(layer + 1)
