@@ -1,6 +1,7 @@
 """The reference's results in a file, so that a machine with no torch and no checkpoint can check a bundle."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -46,6 +47,9 @@ class SavedReference:
         self.header = Header.parse(data, str(path), _AGAIN)
         if (self.header.source_sha256, self.header.layers) != (bundle.manifest.source.sha256, bundle.settings.layers):
             raise SparkportError(f"{path} was saved from another model or other layers than this bundle's. {_AGAIN}")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._file.keys())
 
     def __getitem__(self, name: str) -> Array:
         if name not in self._file.keys():  # noqa: SIM118
