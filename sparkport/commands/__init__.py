@@ -18,6 +18,7 @@ from sparkport.commands import (
     evaluate,
     examples,
     export,
+    gate,
     generate,
     stages,
     verify,
@@ -53,3 +54,4 @@ app.command("eval", rich_help_panel="Check")(evaluate.evaluate)
 app.command("bisect", rich_help_panel="Check")(bisect.bisect)
 app.command("stages", rich_help_panel="Check")(stages.stages)
 app.command("diff-hashes", rich_help_panel="Check")(stages.diff_hashes)
+app.command("gate", rich_help_panel="Check")(gate.gate)

@@ -1,0 +1,129 @@
+"""Run the chat cases, and judge each beside the fp32 model's answer."""
+
+import re
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import psutil
+
+from runtime.backends.base import Backend
+from runtime.bundle import Bundle
+from runtime.forcing import forced_logits
+from runtime.vocabulary import Vocabulary
+from validate.gate.cases import Case, FillingCase, chat_tokens, final_answer
+from validate.gate.record import CaseRow, Check
+
+# A device may round two logits this close the other way.
+_TIE = 0.1
+
+
+@dataclass
+class Reply:
+    case: Case
+    prompt: list[int]
+    generated_on: str
+    tokens: list[int] = field(default_factory=list)
+    seconds: float = 0.0
+    peak_memory: int = 0
+    device_differs_at: int | None = None
+
+
+Generate = Callable[[list[int], int], Iterable[int]]
+"""From a prompt and the most tokens to the greedy continuation."""
+Answer = Callable[[Reply, bool], list[int] | None]
+"""The fp32 model's tokens for a reply's prompt: to its end, or only to a little past the first difference."""
+
+
+def ask(case: Case, vocabulary: Vocabulary, first: list[int], context: int, generate: Generate, where: str) -> Reply:
+    """`first` is a fixed first token, if any."""
+    prompt = chat_tokens(vocabulary, case.prompt)
+    reply = Reply(case, prompt if prompt[: len(first)] == first else first + prompt, where, peak_memory=_memory())
+    started, room = time.perf_counter(), min(case.max_tokens, context - len(reply.prompt))
+    for token in generate(reply.prompt, room) if room > 0 else ():
+        reply.tokens.append(token)
+        reply.peak_memory = max(reply.peak_memory, _memory())
+    reply.seconds = time.perf_counter() - started
+    return reply
+
+
+def follow_on_device(bundle: Bundle, backend: Backend, replies: Sequence[Reply]) -> None:
+    """For a device that only takes batches: would it have chosen each token that the CPU chose?"""
+    replies = [reply for reply in replies if reply.tokens]
+    runs = forced_logits(bundle, backend, [reply.prompt + reply.tokens[:-1] for reply in replies]) if replies else ()
+    for reply, logits in zip(replies, runs, strict=True):
+        rows = enumerate(zip(logits[-len(reply.tokens) :], reply.tokens, strict=True))
+        reply.device_differs_at = next((i for i, (row, token) in rows if not row.max() - row[token] <= _TIE), None)
+
+
+def judge(reply: Reply, vocabulary: Vocabulary, context: int, answer: Answer) -> CaseRow:
+    case, ours = reply.case, _Reading(reply, reply.tokens, vocabulary)
+    out_of_context = not ours.stopped and len(reply.tokens) < case.max_tokens
+    tokens = answer(reply, not ours.right) if reply.tokens else None
+    theirs = None if tokens is None else _Reading(reply, tokens, vocabulary)
+    ended = theirs and (theirs.stopped or len(tokens or ()) == case.max_tokens)
+    excused = theirs is not None and not theirs.right and (not out_of_context or isinstance(case, FillingCase))
+    status = "failed"
+    if reply.device_differs_at is not None:
+        detail = f"The device does not choose the CPU's token {reply.device_differs_at + 1}."
+    elif ours.right:
+        status, detail = "passed", "Right."
+    elif excused:
+        status, detail = "reference_wrong", "The fp32 model gets it wrong too, so it does not count."
+    elif out_of_context:
+        detail = (
+            f"Ran out of context: {len(reply.prompt)} tokens of prompt and {len(reply.tokens)} of output, with room "
+            f"for {context}. Build with a larger --context."
+        )
+    else:
+        detail = "The answer does not match." if ours.stopped else f"No stop token within {case.max_tokens} tokens."
+        detail += " The fp32 model gets it right." if theirs else " The fp32 model was not at hand to compare with."
+    return CaseRow.model_validate(
+        case.model_dump(exclude={"max_tokens"})
+        | {
+            "prompt_tokens": len(reply.prompt),
+            "output_tokens": len(reply.tokens),
+            "output": ours.text,
+            "final_answer": ours.answer,
+            "matched_expected": ours.matched,
+            "finished_by_eos": ours.stopped,
+            "finish": "stop" if ours.stopped else "context" if out_of_context else "max_tokens",
+            "seconds": round(reply.seconds, 3),
+            "peak_memory_bytes": reply.peak_memory,
+            "generated_on": reply.generated_on,
+            "device_differs_at": reply.device_differs_at,
+            "reference_output": theirs and theirs.text,
+            "reference_matched": theirs.right if theirs and ended else None,
+            "status": status,
+            "detail": detail,
+        }
+    )
+
+
+def chat_check(rows: Sequence[CaseRow]) -> Check:
+    problems = [f"{row.name}: {row.detail}" for row in rows if row.status == "failed"]
+    passed = sum(row.status == "passed" for row in rows)
+    if not passed and not problems:
+        problems = ["No case counts: the fp32 model gets each one wrong too. Pass --cases that it can answer."]
+    excused = len(rows) - passed
+    return Check.of(
+        "chat", problems, f"{passed} right" + f", {excused} that the fp32 model fails too" * bool(excused) + "."
+    )
+
+
+class _Reading:
+    def __init__(self, reply: Reply, tokens: list[int], vocabulary: Vocabulary) -> None:
+        self.stopped = bool(tokens) and tokens[-1] in vocabulary.chat.stop
+        self.text = vocabulary.decode(tokens[: len(tokens) - self.stopped])
+        self.answer = final_answer(vocabulary.decode(reply.prompt), self.text)
+        self.matched = re.search(reply.case.expect, self.answer) is not None
+        self.right = self.matched and self.stopped
+
+
+def _memory() -> int:
+    process, total = psutil.Process(), 0
+    for member in (process, *process.children(recursive=True)):
+        with suppress(psutil.Error):  # a child may end meanwhile
+            total += member.memory_info().rss
+    return total

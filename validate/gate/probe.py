@@ -1,0 +1,88 @@
+"""The logits of a fixed prompt, here and again in a fresh process: `python -m validate.gate.probe FOLDER ...`."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from models.checkpoint import Checkpoint
+from models.reference import Reference
+from models.source import open_checkpoint
+from runtime.backends import open_backend
+from runtime.backends.base import Backend
+from runtime.bundle import Bundle
+from runtime.encoding import Array
+from runtime.forcing import forced_logits
+from runtime.model import Model
+from runtime.vocabulary import Vocabulary
+from validate.gate.expected import digest
+from validate.gate.record import Check
+
+_TEXT = "The quick brown fox jumps over the lazy dog, and 12 + 30 = 42."
+_TOKENS = 16
+_DECODED = 2
+
+
+def bundle_probe(bundle: Bundle, backend: Backend) -> Array:
+    """Through the prefill graphs and, where the back end can step, through the decode graphs too."""
+    tokens = bundle.with_first_token(_tokens(bundle.vocabulary, bundle.spec.vocab))[: bundle.settings.context]
+    fixed = len(bundle.with_first_token([]))
+    [logits] = forced_logits(bundle, backend, [tokens])
+    if not backend.interactive:
+        return logits[fixed:]
+    decoded = Model(bundle, backend).logits(tokens[: fixed + _DECODED], prefill=False)
+    return np.concatenate([logits[fixed:], decoded[fixed:]])
+
+
+def checkpoint_probe(reference: Reference) -> Array:
+    checkpoint: Checkpoint = reference.checkpoint
+    return reference.logits(_tokens(checkpoint.vocabulary(), checkpoint.spec.vocab))
+
+
+def check_probe(logits: Array) -> Check:
+    problems = []
+    if not np.isfinite(logits).all():
+        problems = ["The logits are not finite."]
+    elif not np.ptp(logits, axis=1).all():
+        problems = ["The logits are constant across the vocabulary."]
+    elif not np.ptp(logits, axis=0).any():
+        problems = ["The logits are the same at every position."]
+    return Check.of("probe", problems, "The logits are finite and vary.")
+
+
+def check_reload(logits: Array, folder: Path, *backend: str) -> Check:
+    """`backend` is a back end's name and chip, for a bundle."""
+    # -P keeps a models.py in the user's folder from standing in for ours.
+    paths = filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")])
+    child = subprocess.run(
+        [sys.executable, "-P", "-m", __name__, str(folder), *backend],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    problems = []
+    if child.returncode:
+        cause = child.stderr.strip().rpartition("\n")[2] or f"status {child.returncode}"
+        problems = [f"A fresh process could not run it: {cause}"]
+    elif child.stdout.split()[-1:] != [digest(logits)]:
+        problems = ["A fresh process gets other logits."]
+    return Check.of("reload", problems, "A fresh process gets bit-identical logits.")
+
+
+def _tokens(vocabulary: Vocabulary | None, vocab: int) -> list[int]:
+    return (vocabulary.encode(_TEXT, special=True) if vocabulary else [i % vocab for i in range(_TOKENS)])[:_TOKENS]
+
+
+def _main(folder: str, name: str = "", soc: str = "") -> Array:
+    if not name:
+        return checkpoint_probe(Reference(open_checkpoint(folder)))
+    with open_backend(name, soc or None) as backend:
+        return bundle_probe(Bundle(folder), backend)
+
+
+if __name__ == "__main__":
+    print(digest(_main(*sys.argv[1:])))
