@@ -41,7 +41,9 @@ def is_observed(value: ir.Value) -> bool:
     if producer is None or producer.op_type in ("Softmax", "Sigmoid"):
         return False
     if producer.op_type in MOVING_OPS:  # only a join of different stages can hold anything new
-        return any(part is not None and stage_of(part) != stage for part in producer.inputs if producer.op_type == "Concat")
+        return any(
+            part is not None and stage_of(part) != stage for part in producer.inputs if producer.op_type == "Concat"
+        )
     return not stage.startswith("sin_") and not stage.endswith(".scores")
 
 

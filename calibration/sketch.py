@@ -51,7 +51,9 @@ def _sketch_slice(folder: Path, spec: Spec, settings: Settings, recipe: Recipe, 
         if name not in needed:
             continue
         if not recipe.quantised:
-            writer.data.add(name, (random.random(shape, np.float32) - 0.5).astype("float16" if form.half else "float32"))
+            writer.data.add(
+                name, (random.random(shape, np.float32) - 0.5).astype("float16" if form.half else "float32")
+            )
         elif len(shape) != 2 or name.endswith(".matrix"):
             store.constant(name, random.random(shape, np.float32) + 0.5)
         else:

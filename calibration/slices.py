@@ -93,7 +93,12 @@ class SliceQuantiser:
         fixed = self._samples.first_token is not None
         first = self._spool["first", self._layers.stop][0] if fixed else np.empty((0, self._spec.hidden), np.float32)
         logits = HeadSweep(self._weights, self._samples, self._spool).run(
-            gain, self._bases["final_norm"], np.concatenate([first, *held_out]), self._methods, self._ranges, self._round
+            gain,
+            self._bases["final_norm"],
+            np.concatenate([first, *held_out]),
+            self._methods,
+            self._ranges,
+            self._round,
         )
         if fixed:
             self._writer.tables["first_logits"] = logits[0]

@@ -19,7 +19,6 @@ from calibration.segments import Group, Segment, matrix_groups
 from calibration.spool import Spool
 from export.builder import stage_of
 from runtime.basis import Basis
-from runtime.cache import MASKED
 from runtime.encoding import Array, Tensors
 
 Round = Callable[[str, Array, Moments | None], Array]

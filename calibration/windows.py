@@ -53,7 +53,18 @@ def cut_windows(
     held = {len(windows) * (i + 1) // (spare + 1) for i in range(spare)}
     fitted = [window for i, window in enumerate(windows) if i not in held]
     passages = tuple(passage_hash(window[length // 2 :] if length >= 64 else window) for window in fitted)
-    return Windows(corpus.name, first, fitted + extra, [windows[i] for i in sorted(held)], passages)
+    fitted, held_out = (
+        [after(first, w) for w in part] for part in (fitted + extra, [windows[i] for i in sorted(held)])
+    )
+    return Windows(corpus.name, first, fitted, held_out, passages)
+
+
+def after(first: int | None, window: list[int]) -> list[int]:
+    """The window as it follows `first`. One that starts with that token too, as a chat does, has it moved to the end:
+    twice in a row it would show the huge activations of position 0, which no prompt does.
+    """
+    repeats = next((i for i, token in enumerate(window) if token != first), 0)
+    return window[repeats:] + window[:repeats]
 
 
 def _spread(tokens: list[int], length: int, count: int) -> list[list[int]]:

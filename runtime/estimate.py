@@ -103,7 +103,7 @@ def estimate_slices(
         bits = tuple(weight.bits for weight in part.quantised_weights.values())
         shape = role, part.head, spec.kinds[slice(*part.layers)], bits
         if shape not in known:
-            with QnnBackend(_MODELLED, compile_only=True) as backend:
+            with QnnBackend(compile_only=True) as backend:
                 known[shape], qnn_version = _simulate(backend, path(part, role)), backend.device.qnn_version
         graphs[part.name, role] = GraphCost(
             graph=part.graphs[role].file,

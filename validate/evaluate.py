@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from calibration.corpus import shares_passages
+from calibration.windows import after
 from models.reference import Reference
 from runtime.backends.base import Backend
 from runtime.bundle import Bundle
@@ -148,7 +149,7 @@ def _windows(bundle: Bundle, tokens: list[int], count: int | None, length: int, 
         note(f"The text fills {available} of the {count} windows asked for.")
     count = min(count or WINDOWS, available)
     stride = available // count * size if spread else size
-    return [lead + tokens[i * stride : i * stride + size] for i in range(count)]
+    return [lead + after(first, tokens[i * stride : i * stride + size]) for i in range(count)]
 
 
 def _versions() -> list[str]:

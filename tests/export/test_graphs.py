@@ -11,7 +11,9 @@ from tests.tiny import SHARED, needs_shared, write_checkpoint
 
 @pytest.mark.parametrize(("layout", "slots", "keys", "new"), [("auto", 7, 8, 1), ("ring", 7, 8, 1), ("roll", 8, 8, 8)])
 def test_the_decode_graph_has_the_documented_signature(make, checkpoint, layout, slots, keys, new):
-    bundle = make("export", "--model", checkpoint, "--layers", "2:4", "--no-lm-head", "--context", 20, "--cache-layout", layout)
+    bundle = make(
+        "export", "--model", checkpoint, "--layers", "2:4", "--no-lm-head", "--context", 20, "--cache-layout", layout
+    )
     [graph] = manifest(bundle)["decode_graphs"]
     shapes = {
         "x": [1, 1, 64],
@@ -37,7 +39,9 @@ def test_every_graph_of_a_build_passes_the_checker(fp32_bundle, w8_bundle, w4_bu
 
 
 def test_one_file_holds_the_head_and_leaves_out_unused_inputs(cli, checkpoint, tmp_path):
-    run = cli("export", "--model", checkpoint, "--layers", "full", "--context", 20, "--out", tmp_path / "a b" / "é.onnx")
+    run = cli(
+        "export", "--model", checkpoint, "--layers", "full", "--context", 20, "--out", tmp_path / "a b" / "é.onnx"
+    )
     assert run.status == 0 and "hybrid 5,120" in run.out
     assert sorted(path.name for path in (tmp_path / "a b").iterdir()) == ["é.onnx", "é.onnx.data"]
     found = ports(tmp_path / "a b" / "é.onnx")
@@ -55,7 +59,9 @@ def test_float_export_equals_the_reference(cli, checkpoint, tmp_path, layout, co
 
 @pytest.mark.parametrize(("gelu", "low", "high"), [("tanh", 45, 90), ("sigmoid", 15, 60)])
 def test_gelu_variants_are_near_but_not_exact(cli, checkpoint, tmp_path, gelu, low, high):
-    result = cli("verify", "--model", checkpoint, "--context", 12, "--gelu", gelu, "--out", tmp_path / "p", "--json").json
+    result = cli(
+        "verify", "--model", checkpoint, "--context", 12, "--gelu", gelu, "--out", tmp_path / "p", "--json"
+    ).json
     assert result["gelu_mode"] == gelu and low < result["logits_snr_db"] < high
 
 

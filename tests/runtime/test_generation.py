@@ -115,10 +115,14 @@ def test_the_interactive_chat_answers_each_line(cli, roomy, monkeypatch):
 def test_examples_replay(cli, w8_bundle, tmp_path):
     index = cli("examples", w8_bundle, "--out", tmp_path / "e", "--prompt", "hello there", "--json").json
     assert index == json.loads((tmp_path / "e" / "examples.json").read_text())
-    assert {"layers_0_4_prefill.onnx", "layers_0_4_decode.onnx", "head_decode.onnx"} <= {c["graph"] for c in index["calls"]}
+    assert {"layers_0_4_prefill.onnx", "layers_0_4_decode.onnx", "head_decode.onnx"} <= {
+        c["graph"] for c in index["calls"]
+    }
 
     def read(files):
-        return {name: np.fromfile(tmp_path / "e" / f["file"], f["dtype"]).reshape(f["shape"]) for name, f in files.items()}
+        return {
+            name: np.fromfile(tmp_path / "e" / f["file"], f["dtype"]).reshape(f["shape"]) for name, f in files.items()
+        }
 
     for call in index["calls"]:
         [outputs] = CpuBackend().run(Graph(w8_bundle / call["graph"]), [read(call["inputs"])])

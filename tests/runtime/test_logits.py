@@ -35,7 +35,9 @@ def test_a_float_bundle_equals_one_reference_pass(
 ):
     tmp = tmp_path_factory.mktemp("random")
     config = {"num_key_value_heads": kv_heads, "num_attention_heads": kv_heads * group, "head_dim": head_dim}
-    config |= {"tie_word_embeddings": tied, "hidden_size": 72} | ({"sliding_window": window} if architecture == "spark" else {})
+    config |= {"tie_word_embeddings": tied, "hidden_size": 72} | (
+        {"sliding_window": window} if architecture == "spark" else {}
+    )
     folder = write_checkpoint(tmp / "model", architecture, seed=window, **config)
     lengths = {1, chunk - 1, chunk, chunk + 1, window - 1, window, window + 1, 3 * window + 1}
     bundle = float_bundle(folder, tmp / "bundle", context=max(lengths), chunk=chunk, cache_layout=layout)
@@ -79,7 +81,8 @@ def test_masked_slots_never_change_the_result(request, name, backend):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "words"), [([5] * 49, "49 tokens.* 48"), ([300], "300 is outside"), ([-1], "outside"), ([1.5], "integers")]
+    ("tokens", "words"),
+    [([5] * 49, "49 tokens.* 48"), ([300], "300 is outside"), ([-1], "outside"), ([1.5], "integers")],
 )
 def test_bad_tokens_are_refused(fp32_bundle, tokens, words):
     with pytest.raises(sparkport.SparkportError, match=words):

@@ -48,7 +48,9 @@ def test_each_variant_runs_whole_and_nothing_is_narrowed(cli, one_layer, tmp_pat
         for role in ("decode", "prefill"):
             dump = {"dump_json_qnn_graph": "1", "json_qnn_graph_dir": str(tmp_path)}
             backend.compile([bundle / f"layers_0_1_{role}.onnx"], [tmp_path / f"{role}.onnx"], EMULATED_CHIP, dump)
-    dumps = [json.loads(path.read_text())["graph"] for path in tmp_path.glob("QNN*.json") if "tensor_log" not in path.name]
+    dumps = [
+        json.loads(path.read_text())["graph"] for path in tmp_path.glob("QNN*.json") if "tensor_log" not in path.name
+    ]
     assert len(dumps) == 2
     for graph in dumps:
         computed = {name for node in graph["nodes"].values() for name in node["output_names"]}

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+# Two test processes with one thread each get more done on a small machine than one with two.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+BACKEND = $(shell $(BIN)/python -c "from runtime.backends.qnn import qnn_installed as q; print('qnn' if q() else 'cpu')")
+
+.PHONY: demo test lint test-slow
+
+demo: $(VENV)/installed
+	$(BIN)/sparkport export --model $(DEMO_MODEL) --context 256 --out out/demo-float
+	$(BIN)/sparkport calibrate out/demo-float --quick --out out/demo
+	$(BIN)/sparkport verify --bundle out/demo --backend $(BACKEND) --min-snr 20 --out out/export_parity.json
+
+test: lint
+	$(PYTEST)
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-slow: $(VENV)/installed-dev
+	$(PYTEST) -m slow
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -c constraints.txt torch
+	$(BIN)/pip install --quiet -c constraints.txt -e .
+	touch $@
+
+$(VENV)/installed-dev: $(VENV)/installed
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@

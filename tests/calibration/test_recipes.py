@@ -1,0 +1,71 @@
+import pytest
+
+from tests.bundles import manifest
+from tests.conftest import SMALL
+
+
+@pytest.fixture
+def build(cli, checkpoint, tmp_path):
+    def build(recipe, *flags, encoding="utf-8"):
+        (tmp_path / "recipe.toml").write_text(recipe, encoding, newline="\r\n")
+        flags = "--recipe", tmp_path / "recipe.toml", "--quick", *SMALL, "--out", tmp_path / "b", "--json", *flags
+        return cli("build", "--model", checkpoint, *flags)
+
+    return build
+
+
+def bits(bundle):
+    return {name: f["bits"] for part in manifest(bundle)["slices"] for name, f in part["quantised_weights"].items()}
+
+
+def test_overrides_apply_by_pattern_and_the_last_one_wins(cli, build, tmp_path):
+    recipe = """
+        version = 1
+        base = "w4a16"
+        kv_bits = 16
+        methods = { smooth = false }
+        override = [
+            { stages = "*.down_proj", bits = 8 },
+            { stages = "layer2.*", bits = 4 },
+            { stages = "layer1.hidden", headroom = 0.3 },
+        ]
+    """
+    result = build(recipe, encoding="utf-16").json
+    assert result["kv_bits"] == 16 and "smooth" not in result["methods"]
+    found = bits(tmp_path / "b")
+    assert [found[f"layer{i}.down_proj.weight"] for i in range(4)] == [8, 8, 4, 8] and found["head.0.weight"] == 8
+    assert next(iter(cli("eval", tmp_path / "b", "--json").json["clipped_stages"])) == "layer1.hidden"
+
+
+@pytest.mark.parametrize(
+    ("recipe", "words"),
+    [
+        ("base = w4", "not valid TOML"),
+        ("", "empty"),
+        ('base = "w2a16"', "base"),
+        ("kvbits = 8", "kvbits"),
+        ("version = 2\nnovel = 1", "Upgrade"),
+        ("methods = { magic = true }", "magic"),
+        ('override = [{ stages = "*.dwon_proj", bits = 8 }]', "matches no matrix"),
+        ('override = [{ stages = "layer9.*", headroom = 3 }]', "matches no stage"),
+        ('base = "fp16"\nkv_bits = 8', "quantises nothing"),
+    ],
+)
+def test_a_bad_recipe_is_refused(build, tmp_path, recipe, words):
+    assert build(recipe).refused(words)
+    assert [path.name for path in tmp_path.iterdir()] == ["recipe.toml"]
+
+
+def test_a_budget_raises_some_matrices_until_it_is_met(build, tmp_path):
+    loose = build('base = "w4a16"', "--max-kl", 10).json
+    assert loose["raised"] == []
+    tight = build('base = "w4a16"', "--max-kl", loose["kl"] / 2).json
+    assert tight["kl"] <= loose["kl"] / 2 and loose["bits_per_weight"] < tight["bits_per_weight"] < 8
+    assert tight["raised"] and all(bits(tmp_path / "b")[f"{stage}.weight"] == 8 for stage in tight["raised"])
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["b", "recipe.toml"]
+
+
+def test_a_budget_out_of_reach_fails_and_writes_nothing(build, tmp_path):
+    run = build('base = "w8a16"', "--max-kl", 1e-12)
+    assert run.status == 1 and "every matrix at 8 bits" in run.err
+    assert [path.name for path in tmp_path.iterdir()] == ["recipe.toml"]
