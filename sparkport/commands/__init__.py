@@ -20,6 +20,7 @@ from sparkport.commands import (
     export,
     gate,
     generate,
+    report,
     stages,
     verify,
 )
@@ -55,3 +56,4 @@ app.command("bisect", rich_help_panel="Check")(bisect.bisect)
 app.command("stages", rich_help_panel="Check")(stages.stages)
 app.command("diff-hashes", rich_help_panel="Check")(stages.diff_hashes)
 app.command("gate", rich_help_panel="Check")(gate.gate)
+app.command("report", rich_help_panel="Check")(report.report)

@@ -43,6 +43,7 @@ def gate(
     from validate.gate.checkpoints import gate_checkpoint
     from validate.gate.expected import Expected
     from validate.gate.record import VALIDATION
+    from validate.parity import held_out_corpus
     from validate.saved import SavedReference
     from validate.stored import write_result
 
@@ -73,6 +74,9 @@ def gate(
         )
         expected = Expected(bundle, opener, saved, save_reference, trust_remote_code)
         expected.require()
+        bundle.check_fits(window_tokens or 0, "A window")
+        if text:
+            held_out_corpus(text, bundle.vocabulary, bundle.spec.vocab, 0)
 
         def logits() -> SavedReference:
             return saved or reference_logits(

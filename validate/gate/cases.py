@@ -39,9 +39,12 @@ class FillingCase(Case):
     """Its prompt was made to fill the context, so a long answer may find no room through no fault of the bundle's."""
 
 
+EASY_CASE = Case(name="capital", prompt="What is the capital of France?", expect=r"\bParis\b")
+
+
 def built_in_cases(vocabulary: Vocabulary, context: int) -> list[Case]:
     return [
-        Case(name="capital", prompt="What is the capital of France?", expect=r"\bParis\b"),
+        EASY_CASE,
         Case(name="product", prompt="Calculate 17 * 23. Give only the answer.", expect=_last_number(391)),
         Case(name="equation", prompt="Solve x: 3*x + 7 = 31. Give only the answer.", expect=_last_number(8)),
         _code_word_case(vocabulary, context),

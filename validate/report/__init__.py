@@ -1,0 +1,1 @@
+"""One HTML page about a bundle, which needs no network and runs no script."""

@@ -1,0 +1,22 @@
+"""Text for the page where no gate has left any, or the user has a prompt of their own."""
+
+from runtime.backends.cpu import CpuBackend
+from runtime.bundle import Bundle
+from validate.gate.bundles import generate_replies, judge_replies
+from validate.gate.cases import EASY_CASE, Case
+from validate.gate.expected import Expected
+from validate.gate.record import CaseRow
+
+_TOKENS = 96
+
+
+def sample_text(bundle: Bundle, expected: Expected, prompt: str | None) -> list[CaseRow]:
+    """It is shown and not judged."""
+    if not (bundle.manifest.whole and bundle.vocabulary):
+        return []
+    case = Case(name="sample", prompt=prompt or EASY_CASE.prompt, expect=".", max_tokens=_TOKENS)
+    with CpuBackend() as cpu:
+        [reply] = generate_replies(bundle, cpu, [case])
+    bundle.check_fits(len(reply.prompt) + 1 if prompt else 0, "The prompt with one token of answer")
+    reply.case = case.replace(max_tokens=min(_TOKENS, bundle.settings.context - len(reply.prompt)))
+    return [row.replace(detail="") for row in judge_replies(bundle, [reply], expected) if row.output_tokens]

@@ -1,0 +1,40 @@
+"""What a bundle takes on disk, and its KV cache in memory."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+
+from runtime.bundle import Bundle
+
+_CONTEXTS = (512, 1024, 4096, 16384, 65536)
+
+
+@dataclass(frozen=True)
+class CacheSize:
+    context: int
+    bytes: int
+    without_windows: int
+
+
+def disk_sizes(bundle: Bundle) -> dict[str, int]:
+    manifest, sizes = bundle.manifest, Counter[str]()
+    kinds = {part.weights: "Layer weights" if part.layer_range else "Head weights" for part in manifest.slices}
+    kinds |= {graph.file: "Graphs" for part in manifest.slices for graph in part.graphs.values()}
+    kinds |= {binary.file: f"Context binaries, {binary.soc}" for binary in manifest.binaries}
+    if manifest.embedding:
+        kinds[manifest.embedding.file] = "Embedding table"
+    for name, record in manifest.files.items():
+        sizes[kinds.get(name, "Tokenizer and tables")] += record.bytes
+    return dict(sizes.most_common())
+
+
+def cache_bits(bundle: Bundle) -> int:
+    return bundle.settings.kv_bits or (16 if bundle.settings.recipe == "fp16" else 32)
+
+
+def cache_sizes(bundle: Bundle) -> list[CacheSize]:
+    """At the bundle's own precision, had it been built for each context."""
+    sizes = []
+    for context in sorted({bundle.settings.context, *_CONTEXTS}):
+        at_16_bits = replace(bundle.geometry, context=context).kv_bytes(bundle.settings.layer_range)
+        sizes.append(CacheSize(context, *(at_16_bits[k] * cache_bits(bundle) // 16 for k in ("hybrid", "uniform"))))
+    return sizes
