@@ -1,5 +1,7 @@
 """Put quantised weights into a slice's data file, under the names that the QDQ pass looks for."""
 
+from collections.abc import Sequence
+
 import ml_dtypes
 import numpy as np
 import onnx_ir as ir
@@ -16,7 +18,7 @@ def matrix_stage(name: str) -> str:
     return "head" if name.startswith("head.") else name.removesuffix(".weight")
 
 
-def zeros_name(shape: tuple[int, ...]) -> str:
+def zeros_name(shape: Sequence[int]) -> str:
     """QNN knows LPBQ only with its zero points written out. Matrices of one shape share them."""
     return f"zeros.{shape[0]}x{shape[1]}"
 

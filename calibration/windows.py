@@ -53,10 +53,8 @@ def cut_windows(
     held = {len(windows) * (i + 1) // (spare + 1) for i in range(spare)}
     fitted = [window for i, window in enumerate(windows) if i not in held]
     passages = tuple(passage_hash(window[length // 2 :] if length >= 64 else window) for window in fitted)
-    fitted, held_out = (
-        [after(first, w) for w in part] for part in (fitted + extra, [windows[i] for i in sorted(held)])
-    )
-    return Windows(corpus.name, first, fitted, held_out, passages)
+    kept_back = [after(first, windows[i]) for i in sorted(held)]
+    return Windows(corpus.name, first, [after(first, window) for window in fitted + extra], kept_back, passages)
 
 
 def after(first: int | None, window: list[int]) -> list[int]:

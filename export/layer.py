@@ -105,7 +105,7 @@ class Layers:
 
     def balance(self, q: ir.Value, k: ir.Value) -> tuple[ir.Value, ir.Value]:
         """Centre and even out the keys for an 8-bit cache. The scores of a row all move alike."""
-        g, spec = self.g, self.spec
+        g = self.g
         q = g.op("Mul", "q_scaled", q, g.weight("q_scaled.factor"))
         k = g.op("Sub", "k_centred", k, g.weight("k_centred.mean"))
         k = g.op("Mul", "k_scaled", k, g.weight("k_scaled.factor"))

@@ -94,7 +94,8 @@ class BundleWeights:
     def __init__(self, bundle: Bundle) -> None:
         if bundle.settings.recipe != "fp32":
             raise SparkportError(
-                f"{bundle.folder} is a {bundle.settings.recipe} bundle already. Start from one that `sparkport export` wrote."
+                f"{bundle.folder} is a {bundle.settings.recipe} bundle already. "
+                "Start from one that `sparkport export` wrote."
             )
         self._bundle, self.spec, self.source = bundle, bundle.spec, bundle.manifest.source
         graphs = [ir.load(bundle.graph(part, "decode").path).graph for part in bundle.manifest.slices]

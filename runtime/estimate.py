@@ -99,7 +99,8 @@ def estimate_slices(
     known: dict[object, dict[str, int]] = {}
     graphs: dict[tuple[str, Role], GraphCost] = {}
     qnn_version = None
-    for part, role in track([(part, role) for part in slices for role in part.graphs], "Compiling graphs"):
+    wanted = [(part, role) for part in slices for role in part.graphs]
+    for part, role in track(wanted, "Compiling graphs"):
         bits = tuple(weight.bits for weight in part.quantised_weights.values())
         shape = role, part.head, spec.kinds[slice(*part.layers)], bits
         if shape not in known:
@@ -117,7 +118,7 @@ def estimate_slices(
         costs = [graphs[part.name, "decode" if role == "prefill" and not part.layer_range else role] for part in slices]
         return Cost(**{name: sum(getattr(cost, name) for cost in costs) for name in Cost.model_fields})
 
-    totals = {role: total(role) for role in settings.widths}
+    totals = {str(role): total(role) for role in settings.widths}
     return Estimate.model_validate(
         {
             "qnn_version": qnn_version,

@@ -53,7 +53,8 @@ def show_bundle(bundle: "Bundle", json: bool, **more: Any) -> None:
         f"{' and the head' * settings.head}, {settings.recipe}, context {settings.context}",
     ]
     for part in manifest.slices:
-        line = f"  {', '.join(g.file for g in part.graphs.values())} + {size(manifest.files[part.weights].bytes)} of weights"
+        line = f"  {', '.join(graph.file for graph in part.graphs.values())}"
+        line += f" + {size(manifest.files[part.weights].bytes)} of weights"
         if manifest.calibration:
             held = (
                 "no samples to spare for an SNR" if part.snr_db is None else f"held-out SNR {part.snr_db:.1f} dB on cpu"
@@ -61,9 +62,8 @@ def show_bundle(bundle: "Bundle", json: bool, **more: Any) -> None:
             line += f": {held}"
         lines.append(line)
     if calibration := manifest.calibration:
-        lines.append(
-            f"Calibrated on {calibration.tokens} tokens ({calibration.source}); methods: {', '.join(settings.methods) or 'none'}"
-        )
+        methods = ", ".join(settings.methods) or "none"
+        lines.append(f"Calibrated on {calibration.tokens} tokens ({calibration.source}); methods: {methods}")
         lines += [*calibration.notes, f"{bits:.2f} bits a layer weight, {settings.kv_bits}-bit KV cache"]
     for soc in dict.fromkeys(binary.soc for binary in manifest.binaries):
         binaries = [binary for binary in manifest.binaries if binary.soc == soc]

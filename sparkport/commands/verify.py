@@ -52,7 +52,7 @@ def verify(
     if reference and (text or save_reference or not (bundle or folder)):
         raise SparkportError("--reference stands for the model and its text. Pass it with --bundle alone.")
     flags = {"context": context, "cache_layout": cache_layout, "gelu": gelu}
-    given = {name: value for name, value in flags.items() if value is not None}
+    given: dict[str, object] = {name: value for name, value in flags.items() if value is not None}
     with ExitStack() as stack:
         if path_given := bundle or folder:
             opened = Bundle(path_given)

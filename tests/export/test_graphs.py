@@ -18,16 +18,16 @@ def test_the_decode_graph_has_the_documented_signature(make, checkpoint, layout,
     shapes = {
         "x": [1, 1, 64],
         "hidden": [1, 1, 64],
-        **dict.fromkeys(["cos_sw", "sin_sw"], [1, 1, 1, 32]),
-        **dict.fromkeys(["cos_full", "sin_full"], [1, 1, 1, 8]),
+        **dict.fromkeys(["cos_sw", "sin_sw"], (1, 1, 1, 32)),
+        **dict.fromkeys(["cos_full", "sin_full"], (1, 1, 1, 8)),
         "mask_sw": [1, 1, 1, keys],
         "mask_full": [1, 1, 1, 21],
-        **dict.fromkeys(["k_cache_0", "v_cache_0"], [1, 2, slots, 32]),
-        **dict.fromkeys(["k_cache_1", "v_cache_1"], [1, 2, 20, 32]),
-        **dict.fromkeys(["k_new_0", "v_new_0"], [1, 2, new, 32]),
-        **dict.fromkeys(["k_new_1", "v_new_1"], [1, 2, 1, 32]),
+        **dict.fromkeys(["k_cache_0", "v_cache_0"], (1, 2, slots, 32)),
+        **dict.fromkeys(["k_cache_1", "v_cache_1"], (1, 2, 20, 32)),
+        **dict.fromkeys(["k_new_0", "v_new_0"], (1, 2, new, 32)),
+        **dict.fromkeys(["k_new_1", "v_new_1"], (1, 2, 1, 32)),
     }
-    assert ports(bundle / graph) == {name: ("float32", shape) for name, shape in shapes.items()}
+    assert ports(bundle / graph) == {name: ("float32", list(shape)) for name, shape in shapes.items()}
     onnx.checker.check_model(bundle / graph, full_check=True)
 
 

@@ -1,0 +1,104 @@
+"""onnxruntime's own QNN quantisation recipe beside sparkport's default, on the same text.
+
+Theirs quantises our float graph of a whole window, with `get_qnn_qdq_config` as it comes: 16-bit activations and
+8-bit weights. Both are scored on the CPU with their arithmetic as written.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize
+from onnxruntime.quantization.execution_providers.qnn import get_qnn_qdq_config
+from safetensors.numpy import load_file
+
+from benchmarks.measure import SMOL, python, sparkport
+from calibration.corpus import read_corpus
+from export.builder import bind
+from export.graph import slice_graph
+from export.layer import Form
+from export.store import DataFile, save_graph
+from export.weights import CheckpointWeights, head_names
+from models.checkpoint import Checkpoint
+from models.source import open_checkpoint
+from runtime.backends.cpu import cpu_session, run_session
+from runtime.cache import position_tables
+from runtime.encoding import Tensors
+from runtime.manifest import Settings
+from runtime.signature import Geometry, Signature
+from validate.metrics import score_tokens
+
+WINDOW = 256
+MASK = -100.0
+
+
+def signature_of(checkpoint: Checkpoint) -> Signature:
+    return Signature(Geometry(checkpoint.spec, 1), range(checkpoint.spec.layers), head=True, tokens=WINDOW)
+
+
+def feeds_of(checkpoint: Checkpoint, window: list[int]) -> Tensors:
+    signature = signature_of(checkpoint)
+    feeds = {name: np.zeros(port.shape, np.float32) for name, port in signature.inputs().items()}
+    for kind in signature.kinds:
+        feeds |= {
+            name: table.clip(MASK) for name, table in position_tables(signature.geometry, kind, 0, WINDOW).items()
+        }
+    return feeds | {"x": checkpoint.embed(window)[None]}
+
+
+def quantise_as_they_do(model: str, text: str, count: int, folder: str) -> None:
+    checkpoint = open_checkpoint(model)
+    weights = CheckpointWeights(checkpoint, Settings(layers=(0, checkpoint.spec.layers), head=True))
+    data, graph = DataFile(Path(folder, "float.data")), slice_graph(signature_of(checkpoint), Form())
+    for layer in range(checkpoint.spec.layers):
+        for name, tensor in weights.layer(layer).items():
+            data.add(name, tensor)
+    for name in head_names(checkpoint.spec):
+        data.add(name, weights.head(name))
+    bind(graph, data.tensors)
+    graph.outputs[1:] = []
+    for value in graph.initializers.values():
+        value.shape = ir.Shape(value.const_value.shape.numpy())
+    save_graph(graph, Path(folder, "float.onnx"))
+    tokens = read_corpus([Path(text)], checkpoint.vocabulary()).tokens
+    windows = ([checkpoint.bos, *tokens[i * (WINDOW - 1) :][: WINDOW - 1]] for i in range(count))
+
+    class Reader(CalibrationDataReader):
+        def get_next(self) -> Tensors | None:
+            window = next(windows, None)
+            return window and feeds_of(checkpoint, window)
+
+    source = Path(folder, "float.onnx")
+    config = get_qnn_qdq_config(source, Reader(), activation_type=QuantType.QUInt16, weight_type=QuantType.QUInt8)
+    quantize(source, Path(folder, "theirs.onnx"), config)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=SMOL)
+    parser.add_argument("--text", required=True)
+    parser.add_argument("--eval-text", required=True)
+    parser.add_argument("--calibration-tokens", type=int, default=8192)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        bundle, saved = Path(scratch, "ours"), Path(scratch, "reference")
+        flags = "--model", options.model, "--text", options.text, "--calibration-tokens", options.calibration_tokens
+        built = sparkport("build", *flags, "--out", bundle)
+        ours = sparkport("eval", bundle, "--text", options.eval_text, "--save-reference", saved).result
+        print(f"sparkport:   KL {ours['kl']:.5f}, top-1 {ours['top1']:.1%}, {built}", flush=True)
+
+        arguments = options.model, options.text, options.calibration_tokens // WINDOW, scratch
+        built = python("-c", f"from benchmarks.peers import *; quantise_as_they_do(*{arguments!r})")
+        checkpoint, session = open_checkpoint(options.model), cpu_session(Path(scratch, "theirs.onnx"))
+        reference, scores = load_file(saved), []
+        for i, window in enumerate(reference["windows"]):
+            logits = run_session(session, feeds_of(checkpoint, window.tolist()))["logits"]
+            scores.append(score_tokens(reference[f"logits.{i}"][1:], logits[1:], window[2:]))
+        kl, top1 = np.mean([score.kl for score in scores]), np.mean([score.agree for score in scores])
+        print(f"onnxruntime: KL {kl:.5f}, top-1 {top1:.1%}, {built}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+"""Time and memory of calibration with ten times the text and ten times the context, and of `eval` beside fp32."""
+
+import argparse
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.measure import SMOL, sparkport
+from models.reference import Reference
+from runtime.backends.cpu import CpuBackend
+from runtime.bundle import Bundle
+from sparkport.process import tune_process
+from validate.evaluate import evaluate, reference_logits
+from validate.source import find_source
+
+
+def eval_beside_fp32(bundle: Bundle, text: Path, windows: int) -> None:
+    reference = Reference(find_source(bundle))
+    saved = reference_logits(bundle, lambda: reference, [text], windows, cached=False)
+    started = time.perf_counter()
+    for window in saved["windows"]:
+        reference.logits(window.tolist())
+    middle = time.perf_counter()
+    evaluate(bundle, CpuBackend(), saved)
+    fp32, ours = middle - started, time.perf_counter() - middle
+    print(f"eval on cpu {ours:.1f} s, the fp32 forward pass {fp32:.1f} s: {ours / fp32:.2f} times")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=SMOL)
+    parser.add_argument("--text", type=Path, required=True, help="At least 21,000 tokens.")
+    parser.add_argument("--bundle", help="A whole bundle, to time `eval` on.")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        for tokens, context in ((2048, 1024), (20480, 1024), (2048, 10240)):
+            flags = "--layers", "0:2", "--calibration-tokens", tokens, "--context", context, "--text", options.text
+            built = sparkport("build", "--model", options.model, "--out", Path(scratch, "bundle"), *flags)
+            print(f"build, {tokens} tokens, context {context}: {built}", flush=True)
+    if options.bundle:
+        tune_process()
+        eval_beside_fp32(Bundle(options.bundle), options.text, windows=8)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+"""Tokens accepted a pass on summarising, code editing and open chat, and the cycles a token that follow from it."""
+
+import argparse
+from pathlib import Path
+
+import sparkport
+from runtime.estimate import Estimate
+from validate.parity import HELD_OUT_TEXTS
+
+ARTICLE = (HELD_OUT_TEXTS / "english.txt").read_text("utf-8")[:1200]
+CODE = """def load_scores(path):
+    scores = {}
+    with open(path) as handle:
+        for line in handle:
+            name, value = line.strip().split(",")
+            scores[name] = scores.get(name, 0) + int(value)
+    return scores
+"""
+SCRIPT = """function total(items) {
+  var sum = 0;
+  for (var i = 0; i < items.length; i++) {
+    sum += items[i].price * items[i].count;
+  }
+  return sum;
+}
+"""
+PROMPTS = {
+    "summarising": [f"Summarise this text in three sentences.\n\n{ARTICLE}"],
+    "code editing": [
+        f"Add a docstring to this function, and give the whole function.\n\n```python\n{CODE}```",
+        f"Rewrite this function with let in place of var.\n\n```js\n{SCRIPT}```",
+    ],
+    "open chat": ["What should I think about before getting a dog?"],
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("bundle")
+    parser.add_argument("--estimate", type=Path, help="What `sparkport estimate --json` printed, for any model.")
+    parser.add_argument("--max-tokens", type=int, default=100)
+    options = parser.parse_args()
+    costs = Estimate.model_validate_json(options.estimate.read_bytes()) if options.estimate else None
+    model = sparkport.load(options.bundle)
+    for task, prompts in PROMPTS.items():
+        tokens = drafts = decodes = same = 0
+        for prompt in prompts:
+            plain = "".join(model.generate(prompt, options.max_tokens, speculate=False))
+            same += "".join(model.generate(prompt, options.max_tokens)) == plain
+            tokens += len(model.last.tokens) - 1
+            drafts, decodes = drafts + model.last.draft_passes, decodes + model.last.decode_passes
+        line = f"{task}: {tokens / (drafts + decodes):.2f} tokens a pass; {same} of {len(prompts)} outputs unchanged"
+        if costs and costs.draft:
+            cycles = (drafts * costs.draft.cycles + decodes * costs.decode.cycles) / tokens
+            line += f"; an estimated {cycles / 1e6:.1f} million cycles a token for {costs.model}"
+        print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()
