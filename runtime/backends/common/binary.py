@@ -114,9 +114,9 @@ def _describe(graph: Graph, loader: Path, file: Path, aliases: dict[str, str]) -
         return Slot(names.get(port.name, port.name), port.name, dtype, tuple(shape))
 
     inputs = tuple(slot(port) for port in body.input if port.name in body.node[0].input)
-    # The binary's header lists its graphs by name, in their order.
+    # The binary's header names its graphs from the last to the first.
     with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        loaders = sorted(loader.parent.glob("*.onnx"), key=lambda other: data.find(_graph_name(other)))
+        loaders = sorted(loader.parent.glob("*.onnx"), key=lambda other: -data.find(_graph_name(other)))
     outputs = tuple(map(slot, body.output))
     return ContextBinary(graph.path.name, file, loader, inputs, outputs, loaders.index(loader), len(loaders))
 

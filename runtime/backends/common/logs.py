@@ -60,4 +60,7 @@ def profile_events(text: str) -> list[Event]:
 def op_cycles(events: list[Event]) -> tuple[OpCost, ...]:
     """Each op's cycles in the last run."""
     last = {event.name: event.value for event in events if (event.level, event.unit) == ("SUB-EVENT", "CYCLES")}
-    return tuple(OpCost(name=re.sub(r"[: ]OpId_.*", "", name), cost=cost, unit="cycles") for name, cost in last.items())
+    return tuple(
+        OpCost(name=re.sub(r"[: ]OpId_.*| \(cycles\)", "", name), cost=cost, unit="cycles")
+        for name, cost in last.items()
+    )

@@ -9,6 +9,17 @@ import onnxruntime as ort
 from runtime.encoding import Array, Tensors
 
 
+def shared_memory(npu: Any) -> ort.OrtMemoryInfo | None:
+    """The NPU's shared memory, if the provider lets Python allocate from it. Release 2.7 keeps it to itself."""
+    try:
+        memory = npu.memory_info(ort.OrtDeviceMemoryType.HOST_ACCESSIBLE)
+        if memory is not None:
+            ort.OrtValue.ortvalue_from_shape_and_type([1], np.uint8, memory_info=memory)
+    except Exception:  # onnxruntime's errors share no base class
+        return None
+    return memory
+
+
 class BoundSession:
     def __init__(self, session: ort.InferenceSession, memory: ort.OrtMemoryInfo) -> None:
         self._session, self._memory, self._binding = session, memory, session.io_binding()

@@ -19,7 +19,9 @@ _SECONDS_BETWEEN_SIGNS = 0.25
 
 
 class Service:
-    held, append, assemble = map(staticmethod, (store.held, store.append, store.assemble))
+    held = staticmethod(store.held)
+    append = staticmethod(store.append)
+    assemble = staticmethod(store.assemble)
 
     def __init__(self, replies: IO[bytes]) -> None:
         self._replies, self._last_sign = replies, 0.0

@@ -1,9 +1,7 @@
 """The back end inside a worker: graphs loaded on this machine's NPU or emulator."""
 
-import ctypes
 import os
 import platform
-import sys
 import sysconfig
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -18,7 +16,7 @@ from runtime.backends.base import Backend, Device, EngineLike, OpCost, Timing, W
 from runtime.backends.common.identity import loadable_binary
 from runtime.backends.common.logs import op_cycles, profile_events
 from runtime.backends.cpu import run_session
-from runtime.backends.worker.buffers import BoundSession
+from runtime.backends.worker.buffers import BoundSession, shared_memory
 from runtime.backends.worker.machine import chip_description, identify
 from runtime.bundle import Bundle
 from runtime.chips import EMULATED_CHIP, Chip
@@ -41,16 +39,17 @@ class HtpBackend(Backend):
     ) -> None:
         where: Where = "emulated"
         self._chip, self._provider, self._progress = chip or EMULATED_CHIP, provider, progress
-        self._npu = htp.real_npu()
+        npu = htp.real_npu()
         if not compile_only:
-            where, self._chip = identify(sysconfig.get_platform(), self._npu is not None, chip_description(), chip)
+            where, self._chip = identify(sysconfig.get_platform(), npu is not None, chip_description(), chip)
         self.device = Device(backend=name, where=where, soc=self._chip.key, qnn_version=htp.QNN_VERSION)
         self._options = (_BURST if where == "hardware" else {}) | dict(provider)
-        self._shared_memory = where == "hardware" and _has_rpc_library()
+        self._memory = shared_memory(npu) if where == "hardware" else None
         self.details = {
             "platform": sysconfig.get_platform(),
             "python": platform.python_version(),
             "onnxruntime": ort.__version__,
+            "shared memory": "not offered" if self._memory is None else "in use",
         }
         self._runners: dict[Graph, Runner] = {}
         self._resident: dict[Graph, Runner] = {}
@@ -83,16 +82,10 @@ class HtpBackend(Backend):
         self._runners.clear()
 
     def _open(self, model: Path, entries: Mapping[str, str] = {}) -> Runner:
-        """On shared memory until that is refused once; a fault of the graph's own then shows on the plain way."""
-        session = None
-        if self._shared_memory and self._npu:
-            try:
-                options = self._options | {"enable_htp_shared_memory_allocator": "1"}
-                session = htp.open_session(model, self._chip, entries, options)
-                return BoundSession(session, self._npu.memory_info(ort.OrtDeviceMemoryType.HOST_ACCESSIBLE))
-            except Exception:  # onnxruntime's errors share no base class
-                self._shared_memory = False
-        return partial(run_session, session or htp.open_session(model, self._chip, entries, self._options))
+        if self._memory is None:
+            return partial(run_session, htp.open_session(model, self._chip, entries, self._options))
+        options = self._options | {"enable_htp_shared_memory_allocator": "1"}
+        return BoundSession(htp.open_session(model, self._chip, entries, options), self._memory)
 
     def _profile(self, graph: Graph, feeds: Tensors) -> tuple[OpCost, ...]:
         with tempfile.TemporaryDirectory(prefix="sparkport-", ignore_cleanup_errors=True) as folder:
@@ -118,14 +111,3 @@ class HtpBackend(Backend):
                 scratch.mkdir()
                 htp.compile_graphs([graph.path], [scratch / "graph.onnx"], self._chip)
         return kept / "graph.onnx" if os.access(kept, os.R_OK) else graph.path
-
-
-def _has_rpc_library() -> bool:
-    """Windows keeps it with the driver, where only the provider looks."""
-    if sys.platform == "win32":
-        return True
-    try:
-        ctypes.CDLL("libcdsprpc.so")
-    except OSError:
-        return False
-    return True
