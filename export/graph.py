@@ -1,5 +1,7 @@
 """The float graph of a slice: its layers, then perhaps the head."""
 
+from math import gcd
+
 import onnx_ir as ir
 
 from export.builder import Builder
@@ -27,8 +29,15 @@ def slice_graph(signature: Signature, form: Form) -> ir.Graph:
         entries += new
     if signature.head:
         g.scope = ""
-        h = g.reshape(layers.norm("final_norm", x), signature.tokens, -1)
-        names = head_pieces(signature.geometry.spec)
-        pieces = [g.op("MatMul", f"logits/{i}", h, g.weight(name)) for i, name in enumerate(names)]
-        x = g.op("Concat", "logits", *pieces, axis=1) if len(pieces) > 1 else pieces[0]
+        x = _head(g, layers.norm("final_norm", x), signature.geometry.spec, signature.tokens)
     return g.finish(signature.outputs(), [x, *entries])
+
+
+def _head(g: Builder, h: ir.Value, spec: Spec, tokens: int) -> ir.Value:
+    h = g.reshape(h, tokens, -1)
+    pieces = [g.op("MatMul", f"logits/piece{i}", h, g.weight(name)) for i, name in enumerate(head_pieces(spec))]
+    if len(pieces) == 1:
+        return pieces[0]
+    # The NPU pads one long row to a whole tile of them, and spills that; folded into short rows, the logits fit.
+    folded = [g.reshape(piece, tokens, -1, gcd(spec.vocab, 128)) for piece in pieces]
+    return g.op("Reshape", "logits", g.move("Concat", *folded, axis=1), g.constant([tokens, spec.vocab]))
