@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from runtime.encoding import Array
-from runtime.manifest import Role
 from validate.bisect import advice
 from validate.bisect.findings import Fault, LayerRow, StageRow
 from validate.bisect.limits import AGREED_DB, ALIKE_DB, limit_db
@@ -56,7 +55,7 @@ class LayerComparison:
         spec, subject = self._subject.bundle.spec, self._subject
         index, last = self._layer if self._layer < spec.layers else None, output_stage(self._layer, spec.layers)
         for row, pair in self._measured:
-            if row.bad and (self._sides.twin is None or self._confirmed(row, last, untapped)):
+            if row.bad and self._confirmed(row, last, untapped):
                 todo = self._advice(row, pair)
                 return Fault(stage=row.stage, layer=index, graph=row.graph, what=advice.describe(row), advice=todo)
             if row.bad:
@@ -81,20 +80,30 @@ class LayerComparison:
         subject, layer = self._subject, self._layer
         return StageRow(
             stage=stage,
-            limit_db=limit_db(subject, pair.by, layer, stage, subject.reads(layer)[stage]),
+            limit_db=limit_db(subject, pair.by, layer, stage, self._given),
             accumulated_db=shown(snr(self._given[stage], self._accumulated[stage])),
             **errors(subject, pair.expected[stage], pair.found[stage]),
             **range_use(subject.codec(layer), stage, self._given),
         )
 
     def _confirmed(self, row: StageRow, last: str, untapped: Array) -> bool:
-        role: Role = row.graph
-        shows = role_snr(self._subject, role, self._given[row.stage], self._tapped[row.stage]) < row.limit_db + ALIKE_DB
-        return shows and not worse(self._subject, role, self._given[last], self._tapped[last], untapped)
+        subject, twin, role = self._subject, self._sides.twin, row.graph
+        if twin is None:
+            return True
+        if role_snr(subject, role, self._given[row.stage], self._tapped[row.stage]) >= row.limit_db + ALIKE_DB:
+            return False
+        if not self._on_backend(row):
+            return True
+        [expected] = twin.run_layer(self._layer, [self._x])
+        spoilt = role_snr(subject, role, expected, untapped) < AGREED_DB
+        return spoilt and not worse(subject, role, expected, self._tapped[last], untapped)
+
+    def _on_backend(self, row: StageRow) -> bool:
+        """Whether the same graph does better on the CPU."""
+        return self._sides.twin is not None and self._row(row.stage, self._pairs[-1]).bad
 
     def _advice(self, row: StageRow, pair: _Pair) -> str:
-        twin = self._sides.twin
-        if twin and self._row(row.stage, self._pairs[-1]).bad:
+        if self._on_backend(row):
             return advice.advise_on_backend(row, self._subject)
         values = (role_rows(self._subject, row.graph, trace[row.stage]) for trace in (pair.expected, pair.found))
         return advice.advise_on_graph(row, *values)

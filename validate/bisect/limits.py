@@ -1,10 +1,11 @@
 """The least SNR that a healthy stage has on the other side's inputs. docs/debugging.md has the measured margins."""
 
-from collections.abc import Collection
+import numpy as np
 
+from validate.metrics import decibels
 from validate.stages.graph_rung import GraphRung
 from validate.stages.rungs import Rung
-from validate.stages.trace import kind_of
+from validate.stages.trace import Trace, kind_of
 
 AGREED_DB = 40.0
 """A slice or a layer that agrees this well is under no suspicion."""
@@ -14,22 +15,37 @@ ALIKE_DB = 10.0
 _FLOAT32 = 80.0
 _SIXTEEN_BITS = 30.0
 _WEIGHTS = {8: 20.0, 4: 5.0}
+_FITTED = 10.0
+_ADDED_TO = {"o_proj": "attn_residual", "down_proj": "hidden"}
 _NARROW_CACHE = 15.0
 _APPROXIMATE_GELU = 20.0
+# A few huge values set the range of these, so ordinary tokens use few of its 16 bits.
+_HEAVY_TAILED = ("mlp_act", "mlp_product", "mlp_mixed")
+_RARE_PEAKS = 20.0
 
 
-def limit_db(subject: GraphRung, other: Rung, layer: int, stage: str, reads: Collection[str]) -> float:
+def limit_db(subject: GraphRung, other: Rung, layer: int, stage: str, given: Trace) -> float:
     """It follows the coarsest format that the stage meets, unless both sides round alike."""
-    settings = subject.bundle.settings
+    settings, kind = subject.bundle.settings, kind_of(stage)
     exact = settings.recipe == "fp32" and subject.device.where == "cpu" and other.device.backend != "bf16"
     limits = [_FLOAT32 if exact else _SIXTEEN_BITS]
     if isinstance(other, GraphRung) and other.bundle is subject.bundle:
         return limits[0]
     weights = subject.codec(layer).part.quantised_weights
     prefix = "head." if stage == "logits" else f"{stage}.weight"
-    limits += [_WEIGHTS[weight.bits] for name, weight in weights.items() if name.startswith(prefix)]
-    if settings.kv_bits == 8 and any(name.endswith("_cache") for name in (stage, *reads)):
+    bits = [weight.bits for name, weight in weights.items() if name.startswith(prefix)]
+    limits += [_WEIGHTS[count] for count in bits]
+    if bits and "fit_outputs" in settings.methods:
+        limits.append(_FITTED)
+        if kind in _ADDED_TO:
+            # It is fitted to take errors out of the residual stream, which may be large beside its own values.
+            stream = given[f"layer{layer}.{_ADDED_TO[kind]}"]
+            ratio = decibels(float(np.sum(stream**2)), float(np.sum(given[stage] ** 2)))
+            limits.append(round(_FITTED - ratio, 1))
+    if settings.kv_bits == 8 and any(s.endswith("_cache") for s in (stage, *subject.reads(layer).get(stage, ()))):
         limits.append(_NARROW_CACHE)
-    if settings.gelu != "exact" and kind_of(stage) == "mlp_act":
+    if settings.gelu != "exact" and kind == "mlp_act":
         limits.append(_APPROXIMATE_GELU)
+    if settings.kv_bits and kind in _HEAVY_TAILED:
+        limits.append(_RARE_PEAKS)
     return min(limits)

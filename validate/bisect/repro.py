@@ -5,19 +5,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 
 from runtime.encoding import Array, Tensors
 from runtime.files import replacing
 from validate.bisect.findings import Fault
 from validate.bisect.measure import snr
-from validate.stages.graph_rung import GraphRung, write_graph
+from validate.stages.graph_rung import GraphRung
+from validate.stages.subgraph import Subgraph
 from validate.stages.trace import Trace
 
 
 @dataclass(frozen=True)
 class _Failure:
-    graph: ir.Graph
+    graph: Subgraph
     arrays: dict[str, Tensors]
 
 
@@ -30,7 +30,7 @@ def save_repro(folder: Path, rung: GraphRung, layer: int, x: Array, given: Trace
         graph, batch = rung.fed_graph(layer, x, given, [stage], fault.graph, fed)
         with rung.staged({fault.graph: graph}) as staged:
             results = rung.backend.run(staged[fault.graph], batch)
-        name = str(graph.outputs[0].name)
+        [name] = results[0]
         errors = [
             snr(codec.rows(given[stage], step), codec.decode(stage, step, outputs[name], given))
             for step, outputs in zip(steps, results, strict=True)
@@ -51,7 +51,7 @@ def save_repro(folder: Path, rung: GraphRung, layer: int, x: Array, given: Trace
     if failure:
         with replacing(folder) as scratch:
             scratch.mkdir()
-            write_graph(failure.graph, scratch / "graph.onnx")
+            failure.graph.save(scratch / "graph.onnx")
             for file, arrays in failure.arrays.items():
                 np.savez(scratch / f"{file}.npz", allow_pickle=False, **arrays)
     return failure is not None

@@ -107,7 +107,7 @@ class _Search:
         expected = found if isinstance(other, GraphRung) and other.bundle is bundle else self._theirs[-self._rows :]
         row = StageRow(
             stage=stage,
-            limit_db=limit_db(subject, other, layer, stage, ()),
+            limit_db=limit_db(subject, other, layer, stage, {}),
             accumulated_db=shown(snr(expected, found)),
             **errors(subject, expected, found),
             **range_use(subject.codec(layer), stage, {stage: expected}),

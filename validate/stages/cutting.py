@@ -5,14 +5,10 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import get_args
 
-import onnx
-import onnx_ir as ir
-from onnx_ir.passes.common import RemoveUnusedNodesPass
-
-from export.builder import as_model, stage_of
 from runtime.bundle import Bundle
 from runtime.manifest import GraphEntry, Role, Slice
 from runtime.signature import Signature
+from validate.stages.subgraph import Subgraph
 
 FED = "@fed"
 
@@ -21,24 +17,15 @@ FED = "@fed"
 class LayerGraph:
     """One layer or the head, with the ports of a slice that holds nothing else."""
 
-    graph: ir.Graph
+    graph: Subgraph
     results: dict[str, str]
     """The tensor that holds each stage, in the order in which they are computed."""
     reads: dict[str, list[str]]
 
-    def cut(self, stages: Collection[str], fed: Collection[str] = (), ports: Collection[str] = ()) -> ir.Graph:
+    def cut(self, stages: Collection[str], fed: Collection[str] = (), ports: Collection[str] = ()) -> Subgraph:
         """A graph of just `stages`, the outputs `ports` and what they need. A stage in `fed` is read from an input."""
-        graph = self.graph.clone()
-        values = ir.convenience.create_value_mapping(graph)
-        for stage in fed:
-            value = values[self.results[stage]]
-            graph.inputs.append(ir.val(stage + FED, value.dtype, value.shape))
-            for node, index in list(value.uses()):
-                node.replace_input_with(index, graph.inputs[-1])
-        graph.outputs[:] = [values[name] for name in dict.fromkeys([*(self.results[s] for s in stages), *ports])]
-        RemoveUnusedNodesPass()(as_model(graph))
-        graph.inputs[:] = [value for value in graph.inputs if value.uses()]
-        return graph
+        outputs = [*(self.results[stage] for stage in stages), *ports]
+        return self.graph.between({self.results[stage]: stage + FED for stage in fed}, {name: name for name in outputs})
 
 
 class LayerGraphs:
@@ -64,51 +51,43 @@ class LayerGraphs:
         whole = self.bundle.manifest.slices[number].graphs[role]
         return _between(self._loaded(number, role), whole, self.lone_slice(layer).graphs[role])
 
-    def _load(self, number: int, role: Role) -> ir.Graph:
-        """With the type and shape of each stage, since any may become a port."""
-        path = self.bundle.graph(self.bundle.manifest.slices[number], role).path
-        model = onnx.shape_inference.infer_shapes(onnx.load(path, load_external_data=False))
-        known = [info for info in model.graph.value_info if "@" not in info.name]
-        model.graph.ClearField("value_info")
-        model.graph.value_info.extend(known)
-        graph = ir.from_proto(model).graph
-        ir.external_data.set_base_dir(graph, self.bundle.folder)
-        return graph
+    def _load(self, number: int, role: Role) -> Subgraph:
+        return Subgraph.load(self.bundle.graph(self.bundle.manifest.slices[number], role))
 
     def _number(self, layer: int) -> int:
         slices = self.bundle.manifest.slices
         return next((i for i, part in enumerate(slices) if layer in part.layer_range), len(slices) - 1)
 
 
-def _between(graph: ir.Graph, whole: GraphEntry, lone: GraphEntry) -> LayerGraph:
+def _between(graph: Subgraph, whole: GraphEntry, lone: GraphEntry) -> LayerGraph:
     """The part of a slice's graph that lies between the ports of `lone`."""
-    values = ir.convenience.create_value_mapping(graph)
     ends = []
     for ports, outer in ((lone.inputs, whole.inputs), (lone.outputs, whole.outputs)):
         names = {port.stage: name for name, port in outer.items()}
-        ends.append([values[names.get(port.stage, port.stage)] for port in ports.values()])
-    graph = ir.convenience.extract(graph, *ends)
-    for value, (name, port) in zip([*graph.inputs, *graph.outputs], (lone.inputs | lone.outputs).items(), strict=True):
-        value.name, value.metadata_props["stage"] = name, port.stage
-    return _find_stages(graph)
+        ends.append({names.get(port.stage, port.stage): name for name, port in ports.items()})
+    return _find_stages(graph.between(*ends), lone)
 
 
-def _find_stages(graph: ir.Graph) -> LayerGraph:
+def _find_stages(graph: Subgraph, ports: GraphEntry) -> LayerGraph:
     results: dict[str, str] = {}
     reads: dict[str, list[str]] = {}
-    sources: dict[ir.Value | None, list[str]] = {graph.inputs[0]: [stage_of(graph.inputs[0])]}
-    for node in graph:
-        read = list(dict.fromkeys(stage for value in node.inputs for stage in sources.get(value, ())))
-        for value in node.outputs:
-            sources[value], stage = read, stage_of(value)
-            if read and stage not in results and _holds_stage(value, stage):
-                sources[value], results[stage], reads[stage] = [stage], str(value.name), read
+    sources = {"x": [ports.inputs["x"].stage]}
+    for node in graph.model.graph.node:
+        read = list(dict.fromkeys(stage for name in node.input for stage in sources.get(name, ())))
+        for name in node.output:
+            sources[name], stage = read, _stage_in(name, ports)
+            if read and stage and stage not in results:
+                sources[name], results[stage], reads[stage] = [stage], name, read
     return LayerGraph(graph, results, reads)
 
 
-def _holds_stage(value: ir.Value, stage: str) -> bool:
+def _stage_in(name: str, ports: GraphEntry) -> str | None:
+    """The stage whose result a tensor can be."""
+    if name in ports.outputs:
+        return ports.outputs[name].stage
     # Beside a QDQ graph's integer tensors lie float ones, marked by an @. Masked scores have no meaning outside a
     # graph, and count as a part of the probabilities.
-    if "@" in str(value.name) or stage.endswith(".masked_scores"):
-        return False
-    return value.name == stage or value.is_graph_output() or stage.endswith("_cache")
+    if "@" in name or name.endswith(".masked_scores"):
+        return None
+    stage, _, part = name.partition("/")
+    return stage if not part or stage.endswith("_cache") else None

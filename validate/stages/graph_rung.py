@@ -6,9 +6,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 
-from export.builder import as_model
 from runtime.backends.base import Backend
 from runtime.encoding import Array, Tensors
 from runtime.graph import Graph
@@ -17,6 +15,7 @@ from runtime.state import SliceState, Step
 from validate.stages.codec import Codec
 from validate.stages.cutting import FED, LayerGraph, LayerGraphs
 from validate.stages.prompt import Schedule
+from validate.stages.subgraph import Subgraph
 from validate.stages.trace import Trace
 
 
@@ -53,7 +52,7 @@ class GraphRung:
     def run_layer(self, layer: int, inputs: Sequence[Array]) -> list[Array]:
         """One layer, without taps."""
         part = self.codec(layer).part
-        with self.staged({role: whole.graph.clone() for role, whole in self.graphs(layer).items()}) as graphs:
+        with self.staged({role: whole.graph for role, whole in self.graphs(layer).items()}) as graphs:
             return [self._output(part, run) for run in self._walk(part, graphs, inputs)]
 
     def trace(self, layer: int, x: Array, stages: Collection[str] | None = None) -> Trace:
@@ -63,7 +62,7 @@ class GraphRung:
         entries = [name for name, port in ports.items() if port.stage in wanted]
         cuts = {role: whole.cut(wanted, ports=entries) for role, whole in wholes.items()}
         with self.staged(cuts) as graphs:
-            [run] = self._walk(codec.part, graphs, [x], _input_names(cuts[self.roles[0]]))
+            [run] = self._walk(codec.part, graphs, [x], cuts[self.roles[0]].inputs)
         return self._decode(layer, wanted, run, {})
 
     def isolate(self, layer: int, x: Array, given: Trace) -> Trace:
@@ -78,18 +77,17 @@ class GraphRung:
 
     def fed_graph(
         self, layer: int, x: Array, given: Trace, stages: Collection[str], role: Role, fed: Collection[str]
-    ) -> tuple[ir.Graph, list[Tensors]]:
+    ) -> tuple[Subgraph, list[Tensors]]:
         """A graph of `stages` that takes the stages `fed` as inputs, and its inputs at each of the role's steps."""
         codec, whole = self.codec(layer), self.graphs(layer)[role]
         graph = whole.cut(stages, fed)
         codes, batch = self._codes(codec.part, x), []
         for step in (step for step in self.steps if step.role == role):
             feeds = self._given_cache(codec.part, given, step).feeds(step, self._rows(codes, step))
-            for value in (value for value in graph.inputs if str(value.name).endswith(FED)):
-                assert value.shape is not None
-                name = str(value.name)
-                feeds[name] = codec.encode(name.removesuffix(FED), given, step, value.shape.numpy())
-            batch.append({name: feeds[name] for name in _input_names(graph)})
+            for name, shape in graph.inputs.items():
+                if name.endswith(FED):
+                    feeds[name] = codec.encode(name.removesuffix(FED), given, step, shape)
+            batch.append({name: feeds[name] for name in graph.inputs})
         return graph, batch
 
     def reads(self, layer: int) -> dict[str, list[str]]:
@@ -150,20 +148,9 @@ class GraphRung:
         return trace
 
     @contextmanager
-    def staged(self, graphs: dict[Role, ir.Graph]) -> Iterator[dict[Role, Graph]]:
+    def staged(self, graphs: dict[Role, Subgraph]) -> Iterator[dict[Role, Graph]]:
         with tempfile.TemporaryDirectory(prefix="sparkport-") as folder, ExitStack() as loaded:
-            staged = {role: write_graph(graph, Path(folder, f"{role}.onnx")) for role, graph in graphs.items()}
+            staged = {role: graph.save(Path(folder, f"{role}.onnx")) for role, graph in graphs.items()}
             for graph in staged.values():
                 loaded.callback(self.backend.release, graph)
             yield staged
-
-
-def write_graph(graph: ir.Graph, path: Path) -> Graph:
-    """With a data file of only the weights that it uses."""
-    data = path.with_suffix(".data")
-    ir.save(as_model(graph), path, external_data=data.name)
-    return Graph(path, (data,) if data.exists() else ())
-
-
-def _input_names(graph: ir.Graph) -> list[str]:
-    return [str(value.name) for value in graph.inputs]
