@@ -1,9 +1,12 @@
+import psutil
 import pytest
 
 from runtime.backends.qnn import QnnBackend
 from runtime.bundle import Bundle
 from runtime.forcing import forced_logits
-from tests.devices.graphs import TOKENS, write_graph
+from tests.devices.graphs import TOKENS, eventually, processes_in, write_graph
+from tests.devices.phone import StandIn
+from tests.devices.sshd import serving
 from tests.tiny import write_checkpoint
 
 
@@ -39,3 +42,42 @@ def _no_settings_of_the_user(monkeypatch):
         monkeypatch.delenv(f"SPARKPORT_{name}", raising=False)
     for name in ("ANDROID_SERIAL", "ANDROID_HOME", "QAIRT_SDK_ROOT", "QNN_SDK_ROOT"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def phone(tmp_path, monkeypatch, emulator):
+    phone = StandIn(tmp_path)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin") + ":/usr/bin:/bin")
+    monkeypatch.setenv("PHONE", str(phone.folder))
+    monkeypatch.setenv("QAIRT_SDK_ROOT", str(phone.sdk))
+    yield phone
+    assert {path.name for path in phone.tmp.iterdir()} <= {"sparkport"}
+    assert not list(tmp_path.rglob("pwned"))
+    assert eventually(lambda: not processes_in(phone.folder))
+
+
+@pytest.fixture(scope="module")
+def running_server(tmp_path_factory, emulator):
+    with serving(tmp_path_factory.mktemp("sshd")) as server:
+        yield server
+
+
+@pytest.fixture
+def server(running_server, monkeypatch):
+    monkeypatch.setenv("SPARKPORT_SSH", running_server.client())
+    yield running_server
+    assert eventually(lambda: not processes_in(running_server.home)), "a process stayed on the device"
+    assert not [child for child in psutil.Process().children() if child.name() == "ssh"]
+    assert {path.name for path in running_server.home.iterdir()} == {".bashrc", ".sparkport"}
+
+
+@pytest.fixture
+def hub(tmp_path, local, monkeypatch):
+    qai_hub = pytest.importorskip("qai_hub")
+    from tests.devices.fake_hub import FakeHub
+
+    (tmp_path / "hub").mkdir()
+    hub = FakeHub(tmp_path / "hub", local)
+    monkeypatch.setattr(qai_hub, "Client", lambda: hub)
+    monkeypatch.setenv("SPARKPORT_AIHUB_UPLOAD", "yes")
+    return hub

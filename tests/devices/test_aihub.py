@@ -11,19 +11,11 @@ from runtime.backends import open_backend
 from runtime.errors import BackendError, SparkportError
 from tests.devices.graphs import TOKENS, WIDTH, assert_same, samples
 
-qai_hub = pytest.importorskip("qai_hub")
-from tests.devices.fake_hub import TOKEN, FakeHub  # noqa: E402
+pytest.importorskip("qai_hub")
+from tests.devices.fake_hub import TOKEN
 
 S25 = "aihub://Samsung Galaxy S25"
-
-
-@pytest.fixture(autouse=True)
-def hub(tmp_path, local, monkeypatch):
-    (tmp_path / "hub").mkdir()
-    hub = FakeHub(tmp_path / "hub", local)
-    monkeypatch.setattr(qai_hub, "Client", lambda: hub)
-    monkeypatch.setenv("SPARKPORT_AIHUB_UPLOAD", "yes")
-    return hub
+pytestmark = pytest.mark.usefixtures("hub")
 
 
 def run(graph, batch):

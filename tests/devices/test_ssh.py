@@ -20,23 +20,8 @@ from runtime.bundle import Bundle
 from runtime.errors import BackendError, SparkportError
 from runtime.forcing import forced_logits
 from runtime.model import Model
-from tests.devices.graphs import TOKENS, assert_same, eventually, processes_in, samples, write_graph
-from tests.devices.sshd import serving, write_python
-
-
-@pytest.fixture(scope="module")
-def running_server(tmp_path_factory, emulator):
-    with serving(tmp_path_factory.mktemp("sshd")) as server:
-        yield server
-
-
-@pytest.fixture
-def server(running_server, monkeypatch):
-    monkeypatch.setenv("SPARKPORT_SSH", running_server.client())
-    yield running_server
-    assert eventually(lambda: not processes_in(running_server.home)), "a process stayed on the device"
-    assert not [child for child in psutil.Process().children() if child.name() == "ssh"]
-    assert {path.name for path in running_server.home.iterdir()} == {".bashrc", ".sparkport"}
+from tests.devices.graphs import TOKENS, assert_same, processes_in, samples, write_graph
+from tests.devices.sshd import write_python
 
 
 def test_a_bundle_gives_what_local_qnn_gives_bit_for_bit(server, small_bundle, local, local_logits):

@@ -12,10 +12,9 @@ from runtime.backends.common.logs import diagnose
 from runtime.errors import BackendError
 
 HOME = "/data/local/tmp/sparkport"
-_QUICK_SECONDS = 30
 _GRACE_SECONDS = 5
 _TIMED_OUT = (124, 137)
-_LOST = r"(adb|error): .*(device offline|not found|no devices|closed|protocol fault|failed to read copy response|EOF)"
+_LOST = r"(?m)^(adb|error): .*(device offline|device .*not found|no devices|closed|protocol fault|copy response|EOF)"
 _STATES = {
     "unauthorized": "has not authorised this computer. Unlock it, and allow USB debugging when it asks",
     "no": "may not be opened by this user. Add a udev rule for it, and join the plugdev group",
@@ -32,13 +31,14 @@ class Phone:
                 "There is no adb on this machine. Install Android's platform tools, and add them to PATH."
             )
         self._command, self.name, self.limit = [program], "adb", time_limit()
-        listing = self._call("list the devices", ["devices"], _QUICK_SECONDS)
+        self._quick = max(30, self.limit // 30)
+        listing = self._call("list the devices", ["devices"], self._quick)
         self.serial = _choose(listing, serial or os.environ.get("ANDROID_SERIAL", ""))
         self._command, self.name = [program, "-s", self.serial], f"adb://{self.serial}"
 
     def shell(self, doing: str, script: str) -> str:
         """`script` is quick, and its words are ours alone: no name of the user's reaches a device's shell."""
-        return self._call(doing, ["shell", script], _QUICK_SECONDS).strip()
+        return self._call(doing, ["shell", script], self._quick).strip()
 
     def execute(self, doing: str, setup: str, command: str) -> None:
         """The device keeps the time limit itself, so that nothing stays behind if the cable is pulled."""
