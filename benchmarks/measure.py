@@ -36,7 +36,7 @@ def python(*arguments: object) -> Measured:
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):
                 peak = max(peak, sum(member.memory_info().rss for member in [process, *process.children(True)]))
-            time.sleep(0.1)
+            time.sleep(0.1 if time.perf_counter() - started < 30 else 1)
         if process.returncode:
             raise subprocess.CalledProcessError(process.returncode, process.args)
         output.seek(0)

@@ -1,7 +1,7 @@
 """Texts and chats, from the user's files or the built-in ones, as tokens."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 from pathlib import Path
@@ -58,11 +58,10 @@ def passage_hash(tokens: Sequence[int]) -> str:
     return blake2b(np.array(tokens[:_PASSAGE_TOKENS], "<u4").tobytes(), digest_size=6).hexdigest()
 
 
-def shares_passages(tokens: Sequence[int], passages: Sequence[str]) -> bool:
-    """Whether `tokens` holds some of the hashed passages. One alone may be boilerplate."""
-    starts = range(min(len(tokens), _SEARCHED_TOKENS))
-    found = {passage_hash(tokens[at : at + _PASSAGE_TOKENS]) for at in starts} & set(passages)
-    return len(found) >= min(2, len(passages)) > 0
+def find_passages(tokens: Sequence[int], passages: Collection[str]) -> set[str]:
+    """Those of the hashed `passages` that `tokens` holds."""
+    starts = range(min(len(tokens), _SEARCHED_TOKENS) if passages else 0)
+    return {passage_hash(tokens[at : at + _PASSAGE_TOKENS]) for at in starts} & set(passages)
 
 
 def _files(path: Path) -> list[Path]:

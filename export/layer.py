@@ -12,6 +12,8 @@ from runtime.spec import Kind, Spec
 
 # The 8 Gen 1 gets attention wrong when a KV head has fewer rows than this.
 SAFE_ROWS = 8
+_FEW_TOKENS = 8
+_MOST_BLOCKS = 64
 
 
 @dataclass(frozen=True)
@@ -113,10 +115,13 @@ class Layers:
         return g.op("MatMul", "q_mixed", q, turn), g.op("MatMul", "k_mixed", k, turn)
 
     def mix(self, product: ir.Value) -> ir.Value:
-        """One MatMul a block: reshaping the blocks into rows would cost prefill a fifth more cycles."""
-        g, block = self.g, product_block(self.spec)
+        """For a few tokens the blocks are cheapest as rows of one MatMul; for many, as a MatMul each."""
+        g, block, matrix = self.g, product_block(self.spec), self.g.weight("mlp_mix.matrix")
+        if self.tokens <= _FEW_TOKENS or self.spec.mlp > _MOST_BLOCKS * block:
+            rows = g.op("MatMul", "mlp_mixed/rows", g.reshape(product, 1, -1, block), matrix)
+            return g.op("Reshape", "mlp_mixed", rows, g.constant([1, self.tokens, self.spec.mlp]))
         blocks = g.split(product, *[block] * (self.spec.mlp // block))
-        mixed = [g.op("MatMul", f"mlp_mixed/block{i}", x, g.weight("mlp_mix.matrix")) for i, x in enumerate(blocks)]
+        mixed = [g.op("MatMul", f"mlp_mixed/block{i}", x, matrix) for i, x in enumerate(blocks)]
         return g.op("Concat", "mlp_mixed", *mixed, axis=-1)
 
     def activate(self, stage: str, x: ir.Value, function: str) -> ir.Value:

@@ -10,7 +10,7 @@ import filelock
 
 from export.weights import Weights
 from runtime.bundle import MANIFEST, Bundle, is_bundle, record_files, write_manifest
-from runtime.errors import SparkportError
+from runtime.errors import BackendError, SparkportError
 from runtime.files import check_writable, file_sha256, key_of, remove, write_text
 from runtime.manifest import Embedding, FileRecord, Manifest, Settings, Slice
 from runtime.progress import note
@@ -49,10 +49,11 @@ def staging(out: Path, *inputs: object) -> Iterator["Staging"]:
     try:
         stage = Staging(out, root, key_of(inputs, _code()))
         yield stage
+    except BackendError:
+        raise  # the slices are sound, and worth keeping
     except SparkportError:
-        if not any(root.glob("*/*.json")):
-            lock.release()
-            remove(root)
+        lock.release()
+        remove(root)
         raise
     finally:
         lock.release()

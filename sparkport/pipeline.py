@@ -1,6 +1,5 @@
 """Make a bundle from float weights: as they are, calibrated, or calibrated to a KL budget."""
 
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -21,10 +20,11 @@ from models.checkpoint import Checkpoint
 from models.reference import Reference
 from runtime.backends.cpu import CpuBackend
 from runtime.backends.qnn import require_qnn
-from runtime.bundle import Bundle
+from runtime.bundle import Bundle, is_bundle
 from runtime.chips import Chip
 from runtime.compiler import compile_bundle
 from runtime.errors import CheckFailed, SparkportError
+from runtime.files import key_of
 from runtime.manifest import Settings
 from validate.evaluate import evaluate, window_logits
 
@@ -97,11 +97,13 @@ class Job:
             saved = window_logits(bundle, lambda: reference, held_out, windows.source, cached=not trust_remote_code)
             return evaluate(bundle, CpuBackend(), saved).kl
 
-        with staging(self.out, "budget") as stage, tempfile.TemporaryDirectory(dir=stage.scratch) as trials:
+        with staging(self.out, self.weights.source, self.settings, windows) as stage:
 
             def build(recipe: Recipe) -> Bundle:
-                samples = self._samples(windows)
-                return quantise_bundle(self.weights, self.settings, recipe, samples, Path(trials, "trial"), rank=True)
+                trial = stage.scratch / key_of(recipe)
+                if is_bundle(trial):
+                    return Bundle(trial)
+                return quantise_bundle(self.weights, self.settings, recipe, self._samples(windows), trial, rank=True)
 
             best = meet_budget(self.recipe, max_kl, build, score)
             if not best.kl <= max_kl:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from calibration.corpus import shares_passages
+from calibration.corpus import find_passages
 from calibration.windows import after
 from models.reference import Reference
 from runtime.backends.base import Backend
@@ -62,8 +62,7 @@ def reference_logits(
     bundle.check_fits(length, "A window")
     corpus = held_out_corpus(text, bundle.vocabulary, bundle.spec.vocab, (windows or WINDOWS) * length)
     cut = _windows(bundle, corpus.tokens, windows, length, spread=not text)
-    calibration = bundle.manifest.calibration
-    seen = calibration is not None and shares_passages(corpus.tokens, calibration.passages)
+    seen = tuple(sorted(find_passages(corpus.tokens, _passages(bundle))))
     return window_logits(bundle, open_reference, cut, corpus.name, seen=seen, cached=cached)
 
 
@@ -73,11 +72,11 @@ def window_logits(
     cut: list[list[int]],
     text: str,
     *,
-    seen: bool = False,
+    seen: tuple[str, ...] = (),
     cached: bool = True,
 ) -> SavedReference:
     source, layers = bundle.manifest.source.sha256, bundle.settings.layers
-    header = Header(kind="eval", source_sha256=source, layers=layers, text=text, calibration_text=seen)
+    header = Header(kind="eval", source_sha256=source, layers=layers, text=text, passages=seen)
     path = cache_entry("references", key_of(header, cut, cached, _versions()) + ".safetensors")
     if cached and path.exists():
         with suppress(SparkportError):  # a damaged entry is made again
@@ -94,7 +93,10 @@ def evaluate(bundle: Bundle, backend: Backend, saved: SavedReference, windows: i
     cut = saved["windows"][:windows]
     if cut[0].tolist() != bundle.with_first_token(cut[0].tolist()):
         raise SparkportError(f"{saved.path} does not start with this bundle's first token. Save it from this bundle.")
-    if saved.header.calibration_text:
+    passages = _passages(bundle)
+    shared = passages.intersection(saved.header.passages) | find_passages(cut[:, 1:].ravel().tolist(), passages)
+    calibration_text = len(shared) >= min(2, len(passages)) > 0  # one passage alone may be boilerplate
+    if calibration_text:
         note("Warning: this is the calibration text, so the figures flatter the bundle. Evaluate on other text.")
     counter = ClipCounter(backend) if bundle.settings.kv_bits else None
     scores = [
@@ -109,7 +111,7 @@ def evaluate(bundle: Bundle, backend: Backend, saved: SavedReference, windows: i
     result = Evaluation(
         **Result.origin(bundle, backend.device),
         text=saved.header.text,
-        calibration_text=saved.header.calibration_text,
+        calibration_text=calibration_text,
         windows=len(cut),
         window_tokens=cut.shape[1],
         tokens=len(kl),
@@ -150,6 +152,10 @@ def _windows(bundle: Bundle, tokens: list[int], count: int | None, length: int, 
     count = min(count or WINDOWS, available)
     stride = available // count * size if spread else size
     return [lead + after(first, tokens[i * stride : i * stride + size]) for i in range(count)]
+
+
+def _passages(bundle: Bundle) -> set[str]:
+    return set(bundle.manifest.calibration.passages if bundle.manifest.calibration else ())
 
 
 def _versions() -> list[str]:

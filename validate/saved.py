@@ -26,7 +26,8 @@ class Header(Record):
     source_sha256: str
     layers: tuple[int, int]
     text: str
-    calibration_text: bool = False
+    passages: tuple[str, ...] = ()
+    """The calibration passages that the text was found to hold."""
 
 
 class SavedReference:
