@@ -50,7 +50,13 @@ def open_session(
         "htp_graph_finalization_optimization_mode": "3",
     }
     options.add_provider_for_devices([npu] if (npu := real_npu()) else _devices(), settings | dict(provider))
-    session = ort.InferenceSession(str(model), options, enable_fallback=False)
+    try:
+        session = ort.InferenceSession(str(model), options, enable_fallback=False)
+    except Exception as error:
+        if "fallback to CPU" not in str(error):
+            raise
+        options.log_severity_level = 0  # only the verbose log says which op was refused, and why
+        session = ort.InferenceSession(str(model), options, enable_fallback=False)
     session.disable_fallback()
     return session
 

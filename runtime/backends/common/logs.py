@@ -33,6 +33,7 @@ def diagnose(log: str) -> str:
     """What a known failure means, and the log's most telling lines; to be put after a sentence."""
     lines = [re.sub(r"^\d{4}-.*?\] ", "", line).strip() for line in log.splitlines()]
     telling = [line for line in lines if re.search(r"error|fail|support|invalid|cannot|no space", line, re.IGNORECASE)]
+    telling = [line.removeprefix("REASON : ") for line in lines if line.startswith("REASON : ")] or telling
     meaning = next((f" {text}" for sign, text in _KNOWN_FAILURES.items() if re.search(sign, log, re.IGNORECASE)), "")
     return meaning + "".join(f"\n  {line[:300]}" for line in list(dict.fromkeys(telling))[:5])
 
