@@ -68,10 +68,8 @@ def gate(
                 raise
             return damaged_bundle(folder, backend, str(error))
         bundle.require_whole()
-        saved, opener = (
-            reference and SavedReference(reference, bundle),
-            source_opener(bundle, model or source, config, weights),
-        )
+        saved = SavedReference(reference, bundle) if reference else None
+        opener = source_opener(bundle, model or source, config, weights)
         expected = Expected(bundle, opener, saved, save_reference, trust_remote_code)
         expected.require()
         bundle.check_fits(window_tokens or 0, "A window")

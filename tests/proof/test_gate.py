@@ -217,7 +217,8 @@ def packed(talker, tmp_path_factory):
 @pytest.mark.slow
 def test_a_packed_checkpoint_passes(cli, packed, talker, cases):
     run = cli("gate", packed, "--source", talker, "--cases", cases, "--json")
-    assert [check["name"] for check in run.json["checks"]] == ["packed_modules", "source_tensors", "probe", "reload", "chat"]
+    names = [check["name"] for check in run.json["checks"]]
+    assert names == ["packed_modules", "source_tensors", "probe", "reload", "chat"]
     assert run.status == 0 and json.loads((packed / "validation.json").read_text()) == run.json
 
 

@@ -47,7 +47,10 @@ _CHECKS = {
 _LITTLE_RANGE = 1 / 256
 
 WHOLE_LAYER = "Each stage is right alone, so the compiler goes wrong where it fuses them. Try another QNN version."
-WHOLE_SLICE = "Each layer is right alone, so suspect the context binary: run `sparkport compile` again, or try another QNN version."
+WHOLE_SLICE = (
+    "Each layer is right alone, so suspect the context binary. Run `sparkport compile` again, "
+    "or try another QNN version."
+)
 
 
 def describe(row: StageRow) -> str:

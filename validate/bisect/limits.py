@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from runtime.chips import find_chip
 from validate.metrics import decibels
 from validate.stages.graph_rung import GraphRung
 from validate.stages.rungs import Rung
@@ -14,10 +15,14 @@ ALIKE_DB = 10.0
 
 _FLOAT32 = 80.0
 _SIXTEEN_BITS = 30.0
+# Before HTP 73, a healthy MatMul is 33 to 50 dB from the CPU's.
+_OLD_CHIP = 20.0
 _WEIGHTS = {8: 20.0, 4: 5.0}
 _FITTED = 10.0
 _ADDED_TO = {"o_proj": "attn_residual", "down_proj": "hidden"}
 _NARROW_CACHE = 15.0
+# Heads that rest on the first token put out little beside the step of an 8-bit V.
+_NARROW_VALUES = 8.0
 _APPROXIMATE_GELU = 20.0
 # A few huge values set the range of these, so ordinary tokens use few of its 16 bits.
 _HEAVY_TAILED = ("mlp_act", "mlp_product", "mlp_mixed")
@@ -29,8 +34,10 @@ def limit_db(subject: GraphRung, other: Rung, layer: int, stage: str, given: Tra
     settings, kind = subject.bundle.settings, kind_of(stage)
     exact = settings.recipe == "fp32" and subject.device.where == "cpu" and other.device.backend != "bf16"
     limits = [_FLOAT32 if exact else _SIXTEEN_BITS]
+    if subject.device.soc and find_chip(subject.device.soc).htp < 73:
+        limits.append(_OLD_CHIP)
     if isinstance(other, GraphRung) and other.bundle is subject.bundle:
-        return limits[0]
+        return min(limits)
     weights = subject.codec(layer).part.quantised_weights
     prefix = "head." if stage == "logits" else f"{stage}.weight"
     bits = [weight.bits for name, weight in weights.items() if name.startswith(prefix)]
@@ -43,7 +50,7 @@ def limit_db(subject: GraphRung, other: Rung, layer: int, stage: str, given: Tra
             ratio = decibels(float(np.sum(stream**2)), float(np.sum(given[stage] ** 2)))
             limits.append(round(_FITTED - ratio, 1))
     if settings.kv_bits == 8 and any(s.endswith("_cache") for s in (stage, *subject.reads(layer).get(stage, ()))):
-        limits.append(_NARROW_CACHE)
+        limits.append(_NARROW_VALUES if kind == "attn_out" else _NARROW_CACHE)
     if settings.gelu != "exact" and kind == "mlp_act":
         limits.append(_APPROXIMATE_GELU)
     if settings.kv_bits and kind in _HEAVY_TAILED:

@@ -48,6 +48,7 @@ def gate_bundle(
     note("Scoring held-out text")
     saved = logits()
     evaluation = evaluate(bundle, backend, saved, windows)
+    note("Comparing the answers with the fp32 model's")
     rows = judge_replies(bundle, replies, expected)
     unable = Check(name="chat", passed=False, detail="The bundle has no tokenizer, so it cannot be asked anything.")
     checks += [_check_accuracy(evaluation), chat_check(rows) if rows else unable]

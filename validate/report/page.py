@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
 from pathlib import Path
 
 import jinja2
@@ -63,7 +62,7 @@ def render(
 
 def _parted(text: str, other: str) -> tuple[str, str, str]:
     """What `text` shares with `other`, the word at which they part, and the rest."""
-    at = len(commonprefix([text, other]))
+    at = next((i for i, (a, b) in enumerate(zip(text, other, strict=False)) if a != b), min(len(text), len(other)))
     end = text.find(" ", at + 1, at + _MARKED)
     end = at + _MARKED if end < 0 else end
     return text[:at], text[at:end], text[end:]

@@ -29,8 +29,9 @@ def read_input(path: Path, width: int, tokens: int, origin: int) -> Array:
     )
     if values.dtype.kind != "f" or not fitting:
         raise SparkportError(
-            f"{path} holds {values.dtype} {list(values.shape)}, and the layer needs floats [{tokens - origin}, {width}]: "
-            f"a row for each position from {origin}. Use the --prompt and --tokens that it was dumped with."
+            f"{path} holds {values.dtype} {list(values.shape)}, and the layer needs floats "
+            f"[{tokens - origin}, {width}]: a row for each position from {origin}. "
+            "Use the --prompt and --tokens that it was dumped with."
         )
     if not np.isfinite(values).all():
         raise SparkportError(f"{path} holds NaN or infinity. Start from an earlier layer.")

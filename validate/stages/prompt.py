@@ -41,7 +41,7 @@ def choose_tokens(bundle: Bundle, prompt: str | None, count: int | None, default
     if prompt is None:
         count = count or min(default, bundle.settings.context)
         text = held_out_corpus((), bundle.vocabulary, bundle.spec.vocab, count).parts[-1]
-        first = bundle.vocabulary and bundle.vocabulary.first_token
+        first = bundle.vocabulary.first_token if bundle.vocabulary else None
         tokens = list(islice(cycle(text if first is None else [first, *text]), count))
     else:
         tokens = bundle.require_vocabulary().encode(prompt, special=True)

@@ -1,4 +1,4 @@
-"""A part of an ONNX graph. It works on the protobuf: a bisection makes hundreds, and onnx-ir would take most of its time."""
+"""A part of an ONNX graph. A bisection makes hundreds, for which the protobuf is far faster than onnx-ir."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
