@@ -13,6 +13,7 @@ Tensors = dict[str, Array]
 
 # Leaves room for a score to be added to a masked entry.
 _HALF_LIMIT = 60000.0
+_LIMITS = {"uint16": (0, 65535), "int16": (-32768, 32767), "uint8": (0, 255)}
 
 
 class Encoding(Record):
@@ -27,8 +28,7 @@ class Encoding(Record):
     @property
     def limits(self) -> tuple[int, int]:
         """The lowest and highest code of an integer encoding."""
-        codes = np.iinfo(self.dtype)
-        return int(codes.min), int(codes.max)
+        return _LIMITS[self.dtype]
 
     @property
     def range(self) -> tuple[float, float]:
@@ -42,7 +42,8 @@ class Encoding(Record):
         if self.dtype == "float16":
             return values.clip(-_HALF_LIMIT, _HALF_LIMIT).astype(np.float16)
         codes = np.rint(values / np.float32(self.scale)) + np.float32(self.zero_point)
-        return codes.clip(*self.limits).astype(self.dtype)
+        low, high = self.limits
+        return np.minimum(np.maximum(codes, np.float32(low)), np.float32(high)).astype(self.dtype)
 
     def decode(self, codes: Array) -> Array:
         values = codes.astype(np.float32)
