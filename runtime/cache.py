@@ -16,7 +16,9 @@ def slot_positions(geometry: Geometry, kind: Kind, length: int) -> Array:
     if geometry.rolls(kind):
         return np.arange(length - slots, length)
     newest = length - 1
-    return newest - (newest - np.arange(slots)) % slots
+    positions = np.arange(slots) + (newest - newest % slots)
+    positions[newest % slots + 1 :] -= slots
+    return positions
 
 
 def visible_keys(geometry: Geometry, kind: Kind, start: int, tokens: int) -> Array:

@@ -1,12 +1,17 @@
 """One sequence's KV cache on one slice, kept as the graphs' own integers."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from runtime.bundle import Bundle
-from runtime.cache import position_tables, write_entries
-from runtime.encoding import Array, Tensors
+from runtime.cache import MASKED, visible_keys, write_entries
+from runtime.encoding import Array, Encoding, Tensors
 from runtime.manifest import Role, Slice
-from runtime.spec import Kind
+from runtime.rotary import rotary_tables
+from runtime.spec import Kind, Rope
+
+_BLOCK = 64
 
 
 class Step:
@@ -20,12 +25,30 @@ class Step:
     def tables(self, part: Slice, kind: Kind) -> Tensors:
         # All slices share them: cos and sin have one encoding, and a mask holds only the two extreme codes.
         if kind not in self._tables:
-            tables = position_tables(self.bundle.geometry, kind, self.start, self.width)
-            self._tables[kind] = {name: self.bundle.encoding(part, name).encode(t) for name, t in tables.items()}
+            bundle, (block, row) = self.bundle, divmod(self.start, _BLOCK)
+            cos, sin, mask = f"cos_{kind}", f"sin_{kind}", f"mask_{kind}"
+            angles = _rotary_codes(bundle.spec.rope[kind], bundle.encoding(part, cos), block, self.width)
+            visible = visible_keys(bundle.geometry, kind, self.start, self.width)
+            self._tables[kind] = {
+                cos: angles[0][:, :, row : row + self.width],
+                sin: angles[1][:, :, row : row + self.width],
+                mask: np.where(visible, *_mask_codes(bundle.encoding(part, mask))),
+            }
         return self._tables[kind]
 
     def pad(self, x: Array) -> Array:
         return x if x.shape[1] == self.width else np.pad(x, ((0, 0), (0, self.width - x.shape[1]), (0, 0)), "edge")
+
+
+@lru_cache(16)
+def _rotary_codes(rope: Rope, encoding: Encoding, block: int, width: int) -> list[Array]:
+    """For every step that starts in a block of positions, so that a decoded token only takes a row."""
+    return [encoding.encode(table) for table in rotary_tables(rope, block * _BLOCK + np.arange(_BLOCK + width))]
+
+
+@lru_cache(16)
+def _mask_codes(encoding: Encoding) -> tuple[Array, ...]:
+    return tuple(encoding.encode(np.array([0, MASKED])))
 
 
 def plan_steps(bundle: Bundle, start: int, count: int, *, prefill: bool = True) -> list[tuple[Role, int, int]]:
@@ -76,7 +99,10 @@ class SliceState:
     def store(self, step: Step, outputs: Tensors, count: int) -> None:
         """Keep the keys and values of the step's first `count` tokens."""
         for name, cache, roll in self._writes:
-            if roll and step.width == 1:
-                cache[...] = outputs[name]
-            else:
+            if step.width > 1:
                 write_entries(cache, outputs[name][:, :, :count], step.start, roll=roll)
+            elif roll:
+                cache[...] = outputs[name]
+            else:  # every layer of every decoded token comes this way, so it is one assignment
+                slot = step.start % cache.shape[2]
+                cache[:, :, slot : slot + 1] = outputs[name]
