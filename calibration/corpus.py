@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from runtime.errors import SparkportError
-from runtime.text import read_text
+from runtime.text import read_json, read_text
 from runtime.vocabulary import Vocabulary
 
 BUILT_IN = Path(__file__).with_name("texts")
@@ -76,19 +76,23 @@ def _files(path: Path) -> list[Path]:
 
 
 def _tokens(file: Path, vocabulary: Vocabulary) -> list[int]:
-    text = read_text(file)
-    if file.suffix.lower() not in (".jsonl", ".ndjson"):
+    if file.suffix.lower() == ".json":
+        data = read_json(file)
+        records = [json.dumps(record) for record in (data if isinstance(data, list) else [data])]
+        unit = "item"
+    elif file.suffix.lower() in (".jsonl", ".ndjson"):
+        records, unit = read_text(file).split("\n"), "line"
+    else:
+        text = read_text(file)
         return vocabulary.encode(text) if text.strip() else []
     tokens = []
-    for number, line in enumerate(text.split("\n"), 1):
-        if not line.strip():
-            continue
+    for number, record in enumerate(records, 1):
         try:
-            tokens += _record_tokens(json.loads(line), vocabulary)
+            tokens += _record_tokens(json.loads(record), vocabulary) if record.strip() else []
         except (ValueError, KeyError, TypeError, RecursionError):
             raise SparkportError(
-                f'{file}, line {number}, is not {{"messages": [{{"role": ..., "content": ...}}, ...]}} '
-                'or {"text": ...}. Put one such JSON object on each line.'
+                f'{file}, {unit} {number}, is not {{"messages": [{{"role": ..., "content": ...}}, ...]}} '
+                f'or {{"text": ...}}. Make each {unit} one such JSON object.'
             ) from None
     return tokens
 

@@ -49,6 +49,7 @@ def test_chats_go_through_the_template(source, tmp_path):
         ("a.txt", b" \n", "no text"),
         ("a.jsonl", b'{"text": "a"}\n{"prompt": "b"}', "line 2"),
         ("a.jsonl", b"7", "line 1"),
+        ("a.json", b'[{"text": "a"}, {"prompt": "b"}]', "item 2"),
     ],
 )
 def test_an_unreadable_text_is_named(source, tmp_path, name, data, words):
