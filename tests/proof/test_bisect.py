@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-import runtime.cache
+import runtime.state
 from runtime.backends.base import Device
 from runtime.backends.cpu import CpuBackend, cpu_session, run_session
 from runtime.backends.qnn import qnn_installed
@@ -86,24 +86,24 @@ def test_swapped_k_and_v_in_the_decode_graph_alone(fault, short_bundle, tmp_path
 
 @pytest.mark.parametrize("off_by", [-1, 1])
 def test_a_window_off_by_one(fault, short_bundle, monkeypatch, off_by):
-    def wrong(geometry, kind, start, tokens, right=runtime.cache.visible_keys):
+    def wrong(geometry, kind, start, tokens, right=runtime.state.visible_keys):
         with monkeypatch.context() as patch:
             slots = geometry.slots(kind)
             patch.setattr(Geometry, "slots", lambda *_: slots)
             patch.setattr(Geometry, "span", lambda self, kind: self.spec.window + off_by if kind == "sw" else None)
             return right(geometry, kind, start, tokens)
 
-    monkeypatch.setattr(runtime.cache, "visible_keys", wrong)
+    monkeypatch.setattr(runtime.state, "visible_keys", wrong)
     result = fault(short_bundle, "--narrow")
     assert result["first_bad_stage"] == "layer0.attn_probs" and "window" in result["fault"]["advice"]
     assert [layer["name"] for layer in result["layers"]] == ["layer0"]
 
 
 def test_a_wrong_theta(fault, short_bundle, monkeypatch):
-    def wrong(rope, positions, right=runtime.cache.rotary_tables):
-        return right(rope.replace(theta=10000.0), positions)  # the sliding layers' theta, in the full one too
+    def wrong(rope, *rest, right=runtime.state._rotary_codes):
+        return right(rope.replace(theta=10000.0), *rest)  # the sliding layers' theta, in the full one too
 
-    monkeypatch.setattr(runtime.cache, "rotary_tables", wrong)
+    monkeypatch.setattr(runtime.state, "_rotary_codes", wrong)
     result = fault(short_bundle)
     assert result["first_bad_stage"] == "layer1.q_rope" and "theta" in result["fault"]["advice"]
 
