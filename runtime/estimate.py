@@ -1,6 +1,5 @@
 """What a bundle costs on the NPU, by the performance model in Qualcomm's compiler. No device is involved."""
 
-import csv
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -10,6 +9,7 @@ from typing import Literal
 
 from pydantic import ValidationError
 
+from runtime.backends.common.logs import profile_events
 from runtime.backends.qnn import QnnBackend
 from runtime.bundle import Bundle
 from runtime.chips import Chip
@@ -138,8 +138,7 @@ def _simulate(backend: QnnBackend, model: Path) -> dict[str, int]:
         profile = Path(scratch, "profile.csv")
         options = {"profiling_level": "detailed", "profiling_file_path": str(profile)}
         backend.compile([model], [Path(scratch, "graph.onnx")], _MODELLED, options)
-        with profile.open(newline="", encoding="utf-8") as file:
-            values = {row["Event Identifier"]: row["Time"] for row in csv.DictReader(file)}
+        values = {event.name: event.value for event in profile_events(profile.read_text("utf-8"))}
     try:
         return {name: sum(int(values[row]) for row in rows) for name, rows in _ROWS.items()}
     except KeyError as missing:

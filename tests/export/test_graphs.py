@@ -65,6 +65,12 @@ def test_gelu_variants_are_near_but_not_exact(cli, checkpoint, tmp_path, gelu, l
     assert result["gelu_mode"] == gelu and low < result["logits_snr_db"] < high
 
 
+def test_an_fp16_bundle_runs_on_the_cpu(cli, make, checkpoint):
+    bundle = make("build", "--model", checkpoint, "--recipe", "fp16", "--context", 24, "--chunk", 8)
+    assert ports(bundle / "head_decode.onnx")["logits"][0] == "float16"
+    assert 40 < cli("eval", bundle, "--json").json["snr_db"] < 90
+
+
 def test_a_simplified_export_is_the_same_model(cli, make, checkpoint, tmp_path):
     bundle = make("export", "--model", checkpoint, "--context", 12, "--simplify")
     onnx.checker.check_model(bundle / manifest(bundle)["decode_graphs"][0])
