@@ -95,7 +95,7 @@ class Staging:
     def assemble(self, weights: Weights, settings: Settings, slices: Sequence[Slice], **fields: Any) -> None:
         """Add the embedding table, the tokenizer and the manifest to the finished slices."""
         added = []
-        if settings.head and len(settings.layer_range) == weights.spec.layers:
+        if settings.whole(weights.spec):
             added.append("embedding.bin")
             with (self.folder / "embedding.bin").open("wb") as file:
                 for block in weights.embedding_blocks():

@@ -60,6 +60,10 @@ class Settings(Record):
     def layer_range(self) -> range:
         return range(*self.layers)
 
+    def whole(self, spec: Spec) -> bool:
+        """Whether a bundle of these settings goes from tokens to logits."""
+        return self.head and self.layers == (0, spec.layers)
+
     @property
     def widths(self) -> dict[Role, int]:
         """The tokens that each graph of a slice takes, narrowest first."""
@@ -153,8 +157,7 @@ class Manifest(Record):
 
     @property
     def whole(self) -> bool:
-        """Whether the bundle goes from tokens to logits."""
-        return self.settings.head and self.settings.layers == (0, self.spec.layers)
+        return self.settings.whole(self.spec)
 
     def signature(self, part: Slice, role: Role) -> Signature:
         return Signature(self.geometry, part.layer_range, part.head, self.settings.widths[role])

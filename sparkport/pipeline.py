@@ -67,7 +67,7 @@ class Job:
 
     @property
     def _whole(self) -> bool:
-        return self.settings.head and len(self.settings.layer_range) == self.weights.spec.layers
+        return self.settings.whole(self.weights.spec)
 
     def _windows(self, text: Sequence[Path], held_out: int = 2) -> Windows:
         vocabulary, spec, budget = self.weights.vocabulary, self.weights.spec, self.recipe.calibration_tokens
