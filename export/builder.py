@@ -13,7 +13,7 @@ import onnx_ir as ir
 from runtime.signature import Port
 
 OPSET = 23
-MOVING_OPS = frozenset({"Reshape", "Transpose", "Split", "Slice", "Concat", "Pad"})
+MOVING_OPS = frozenset({"Reshape", "Transpose", "Split", "Slice", "Concat"})
 
 
 def stage_of(value: ir.Value) -> str:

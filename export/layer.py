@@ -41,7 +41,7 @@ class Layers:
     def __init__(self, builder: Builder, signature: Signature, form: Form) -> None:
         self.g, self.form, self.tokens = builder, form, signature.tokens
         self.geometry, self.spec = signature.geometry, signature.geometry.spec
-        self.padding = max(0, SAFE_ROWS - self.spec.group * self.tokens) if form.pad_rows else 0
+        self.copies = -(-SAFE_ROWS // (self.spec.group * self.tokens)) if form.pad_rows else 1
         self.signed_sin = {kind: self._signed_sin(kind) for kind in signature.kinds}
         self.masks = {kind: self._mask(kind) for kind in signature.kinds}
 
@@ -85,11 +85,11 @@ class Layers:
         g, spec, tokens = self.g, self.spec, self.tokens
         # Query heads that share a KV head become rows of one matrix, so that K and V are never repeated.
         rows = spec.group * tokens
-        q = self._padded(g.reshape(q, 1, spec.kv_heads, rows, -1))
+        q = self._repeated(g.reshape(q, 1, spec.kv_heads, rows, -1), self.copies)
         scores = g.op("MatMul", "scores", q, g.move("Transpose", keys, perm=[0, 1, 3, 2]))
         probs = g.op("Softmax", "attn_probs", g.op("Add", "masked_scores", scores, mask), axis=-1)
         attended = g.op("MatMul", "attn_out/rows", probs, values)
-        if self.padding:
+        if self.copies > 1:
             attended = g.cut(attended, 2, 0, rows)
         return g.op("Reshape", "attn_out", attended, g.constant([1, spec.heads, tokens, spec.head_dim]))
 
@@ -158,10 +158,9 @@ class Layers:
 
     def _mask(self, kind: Kind) -> ir.Value:
         """Repeated for each query head of a group, once a graph: cheaper than unfolding every layer's scores."""
-        mask, group = self.g.inputs[f"mask_{kind}"], self.spec.group
-        if self.tokens == 1:
-            return mask
-        return self._padded(mask if group == 1 else self.g.move("Concat", *[mask] * group, axis=2))
+        mask = self.g.inputs[f"mask_{kind}"]
+        return mask if self.tokens == 1 else self._repeated(mask, self.spec.group * self.copies)
 
-    def _padded(self, rows: ir.Value) -> ir.Value:
-        return self.g.move("Pad", rows, self.g.constant([0, 0, 0, 0, 0, 0, self.padding, 0])) if self.padding else rows
+    def _repeated(self, rows: ir.Value, times: int) -> ir.Value:
+        """On the NPU, copies are cheaper padding than zeros."""
+        return rows if times == 1 else self.g.move("Concat", *[rows] * times, axis=2)
