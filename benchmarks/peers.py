@@ -56,7 +56,7 @@ def quantise_as_they_do(model: str, text: str, count: int, folder: str) -> None:
         for name, tensor in weights.layer(layer).items():
             data.add(name, tensor)
     for name in head_names(checkpoint.spec):
-        data.add(name, weights.head(name))
+        data.add(name, weights.tensor(name))
     bind(graph, data.tensors)
     graph.outputs[1:] = []
     for value in graph.initializers.values():

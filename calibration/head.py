@@ -46,9 +46,9 @@ class HeadSweep:
                 moments.add_exact_inputs(h, self._normed(self._spool["exact", "x", sample], gain))
         rows, logits = np.concatenate(kept), []
         if len(plain):
-            plain = self._normed(plain[None], self._weights.head("final_norm.weight"))
+            plain = self._normed(plain[None], self._weights.tensor("final_norm.weight"))
         for name in track(head_pieces(self._weights.spec), "Calibrating the head"):
-            piece = self._weights.head(name)
+            piece = self._weights.tensor(name)
             logits.append(plain @ piece)
             ranges.observe("logits", rows @ round_matrix(name, read_through(basis, piece), moments))
         return np.concatenate(logits, axis=1)

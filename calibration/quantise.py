@@ -60,7 +60,7 @@ def quantise_bundle(
             part = SliceQuantiser(weights, recipe, samples, spool, writer, rank).run(entry)
             for stream, sample in waiting:  # kept apart, so that an interrupted run can go on from here
                 spool[stream, number + 1, sample] = spool[stream, "x", sample]
-            slices.append(stage.finish(part))
+            slices.append(stage.finish(part, writer.data.record()))
         calibration = samples.record.replace(notes=tuple(notes))
         stage.assemble(weights, settings, slices, first_token=samples.first_token, calibration=calibration)
         return stage.publish(polish)

@@ -88,7 +88,7 @@ class SliceQuantiser:
 
     def _head(self, held_out: list[Array]) -> list[Array]:
         """Returns the float model's logits for the `held_out` hidden states."""
-        gain, self._bases["final_norm"] = fold_norm(self._weights.head("final_norm.weight"), self._residual)
+        gain, self._bases["final_norm"] = fold_norm(self._weights.tensor("final_norm.weight"), self._residual)
         self._store.constant("final_norm.weight", gain)
         fixed = self._samples.first_token is not None
         first = self._spool["first", self._layers.stop][0] if fixed else np.empty((0, self._spec.hidden), np.float32)

@@ -15,12 +15,12 @@ from export.staging import Polish, staging
 from export.store import DataFile, SliceWriter, save_graph
 from export.weights import Weights, head_names, query_bases
 from runtime.bundle import Bundle
-from runtime.encoding import Array
 from runtime.errors import SparkportError
 from runtime.files import check_writable
 from runtime.manifest import Settings
 from runtime.progress import track
 from runtime.signature import Geometry, Signature
+from runtime.spec import Spec
 
 
 def export_bundle(
@@ -41,7 +41,8 @@ def export_bundle(
                 _fill(writer.data, weights, planned, settings)
                 for layer in planned.layers:
                     writer.add_bases(query_bases(weights.spec, layer))
-                part = stage.finish(writer.finish(partial(_graph, settings, writer.data, simplify)))
+                written = writer.finish(partial(_graph, settings, writer.data, simplify))
+                part = stage.finish(written, writer.data.record())
             slices.append(part)
         stage.assemble(weights, settings, slices)
         return stage.publish(polish)
@@ -65,16 +66,16 @@ def export_graph(weights: Weights, settings: Settings, out: Path, *, simplify: b
 
 
 def _fill(data: DataFile, weights: Weights, planned: Planned, settings: Settings) -> None:
-    for name, tensor in _tensors(weights, planned):
-        data.add(name, tensor.astype("float16") if settings.recipe == "fp16" else tensor)
+    dtype = "float16" if settings.recipe == "fp16" else "float32"
+    for name in _names(weights.spec, planned):
+        data.add(name, weights.tensor(name).astype(dtype, copy=False))
 
 
-def _tensors(weights: Weights, planned: Planned) -> Iterator[tuple[str, Array]]:
+def _names(spec: Spec, planned: Planned) -> Iterator[str]:
     for layer in track(planned.layers, "Writing layers"):
-        yield from weights.layer(layer).items()
+        yield from spec.layer_shapes(layer)
     if planned.head:
-        for name in head_names(weights.spec):
-            yield name, weights.head(name)
+        yield from head_names(spec)
 
 
 def _graph(settings: Settings, data: DataFile, simplify: bool, signature: Signature) -> ir.Graph:

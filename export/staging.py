@@ -86,8 +86,9 @@ class Staging:
         self._resuming = False
         return None
 
-    def finish(self, part: Slice) -> Slice:
-        record = _Finished(slice=part, files=record_files(self.folder, part.files))
+    def finish(self, part: Slice, weights: FileRecord) -> Slice:
+        others = record_files(self.folder, (name for name in part.files if name != part.weights))
+        record = _Finished(slice=part, files=others | {part.weights: weights})
         self._files |= record.files
         write_text(self._records / f"{part.name}.json", record.model_dump_json())
         return part

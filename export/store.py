@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from hashlib import sha256
 from pathlib import Path
+from threading import Thread
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from export.builder import serialised
 from export.plan import Planned
 from runtime.basis import Basis
 from runtime.encoding import Array, Tensors
-from runtime.manifest import GraphEntry, Role, Settings, Slice
+from runtime.manifest import FileRecord, GraphEntry, Role, Settings, Slice
 from runtime.signature import Geometry, Signature
 from runtime.spec import Spec
 
@@ -22,17 +23,28 @@ _ALIGNMENT = 64
 
 
 class DataFile:
+    """Hashing costs as much as reading and converting the weights, so another thread does it meanwhile."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.tensors: dict[str, ir.TensorProtocol] = {}
+        self._digest, self._size = sha256(), 0
+        self._hashing: Thread | None = None
         path.write_bytes(b"")
 
     def add(self, name: str, array: Array) -> None:
+        """`array` must not change afterwards."""
         tensor = ir.Tensor(np.ascontiguousarray(array))
+        padding = bytes(-self._size % _ALIGNMENT)
+        data = tensor.tobytes() if tensor.dtype.bitwidth < 8 else tensor.numpy().data
+        self._wait()
+        self._digest.update(padding)
+        self._hashing = Thread(target=self._digest.update, args=[data])
+        self._hashing.start()
         with self.path.open("ab") as file:
-            file.write(bytes(-file.tell() % _ALIGNMENT))
-            offset = file.tell()
-            file.write(tensor.tobytes() if tensor.dtype.bitwidth < 8 else tensor.numpy().data)
+            file.writelines([padding, data])
+        offset = self._size + len(padding)
+        self._size = offset + tensor.nbytes
         self.tensors[name] = ir.ExternalTensor(
             self.path.name,
             offset,
@@ -42,6 +54,14 @@ class DataFile:
             name=name,
             base_dir=self.path.parent,
         )
+
+    def record(self) -> FileRecord:
+        self._wait()
+        return FileRecord(sha256=self._digest.hexdigest(), bytes=self._size)
+
+    def _wait(self) -> None:
+        if self._hashing:
+            self._hashing.join()
 
 
 def save_graph(graph: ir.Graph, path: Path) -> None:

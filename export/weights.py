@@ -27,22 +27,23 @@ class Weights(Protocol):
 
     @property
     def vocabulary(self) -> Vocabulary | None: ...
-    def layer(self, layer: int) -> Tensors: ...
-    def head(self, name: str) -> Array: ...
+    def tensor(self, name: str) -> Array: ...
     def embed(self, tokens: Sequence[int]) -> Array: ...
     def embedding_blocks(self) -> Iterator[Array]:
         """The table in the source's own type, some rows at a time."""
+
+    def layer(self, layer: int) -> Tensors:
+        return {name: self.tensor(name) for name in self.spec.layer_shapes(layer)}
 
 
 def head_names(spec: Spec) -> list[str]:
     return ["final_norm.weight", *head_pieces(spec)]
 
 
-def tensor_names(spec: Spec, layers: range, head: bool) -> list[str]:
-    """The checkpoint's tensors that a bundle of these layers is made from."""
-    names = [name for layer in layers for name in spec.layer_shapes(layer)]
-    whole = head and len(layers) == spec.layers
-    return names + (list(spec.head_shapes()) if head else []) + (["embedding.weight"] if whole else [])
+def tensor_names(spec: Spec, settings: Settings) -> list[str]:
+    """The checkpoint's tensors that a bundle of these settings is made from."""
+    names = [name for layer in settings.layer_range for name in spec.layer_shapes(layer)]
+    return names + list(spec.head_shapes()) * settings.head + ["embedding.weight"] * settings.whole(spec)
 
 
 def query_bases(spec: Spec, layer: int) -> dict[str, Basis]:
@@ -50,11 +51,10 @@ def query_bases(spec: Spec, layer: int) -> dict[str, Basis]:
     return {f"layer{layer}.{stage}": scaled for stage in (_query_stage(spec), "q_rope")}
 
 
-class CheckpointWeights:
+class CheckpointWeights(Weights):
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         self._checkpoint, self.spec = checkpoint, checkpoint.spec
-        names = tensor_names(self.spec, settings.layer_range, settings.head)
-        checkpoint.require(names)
+        names = tensor_names(self.spec, settings)
         self.source = Source(
             name=checkpoint.name,
             sha256=checkpoint.fingerprint(names),
@@ -67,16 +67,13 @@ class CheckpointWeights:
     def vocabulary(self) -> Vocabulary | None:
         return self._checkpoint.vocabulary()
 
-    def layer(self, layer: int) -> Tensors:
-        tensors = {name: _transposed(self._checkpoint.weight(name)) for name in self.spec.layer_shapes(layer)}
-        for name, tensor in tensors.items():
-            if name.startswith(f"layer{layer}.{_query_stage(self.spec)}."):
-                tensor *= np.float32(self.spec.head_dim**-0.5)
-        return tensors
-
-    def head(self, name: str) -> Array:
-        rows = head_pieces(self.spec).get(name)
-        return _transposed(self._checkpoint.weight("head.weight" if rows else name, rows))
+    def tensor(self, name: str) -> Array:
+        if rows := head_pieces(self.spec).get(name):
+            return self._checkpoint.transposed("head.weight", rows)
+        tensor = self._checkpoint.transposed(name)
+        if f".{_query_stage(self.spec)}." in name:
+            tensor *= np.float32(self.spec.head_dim**-0.5)
+        return tensor
 
     def embed(self, tokens: Sequence[int]) -> Array:
         return self._checkpoint.embed(tokens)
@@ -88,7 +85,7 @@ class CheckpointWeights:
             )
 
 
-class BundleWeights:
+class BundleWeights(Weights):
     """The weights that an fp32 bundle holds, so that it can be calibrated without its source."""
 
     def __init__(self, bundle: Bundle) -> None:
@@ -105,11 +102,11 @@ class BundleWeights:
     def vocabulary(self) -> Vocabulary | None:
         return self._bundle.vocabulary
 
-    def layer(self, layer: int) -> Tensors:
-        return {name: self._read(name) for name in self.spec.layer_shapes(layer)}
-
-    def head(self, name: str) -> Array:
-        return self._read(name)
+    def tensor(self, name: str) -> Array:
+        stored = self._tensors[name]
+        assert isinstance(stored, ir.ExternalTensor)
+        values = np.fromfile(stored.path, np.float32, stored.size, offset=stored.offset or 0)
+        return values.reshape(stored.shape.numpy())
 
     def embed(self, tokens: Sequence[int]) -> Array:
         return self._bundle.embed(tokens)
@@ -118,24 +115,7 @@ class BundleWeights:
         table = self._bundle.embedding
         yield table.view(ml_dtypes.bfloat16) if table.dtype == np.uint16 else table
 
-    def _read(self, name: str) -> Array:
-        tensor = self._tensors[name]
-        assert isinstance(tensor, ir.ExternalTensor)
-        return np.fromfile(tensor.path, np.float32, tensor.size, offset=tensor.offset or 0).reshape(
-            tensor.shape.numpy()
-        )
-
 
 def _query_stage(spec: Spec) -> str:
     """Where 1/√D can be folded: a norm would undo it any earlier."""
     return "q_norm" if spec.qk_norm else "q_proj"
-
-
-def _transposed(tensor: Array) -> Array:
-    if tensor.ndim == 1:
-        return tensor
-    # In bands that fit the processor's cache, this is several times faster than one strided copy.
-    result = np.empty(tensor.shape[::-1], tensor.dtype)
-    for start in range(0, len(tensor), 64):
-        result[:, start : start + 64] = tensor[start : start + 64].T
-    return result

@@ -4,7 +4,8 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from runtime.vocabulary import Vocabulary
 
 _LAYER_TENSOR = re.compile(r"model\.layers\.(\d{1,9})\.")
+_HASHING_THREADS = 4
 
 
 class Origin(Record):
@@ -66,6 +68,19 @@ class Checkpoint:
         """A fresh float32 array; matrices are [out, in]."""
         return self._read(name, rows, np.dtype(np.float32))
 
+    def transposed(self, name: str, rows: slice | None = None) -> np.ndarray:
+        """`weight`, with matrices as [in, out]."""
+        shape = self._tensor(name).shape
+        if len(shape) == 1:
+            return self.weight(name, rows)
+        result = np.empty((shape[1], len(self._rows(name, rows))), np.float32)
+        for place, values in self._read_blocks(name, rows):
+            # With rows of a round length, a whole column would compete for one set of the processor's cache.
+            band = np.empty((len(values), shape[1] + 16), np.float32)[:, :-16]
+            _copy(values, band)
+            result[:, place] = band.T
+        return result
+
     def stored(self, name: str, rows: slice | None = None) -> np.ndarray:
         """A fresh array of the source's type, or of float32 where the source is quantised."""
         return self._read(name, rows, self._tensor(name).dtype)
@@ -90,11 +105,10 @@ class Checkpoint:
     def fingerprint(self, names: Iterable[str]) -> str:
         """The SHA-256 of the spec and of these tensors, whatever their order and sharding."""
         digest = hashlib.sha256(json.dumps(self.spec.model_dump(mode="json"), sort_keys=True).encode())
-        for name in sorted(set(names)):
-            tensor = self._tensor(name)
-            digest.update(f"\n{name} {'seeded' if self.random else tensor.dtype}\n".encode())
-            for block in () if self.random else tensor.blocks(self.places[name].rows):
-                digest.update(np.ascontiguousarray(tensor.read(block)).view(np.uint8).data)
+        self.require(ordered := sorted(set(names)))
+        with ThreadPoolExecutor(_HASHING_THREADS) as pool:
+            for name, contents in zip(ordered, pool.map(self._contents, ordered), strict=True):
+                digest.update(f"\n{name} {contents}".encode())
         return digest.hexdigest()
 
     def vocabulary(self) -> "Vocabulary | None":
@@ -149,19 +163,36 @@ class Checkpoint:
                     "Check that the config is the weights' own."
                 )
 
-    def _read(self, name: str, rows: slice | None, dtype: np.dtype) -> np.ndarray:
-        tensor, wanted = self._tensor(name), self.places[name].rows[rows or slice(None)]
+    def _contents(self, name: str) -> str:
+        if self.random:
+            return "seeded"
+        tensor, digest = self._tensor(name), hashlib.sha256()
+        for block in tensor.blocks(self.places[name].rows):
+            digest.update(np.ascontiguousarray(tensor.read(block)).view(np.uint8).data)
+        return f"{tensor.dtype} {digest.hexdigest()}"
+
+    def _rows(self, name: str, rows: slice | None) -> range:
+        wanted = self.places[name].rows[rows or slice(None)]
         if wanted.step != 1:
             raise ValueError("rows must be consecutive")
-        result = np.empty((len(wanted), *tensor.shape[1:]), dtype)
+        return wanted
+
+    def _read(self, name: str, rows: slice | None, dtype: np.dtype) -> np.ndarray:
+        result = np.empty((len(self._rows(name, rows)), *self._tensor(name).shape[1:]), dtype)
+        for place, values in self._read_blocks(name, rows):
+            _copy(values, result[place])
+        return result
+
+    def _read_blocks(self, name: str, rows: slice | None) -> Iterator[tuple[slice, np.ndarray]]:
+        """Each with its place among `rows`."""
+        tensor, wanted = self._tensor(name), self._rows(name, rows)
         for block in tensor.blocks(wanted):
             values = tensor.read(block)
             if not _finite(values):
                 raise SparkportError(
                     f"{name} in {self._where} holds NaN or infinity. Fetch or convert the model again."
                 )
-            _copy(values, result[block.start - wanted.start : block.stop - wanted.start])
-        return result
+            yield slice(block.start - wanted.start, block.stop - wanted.start), values
 
 
 def _copy(values: np.ndarray, target: np.ndarray) -> None:

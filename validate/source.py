@@ -24,7 +24,7 @@ def find_source(
             raise SparkportError(
                 f"The bundle's source, {where}, cannot be opened: pass it with --model. {error}"
             ) from None
-    names = tensor_names(bundle.spec, settings.layer_range, settings.head)
+    names = tensor_names(bundle.spec, bundle.settings)
     if checkpoint.spec != bundle.spec or checkpoint.fingerprint(names) != source.sha256:
         raise SparkportError(
             f"{checkpoint.name} is not the model that {bundle.folder.name} was made from: their hashes differ. "

@@ -99,7 +99,7 @@ class Expected:
         dtype = np.float16 if settings.recipe == "fp16" else np.float32
         for layer in settings.layer_range:
             yield from (digest(tensor.astype(dtype)) for tensor in weights.layer(layer).values())
-        yield from (digest(weights.head(name).astype(dtype)) for name in head_names(weights.spec))
+        yield from (digest(weights.tensor(name).astype(dtype)) for name in head_names(weights.spec))
 
 
 def untouched_names(bundle: Bundle) -> list[str]:
