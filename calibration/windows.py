@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -53,8 +54,9 @@ def cut_windows(
     held = {len(windows) * (i + 1) // (spare + 1) for i in range(spare)}
     fitted = [window for i, window in enumerate(windows) if i not in held]
     passages = tuple(passage_hash(window[length // 2 :] if length >= 64 else window) for window in fitted)
-    kept_back = [after(first, windows[i]) for i in sorted(held)]
-    return Windows(corpus.name, first, [after(first, window) for window in fitted + extra], kept_back, passages)
+    opened = partial(_opened, first, vocabulary.encode("\n") if vocabulary else [])
+    kept_back = [opened(windows[i]) for i in sorted(held)]
+    return Windows(corpus.name, first, [opened(window) for window in fitted + extra], kept_back, passages)
 
 
 def after(first: int | None, window: list[int]) -> list[int]:
@@ -63,6 +65,15 @@ def after(first: int | None, window: list[int]) -> list[int]:
     """
     repeats = next((i for i, token in enumerate(window) if token != first), 0)
     return window[repeats:] + window[:repeats]
+
+
+def _opened(first: int | None, line_break: list[int], window: list[int]) -> list[int]:
+    """A chat opens as it does. Any other window was cut from running text, and opens with a line break: right after
+    `first`, a stray word can take on the huge activations of position 0, and would then set the ranges for all.
+    """
+    if first is None or window[0] == first:
+        return after(first, window)
+    return (line_break + window)[: len(window)]
 
 
 def _spread(tokens: list[int], length: int, count: int) -> list[list[int]]:

@@ -66,6 +66,16 @@ def test_windows_hold_some_out_and_show_bos_in_mid_sequence_but_never_twice(sour
     assert any(0 in window for window in windows.fitted) and all(window[0] != 0 for window in windows.fitted)
 
 
+def test_only_a_line_break_or_a_chats_own_opening_follows_the_first_token(source):
+    vocabulary = source.vocabulary()
+    corpus, line_break = read_corpus([BUILT_IN / "english.txt"], vocabulary), vocabulary.encode("\n")
+    windows = cut_windows(corpus, vocabulary, 0, source.spec, 1024, 4096, 2)
+    *prose, chat = windows.held_out + windows.fitted
+    assert line_break and all(window[: len(line_break)] == line_break for window in prose)
+    assert chat[:-1] == read_corpus([BUILT_IN / "chat.jsonl"], vocabulary).tokens[1:256]
+    assert {len(window) for window in prose} == {256}
+
+
 @pytest.fixture(scope="module")
 def kl_without(cli, make, checkpoint):
     def kl_without(*methods):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import sparkport
+from runtime.bundle import Bundle
 from tests.tiny import SHARED, SMOL, needs_shared
 from validate.metrics import snr_db
 
@@ -24,6 +25,13 @@ def test_smollm2_is_exported_calibrated_and_run_on_the_emulator(make, snr, emula
     floats = make("export", "--model", SMOL, "--context", 64)
     assert snr(floats) >= 90
     assert snr(make("calibrate", floats, "--calibration-tokens", 512), "--backend", "qnn") >= 20
+
+
+@pytest.mark.slow
+def test_a_word_that_draws_huge_activations_after_bos_does_not_set_the_ranges(make, tmp_path):
+    (text := tmp_path / "text.txt").write_text(" Mayor" + " Ann Lee opened the new bridge on Monday ." * 8)
+    bundle = Bundle(make("build", "--model", SMOL, "--layers", "11:12", "--text", text, "--calibration-tokens", 64))
+    assert bundle.manifest.slices[0].encodings["layer11.hidden"].range[1] < 400
 
 
 @needs_shared
