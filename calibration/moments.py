@@ -9,7 +9,10 @@ from runtime.encoding import Array
 
 _LEAST_DAMPING = 0.01
 # The fewer tokens there are for each input channel, the less their correlations are believed.
-_DAMPING = 0.15
+_DAMPING = 0.6
+# A whole step towards the aim would also fit the accidents of the text. That goes most for a wanted output, which
+# holds errors of the residual stream that the inputs say little about.
+_STEP_TO_INPUTS, _STEP_TO_OUTPUTS = 0.8, 0.4
 
 
 class Moments:
@@ -34,11 +37,11 @@ class Moments:
         self._shortfall = _accumulate(self._shortfall, inputs, wanted)
 
     def fitted(self, weight: Array) -> Array:
-        """The [in, out] matrix that best reaches the aim, if there is one, held near `weight` by the damping."""
+        """The [in, out] matrix, moved part of the way to the one that best reaches the aim, if there is one."""
         if self._drift is not None:
-            pull = self._drift @ weight
+            pull = _STEP_TO_INPUTS * (self._drift @ weight)
         elif self._shortfall is not None:
-            pull = self._shortfall - blas.ssymm(1.0, self._gram, weight, lower=True)
+            pull = _STEP_TO_OUTPUTS * (self._shortfall - blas.ssymm(1.0, self._gram, weight, lower=True))
         else:
             return weight
         return np.ascontiguousarray(weight + cho_solve((self._factor, True), pull, check_finite=False))

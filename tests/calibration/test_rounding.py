@@ -37,8 +37,8 @@ def test_gptq_beats_plain_rounding_on_inputs_that_it_did_not_see(bits):
     assert snr_db(UNSEEN @ WEIGHT, UNSEEN @ fitted.values()) > snr_db(UNSEEN @ WEIGHT, UNSEEN @ plain.values()) + 4
 
 
-@pytest.mark.parametrize("aim", ["inputs", "outputs"])
-def test_fitting_takes_back_a_drift_of_the_inputs(aim):
+@pytest.mark.parametrize(("aim", "step"), [("inputs", 0.8), ("outputs", 0.4)])
+def test_fitting_takes_back_its_share_of_a_drift_of_the_inputs(aim, step):
     drift = np.eye(128, dtype=np.float32) + 0.01 * np.random.default_rng(1).standard_normal((128, 128), np.float32)
     moments = moments_of(SEEN @ drift)
     if aim == "inputs":
@@ -46,7 +46,7 @@ def test_fitting_takes_back_a_drift_of_the_inputs(aim):
     else:
         moments.add_wanted_outputs(SEEN @ drift, SEEN @ WEIGHT)
     before, after = (snr_db(UNSEEN @ WEIGHT, UNSEEN @ drift @ weight) for weight in (WEIGHT, moments.fitted(WEIGHT)))
-    assert after > before + 5
+    assert 10 ** ((before - after) / 20) == pytest.approx(1 - step, abs=0.05)
 
 
 def test_zero_weights_and_dead_inputs_stay_finite():
