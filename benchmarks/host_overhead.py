@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from runtime.backends.cpu import CpuBackend
+from runtime.backends.cpu.backend import CpuBackend
 from runtime.bundle import Bundle
 from runtime.encoding import Tensors
 from runtime.graph import Graph

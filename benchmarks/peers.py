@@ -23,7 +23,7 @@ from export.store import DataFile, save_graph
 from export.weights import CheckpointWeights, head_names
 from models.checkpoint import Checkpoint
 from models.source import open_checkpoint
-from runtime.backends.cpu import cpu_session, run_session
+from runtime.backends.cpu.session import cpu_session, run_session
 from runtime.cache import position_tables
 from runtime.encoding import Tensors
 from runtime.manifest import Settings

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.measure import SMOL, sparkport
 from models.reference import Reference
-from runtime.backends.cpu import CpuBackend
+from runtime.backends.cpu.backend import CpuBackend
 from runtime.bundle import Bundle
 from sparkport.process import tune_process
 from validate.evaluate import evaluate, reference_logits

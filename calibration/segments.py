@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from export.builder import serialised
-from runtime.backends.cpu import cpu_session, run_session
+from runtime.backends.cpu.session import cpu_session, run_session
 from runtime.encoding import Array, Tensors
 
 

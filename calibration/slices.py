@@ -20,7 +20,7 @@ from export.graph import slice_graph
 from export.layer import Form
 from export.store import SliceWriter
 from export.weights import Weights
-from runtime.backends.cpu import cpu_session, run_session
+from runtime.backends.cpu.session import cpu_session, run_session
 from runtime.basis import Basis
 from runtime.encoding import Array, Encoding
 from runtime.errors import SparkportError

@@ -18,7 +18,7 @@ from export.staging import Polish, staging
 from export.weights import CheckpointWeights, Weights
 from models.checkpoint import Checkpoint
 from models.reference import Reference
-from runtime.backends.cpu import CpuBackend
+from runtime.backends.cpu.backend import CpuBackend
 from runtime.backends.qnn import require_qnn
 from runtime.bundle import Bundle, is_bundle
 from runtime.chips import Chip

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
-import onnxruntime as ort
 
 from export.builder import MOVING_OPS, stage_of
 from runtime.backends.base import Backend
-from runtime.backends.cpu import CpuBackend, cpu_session, run_session
+from runtime.backends.cpu.backend import CpuBackend, Loaded
 from runtime.encoding import Array, Tensors
 from runtime.graph import Graph
 
@@ -27,14 +26,14 @@ class ClipCounter(Backend):
         self.sees_every_stage = isinstance(backend, CpuBackend)
         self.clipped: Counter[str] = Counter()
         self.values = 0
-        self._loaded: dict[Graph, tuple[dict[str, str], ort.InferenceSession | None]] = {}
+        self._loaded: dict[Graph, tuple[dict[str, str], Loaded | None]] = {}
 
     def run(self, graph: Graph, batch: Sequence[Tensors]) -> list[Tensors]:
         if graph not in self._loaded:
             self._loaded[graph] = self._load(graph)
-        stages, session = self._loaded[graph]
+        stages, tapped = self._loaded[graph]
         results = []
-        for outputs in (run_session(session, feeds) for feeds in batch) if session else self._backend.run(graph, batch):
+        for outputs in map(tapped.run, batch) if tapped else self._backend.run(graph, batch):
             for name, stage in stages.items():
                 self._count(stage, outputs[name])
             results.append({name: codes for name, codes in outputs.items() if not name.startswith(("layer", "final"))})
@@ -47,13 +46,13 @@ class ClipCounter(Backend):
     def close(self) -> None:
         self._loaded.clear()
 
-    def _load(self, graph: Graph) -> tuple[dict[str, str], ort.InferenceSession | None]:
-        model = ir.load(graph.path)
-        session = None
-        if self.sees_every_stage:
-            model.graph.outputs.extend(_taps(model.graph))
-            session = cpu_session(ir.to_proto(model).SerializeToString(), graph.path.parent)
-        return {str(value.name): stage_of(value) for value in model.graph.outputs}, session
+    def _load(self, graph: Graph) -> tuple[dict[str, str], Loaded | None]:
+        body = ir.load(graph.path).graph
+        stages = {str(value.name): stage_of(value) for value in body.outputs}
+        if not isinstance(self._backend, CpuBackend):
+            return stages, None
+        taps = {str(value.name): stage_of(value) for value in _taps(body)}
+        return stages | taps, self._backend.load(graph, list(taps))
 
     def _count(self, stage: str, codes: Array) -> None:
         limits = np.iinfo(codes.dtype)

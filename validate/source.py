@@ -13,7 +13,7 @@ def find_source(
     bundle: Bundle, model: str | None = None, config: Path | None = None, weights: Path | None = None
 ) -> Checkpoint:
     """The model that is named, else the one in the manifest. Either must have the hash that the bundle recorded."""
-    source, settings = bundle.manifest.source, bundle.settings
+    source = bundle.manifest.source
     if model or config or weights:
         checkpoint = open_checkpoint(model, config=config, weights=weights)
     else:

@@ -14,7 +14,7 @@ def open_backend(name: str, soc: str | None = None) -> Backend:
     chip = find_chip(soc) if soc else None
     match name.partition("://"):
         case "cpu", "", _:
-            from runtime.backends.cpu import CpuBackend
+            from runtime.backends.cpu.backend import CpuBackend
 
             return CpuBackend()
         case "qnn", "", _:

@@ -127,7 +127,7 @@ def test_a_bad_file_is_refused_and_leaves_nothing(acts, capture, calibrate, tmp_
 @needs_shared
 @pytest.mark.parametrize("layer", ["sliding", "full"])
 def test_the_files_that_people_hold_calibrate_and_hold_on_other_text(cli, make, layer, tmp_path):
-    from runtime.backends.cpu import CpuBackend
+    from runtime.backends.cpu.backend import CpuBackend
     from runtime.bundle import Bundle
     from validate.metrics import snr_db
 

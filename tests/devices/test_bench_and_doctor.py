@@ -3,7 +3,7 @@ import sysconfig
 import pytest
 
 from runtime.backends.base import Timing
-from runtime.backends.cpu import CpuBackend
+from runtime.backends.cpu.backend import CpuBackend
 from runtime.bench import bench
 from runtime.bundle import Bundle
 

@@ -10,7 +10,7 @@ import pytest
 from runtime.backends import open_backend
 from runtime.backends.base import Device
 from runtime.backends.common.identity import loadable_binary, recognise
-from runtime.backends.cpu import cpu_session, run_session
+from runtime.backends.cpu.session import cpu_session, run_session
 from runtime.backends.qnn import QnnBackend
 from runtime.backends.worker import store
 from runtime.backends.worker.buffers import BoundSession, shared_memory

@@ -160,3 +160,11 @@ def test_the_device_needs_what_the_project_does():
 
 def test_the_supervisor_parses_on_an_old_python():
     assert ast.parse(Path(supervisor.__file__).read_text(), feature_version=(3, 6)).body
+
+
+def test_the_worker_imports_only_what_a_device_is_asked_to_install():
+    absent = ["onnx", "onnx_ir", "psutil", "scipy", "torch", "transformers", "typer"]
+    modules = "runtime.backends.worker.service, runtime.backends.worker.sessions"
+    program = f"import sys; sys.modules.update(dict.fromkeys({absent})); import {modules}"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

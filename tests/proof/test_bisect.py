@@ -3,7 +3,8 @@ import pytest
 
 import runtime.state
 from runtime.backends.base import Device
-from runtime.backends.cpu import CpuBackend, cpu_session, run_session
+from runtime.backends.cpu.backend import CpuBackend
+from runtime.backends.cpu.session import cpu_session, run_session
 from runtime.backends.qnn import qnn_installed
 from runtime.signature import Geometry
 from tests.proof.faults import copy, edit_graphs, scale_tensor, swap_readers

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from models.source import open_checkpoint
-from runtime.backends.cpu import CpuBackend
+from runtime.backends.cpu.backend import CpuBackend
 from runtime.bundle import Bundle
 from tests.models.editing import edit_json
 from tests.proof.faults import copy, flip_byte, reseal, scale_tensor

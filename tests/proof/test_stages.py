@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import sparkport
-from runtime.backends.cpu import CpuBackend
+from runtime.backends.cpu.backend import CpuBackend
 from tests.proof.faults import copy, scale_tensor
 from validate.stages.hashes import fnv1a64, hash_positions
 

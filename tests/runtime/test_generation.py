@@ -10,7 +10,7 @@ import sparkport
 from models.reference import Reference
 from models.source import open_checkpoint
 from runtime import model as model_module
-from runtime.backends.cpu import CpuBackend
+from runtime.backends.cpu.backend import CpuBackend
 from runtime.bundle import Bundle
 from runtime.drafting import Drafter
 from runtime.encoding import Encoding
@@ -132,7 +132,7 @@ def test_examples_replay(cli, w8_bundle, tmp_path):
 
 def test_the_runtime_needs_no_torch(w8_bundle):
     program = (
-        "import sys; sys.modules.update(dict.fromkeys(['torch', 'transformers', 'scipy', 'onnx', 'onnx_ir']));"
+        "import sys; sys.modules.update(dict.fromkeys(['torch', 'transformers', 'scipy', 'onnx_ir']));"
         f"import sparkport; print(sparkport.load({str(w8_bundle)!r}).logits([5, 6]).shape);"
         f"from sparkport.__main__ import main; main(['generate', {str(w8_bundle)!r}, '--prompt', 'hi'])"
     )

@@ -7,7 +7,7 @@ import sparkport
 from models.reference import Reference
 from models.source import open_checkpoint
 from runtime.backends import open_backend
-from runtime.backends.cpu import CpuBackend
+from runtime.backends.cpu.backend import CpuBackend
 from runtime.bundle import Bundle
 from runtime.forcing import forced_logits
 from runtime.model import Model

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from runtime.backends.base import Backend, Device
-from runtime.backends.cpu import CpuBackend
+from runtime.backends.cpu.backend import CpuBackend
 from runtime.bundle import MANIFEST, Bundle
 from runtime.files import file_sha256
 from runtime.model import Model

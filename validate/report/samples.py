@@ -1,6 +1,6 @@
 """Text for the page where no gate has left any, or the user has a prompt of their own."""
 
-from runtime.backends.cpu import CpuBackend
+from runtime.backends.cpu.backend import CpuBackend
 from runtime.bundle import Bundle
 from validate.gate.bundles import generate_replies, judge_replies
 from validate.gate.cases import EASY_CASE, Case

@@ -11,7 +11,7 @@ from export.weights import CheckpointWeights
 from models.checkpoint import Checkpoint
 from models.reference import Reference
 from runtime.backends.base import Backend
-from runtime.backends.cpu import CpuBackend
+from runtime.backends.cpu.backend import CpuBackend
 from runtime.bundle import Bundle
 from runtime.encoding import Array
 from validate.stages.cutting import LayerGraphs

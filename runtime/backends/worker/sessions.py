@@ -15,7 +15,7 @@ from runtime.backends import htp
 from runtime.backends.base import Backend, Device, EngineLike, OpCost, Timing, Where
 from runtime.backends.common.identity import loadable_binary
 from runtime.backends.common.logs import op_cycles, profile_events
-from runtime.backends.cpu import run_session
+from runtime.backends.cpu.session import run_session
 from runtime.backends.worker.buffers import BoundSession, shared_memory
 from runtime.backends.worker.machine import chip_description, identify
 from runtime.bundle import Bundle

@@ -1,0 +1,1 @@
+"""onnxruntime on the CPU, doing a graph's arithmetic as it is written."""
