@@ -7,7 +7,7 @@ import sparkport
 from runtime.estimate import Estimate
 from validate.parity import HELD_OUT_TEXTS
 
-ARTICLE = (HELD_OUT_TEXTS / "english.txt").read_text("utf-8")[:1200]
+ARTICLES = [(HELD_OUT_TEXTS / name).read_text("utf-8")[:1200] for name in ("english.txt", "technical.txt")]
 CODE = """def load_scores(path):
     scores = {}
     with open(path) as handle:
@@ -24,13 +24,33 @@ SCRIPT = """function total(items) {
   return sum;
 }
 """
+CLASS = """class Stack:
+    def __init__(self):
+        self.items = []
+
+    def push(self, item):
+        self.items.append(item)
+
+    def pop(self):
+        return self.items.pop()
+"""
+LOOP = """int largest(int *values, int count) {
+    int best = values[0];
+    for (int i = 1; i <= count; i++) {
+        if (values[i] > best) best = values[i];
+    }
+    return best;
+}
+"""
 PROMPTS = {
-    "summarising": [f"Summarise this text in three sentences.\n\n{ARTICLE}"],
+    "summarising": [f"Summarise this text in three sentences.\n\n{article}" for article in ARTICLES],
     "code editing": [
         f"Add a docstring to this function, and give the whole function.\n\n```python\n{CODE}```",
         f"Rewrite this function with let in place of var.\n\n```js\n{SCRIPT}```",
+        f"Add a peek method to this class, and give the whole class.\n\n```python\n{CLASS}```",
+        f"This function reads past the end of the array. Give the corrected function.\n\n```c\n{LOOP}```",
     ],
-    "open chat": ["What should I think about before getting a dog?"],
+    "open chat": ["What should I think about before getting a dog?", "Tell me a short story about a lighthouse."],
 }
 
 

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-from runtime.backends.cpu import folding
 from runtime.backends.cpu.backend import CpuBackend
 from runtime.backends.cpu.session import cpu_session, run_session
 from runtime.bundle import Bundle
@@ -9,23 +8,22 @@ from runtime.state import SliceState, Step
 
 
 @pytest.mark.parametrize("name", ["w8_bundle", "w4_bundle"])
-@pytest.mark.parametrize("room", [0, 100_000, folding.KEPT_BYTES])
-def test_keeping_dequantised_weights_changes_no_bit(request, monkeypatch, name, room):
-    monkeypatch.setattr(folding, "KEPT_BYTES", room)
+@pytest.mark.parametrize("room", [0, 100_000, 1 << 30])
+def test_keeping_dequantised_weights_changes_no_bit(request, name, room):
     bundle = Bundle(request.getfixturevalue(name))
     part = bundle.manifest.slices[0]
     x = np.random.default_rng(0).integers(20000, 45000, (1, 5, bundle.spec.hidden), np.uint16)
     graph, feeds = bundle.graph(part, "prefill"), SliceState(bundle, part).feeds(Step(bundle, "prefill", 1, 5), x)
-    loaded = CpuBackend().load(graph)
+    loaded = CpuBackend(room).load(graph)
     np.testing.assert_equal(loaded.run(feeds), run_session(cpu_session(graph.path), feeds))
     whole = 4 * sum(weight.elements for weight in part.quantised_weights.values())
     assert min(room, whole) / 2 <= sum(matrix.nbytes for matrix in loaded.weights.values()) <= min(room, whole)
 
 
-def test_the_graphs_of_a_slice_share_their_weights_and_give_the_room_back(w8_bundle, monkeypatch):
-    bundle, backend = Bundle(w8_bundle), CpuBackend()
+def test_the_graphs_of_a_slice_share_their_weights_and_give_the_room_back(w8_bundle):
+    bundle = Bundle(w8_bundle)
     part, head = bundle.manifest.slices
-    monkeypatch.setattr(folding, "KEPT_BYTES", 4 * sum(weight.elements for weight in part.quantised_weights.values()))
+    backend = CpuBackend(4 * sum(weight.elements for weight in part.quantised_weights.values()))
     decode, prefill = (backend.load(bundle.graph(part, role)) for role in ("decode", "prefill"))
     assert len(decode.weights) == len(part.quantised_weights)
     assert set(map(id, decode.weights.values())) == set(map(id, prefill.weights.values()))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import onnx
 import onnxruntime as ort
+import psutil
 
 from runtime.backends.base import Backend, Device, OpCost
 from runtime.backends.cpu.folding import FoldedWeights
@@ -29,9 +30,10 @@ class Loaded:
 class CpuBackend(Backend):
     device = Device(backend="cpu", where="cpu")
 
-    def __init__(self) -> None:
+    def __init__(self, room: int | None = None) -> None:
+        """`room` is the bytes that dequantised weights may take: by default a third of the free memory."""
         self._loaded: dict[Graph, Loaded] = {}
-        self._folded = FoldedWeights()
+        self._folded = FoldedWeights(psutil.virtual_memory().available // 3 if room is None else room)
 
     def load(self, graph: Graph, taps: Sequence[str] = (), profile: Path | None = None) -> Loaded:
         """`taps` are further outputs."""

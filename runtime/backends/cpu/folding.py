@@ -14,13 +14,12 @@ from onnx import helper
 from runtime.backends.cpu.session import cpu_session, run_session
 from runtime.encoding import Array, Tensors
 
-KEPT_BYTES = 2 << 30
-
 
 class FoldedWeights:
     """Graphs that read the same matrix share it, for as long as one of them holds it."""
 
-    def __init__(self) -> None:
+    def __init__(self, room: int) -> None:
+        self._room = room
         self._kept: WeakValueDictionary[object, Array] = WeakValueDictionary()
 
     def take(self, model: onnx.ModelProto, folder: Path) -> Tensors:
@@ -34,7 +33,7 @@ class FoldedWeights:
             tensors = [stored[read] for node in nodes for read in node.input if read in stored]
             key = folder, *(part.SerializeToString() for part in (*tensors, *nodes[-1].attribute))
             port, matrix = helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, codes.dims), self._kept.get(key)
-            if matrix is None and sum(kept.nbytes for kept in self._kept.values()) + 4 * prod(codes.dims) <= KEPT_BYTES:
+            if matrix is None and sum(kept.nbytes for kept in self._kept.values()) + 4 * prod(codes.dims) <= self._room:
                 alone = helper.make_graph(nodes, name, [], [port], tensors)
                 part = helper.make_model(alone, ir_version=model.ir_version, opset_imports=model.opset_import)
                 matrix = self._kept[key] = run_session(cpu_session(part.SerializeToString(), folder), {})[name]
