@@ -4,9 +4,9 @@ import tomllib
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Literal, Self, get_args
 
-from pydantic import Field, PositiveFloat
+from pydantic import Field, PositiveFloat, model_validator
 
 from runtime.chips import Chip, check_runs
 from runtime.errors import SparkportError
@@ -28,6 +28,12 @@ class Override(Record):
     stages: str
     bits: Literal[4, 8] | None = None
     headroom: PositiveFloat | None = None
+
+    @model_validator(mode="after")
+    def _sets_something(self) -> Self:
+        if self.bits is None and self.headroom is None:
+            raise ValueError("it sets neither bits nor headroom")
+        return self
 
 
 class Recipe(Record):

@@ -48,6 +48,7 @@ def test_overrides_apply_by_pattern_and_the_last_one_wins(cli, build, tmp_path):
         ("methods = { magic = true }", "magic"),
         ('override = [{ stages = "*.dwon_proj", bits = 8 }]', "matches no matrix"),
         ('override = [{ stages = "layer9.*", headroom = 3 }]', "matches no stage"),
+        ('override = [{ stages = "*.down_proj" }]', "neither bits nor headroom"),
         ('base = "fp16"\nkv_bits = 8', "quantises nothing"),
     ],
 )
