@@ -10,8 +10,8 @@ from runtime.manifest import Gelu, Settings
 from runtime.signature import Signature
 from runtime.spec import Kind, Spec
 
-# The 8 Gen 1 gets attention wrong when a KV head has fewer rows than this.
-SAFE_ROWS = 8
+# The 8 Gen 1 can get attention wrong unless a KV head's query rows are a multiple of this.
+ROW_MULTIPLE = 8
 _FEW_TOKENS = 8
 _MOST_BLOCKS = 64
 
@@ -41,7 +41,8 @@ class Layers:
     def __init__(self, builder: Builder, signature: Signature, form: Form) -> None:
         self.g, self.form, self.tokens = builder, form, signature.tokens
         self.geometry, self.spec = signature.geometry, signature.geometry.spec
-        self.copies = -(-SAFE_ROWS // (self.spec.group * self.tokens)) if form.pad_rows else 1
+        self.rows = self.spec.group * self.tokens
+        self.padded_rows = -(-self.rows // ROW_MULTIPLE) * ROW_MULTIPLE if form.pad_rows else self.rows
         self.signed_sin = {kind: self._signed_sin(kind) for kind in signature.kinds}
         self.masks = {kind: self._mask(kind) for kind in signature.kinds}
 
@@ -84,13 +85,12 @@ class Layers:
     def attend(self, q: ir.Value, keys: ir.Value, values: ir.Value, mask: ir.Value) -> ir.Value:
         g, spec, tokens = self.g, self.spec, self.tokens
         # Query heads that share a KV head become rows of one matrix, so that K and V are never repeated.
-        rows = spec.group * tokens
-        q = self._repeated(g.reshape(q, 1, spec.kv_heads, rows, -1), self.copies)
+        q = self._filled(g.reshape(q, 1, spec.kv_heads, self.rows, -1), self.rows)
         scores = g.op("MatMul", "scores", q, g.move("Transpose", keys, perm=[0, 1, 3, 2]))
         probs = g.op("Softmax", "attn_probs", g.op("Add", "masked_scores", scores, mask), axis=-1)
         attended = g.op("MatMul", "attn_out/rows", probs, values)
-        if self.copies > 1:
-            attended = g.cut(attended, 2, 0, rows)
+        if self.padded_rows > self.rows:
+            attended = g.cut(attended, 2, 0, self.rows)
         return g.op("Reshape", "attn_out", attended, g.constant([1, spec.heads, tokens, spec.head_dim]))
 
     def rotary(self, stage: str, x: ir.Value, kind: Kind) -> ir.Value:
@@ -159,8 +159,10 @@ class Layers:
     def _mask(self, kind: Kind) -> ir.Value:
         """Repeated for each query head of a group, once a graph: cheaper than unfolding every layer's scores."""
         mask = self.g.inputs[f"mask_{kind}"]
-        return mask if self.tokens == 1 else self._repeated(mask, self.spec.group * self.copies)
+        return mask if self.tokens == 1 else self._filled(mask, self.tokens)
 
-    def _repeated(self, rows: ir.Value, times: int) -> ir.Value:
-        """On the NPU, copies are cheaper padding than zeros."""
-        return rows if times == 1 else self.g.move("Concat", *[rows] * times, axis=2)
+    def _filled(self, x: ir.Value, rows: int) -> ir.Value:
+        """Its `rows` repeated up to a KV head's padded rows. On the NPU, copies are cheaper padding than zeros."""
+        times, rest = divmod(self.padded_rows, rows)
+        parts = [x] * times + ([self.g.cut(x, 2, 0, rest)] if rest else [])
+        return x if len(parts) == 1 else self.g.move("Concat", *parts, axis=2)

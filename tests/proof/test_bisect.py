@@ -167,8 +167,9 @@ def check_the_8_gen_1(cli, make, source, layers, draft):
 
 
 @needs_qnn
-def test_the_8_gen_1_is_wrong_without_padded_rows_and_right_with_them(cli, make, three_kv_heads):
-    check_the_8_gen_1(cli, make, three_kv_heads, "0:1", draft=0)
+@pytest.mark.parametrize("draft", [0, 3])
+def test_the_8_gen_1_is_wrong_without_padded_rows_and_right_with_them(cli, make, three_kv_heads, draft):
+    check_the_8_gen_1(cli, make, three_kv_heads, "0:1", draft)
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from export.layer import SAFE_ROWS
+from export.layer import ROW_MULTIPLE
 from runtime.encoding import Array
 from validate.bisect.findings import StageRow
 from validate.bisect.measure import snr
@@ -66,9 +66,9 @@ def describe(row: StageRow) -> str:
 def advise_on_backend(row: StageRow, rung: GraphRung) -> str:
     """For two runs of the same graph, where only the back end can be at fault."""
     settings = rung.bundle.settings
-    few_rows = rung.bundle.spec.group * settings.widths[row.graph] < SAFE_ROWS and "pad_rows" not in settings.methods
-    if few_rows and kind_of(row.stage) in ("scores", "attn_probs", "attn_out"):
-        return "The 8 Gen 1 gets attention wrong when a KV head has few query rows. Build again with --with pad_rows."
+    odd_rows = rung.bundle.spec.group * settings.widths[row.graph] % ROW_MULTIPLE
+    if odd_rows and "pad_rows" not in settings.methods and kind_of(row.stage) in ("scores", "attn_probs", "attn_out"):
+        return "The 8 Gen 1 gets attention wrong unless query rows come in eights. Build again with --with pad_rows."
     if row.own_db is None:
         return "The NPU computes floats in 16 bits, which overflow. Build with --recipe w8a16."
     weights = [part.quantised_weights.get(f"{row.stage}.weight") for part in rung.bundle.manifest.slices]
