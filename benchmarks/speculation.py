@@ -65,8 +65,15 @@ def main() -> None:
     for task, prompts in PROMPTS.items():
         tokens = drafts = decodes = same = 0
         for prompt in prompts:
-            plain = "".join(model.generate(prompt, options.max_tokens, speculate=False))
-            same += "".join(model.generate(prompt, options.max_tokens)) == plain
+            ids = model.bundle.vocabulary.encode_chat([{"role": "user", "content": prompt}])
+            plain, guessed = (
+                list(model.generate_tokens(ids, options.max_tokens, speculate=on)) for on in (False, True)
+            )
+            same += guessed == plain
+            if guessed != plain:
+                at = next(i for i, (a, b) in enumerate(zip(plain, guessed, strict=False)) if a != b)
+                logits = model.logits(ids + plain[:at])[-1]
+                print(f"{task}: token {at} differs, by {abs(logits[plain[at]] - logits[guessed[at]]):.4f} in logit")
             tokens += len(model.last.tokens) - 1
             drafts, decodes = drafts + model.last.draft_passes, decodes + model.last.decode_passes
         line = f"{task}: {tokens / (drafts + decodes):.2f} tokens a pass; {same} of {len(prompts)} outputs unchanged"
