@@ -94,12 +94,9 @@ class Expected:
         for block in weights.embedding_blocks():
             table.update(block.view(np.uint8).data)
         yield table.hexdigest()
-        if settings.kv_bits:
-            return
         dtype = np.float16 if settings.recipe == "fp16" else np.float32
-        for layer in settings.layer_range:
-            yield from (digest(tensor.astype(dtype)) for tensor in weights.layer(layer).values())
-        yield from (digest(weights.tensor(name).astype(dtype)) for name in head_names(weights.spec))
+        for name in untouched_names(self._bundle)[1:]:
+            yield digest(weights.tensor(name).astype(dtype))
 
 
 def untouched_names(bundle: Bundle) -> list[str]:
