@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # Two test processes with one thread each get more done on a small machine than one with two.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
-BACKEND = $(shell $(BIN)/python -c "from runtime.backends.qnn import qnn_installed as q; print('qnn' if q() else 'cpu')")
+BACKEND = $(shell $(BIN)/python -c "from sparkport.runtime.backends.qnn import qnn_installed as q; print('qnn' if q() else 'cpu')")
 
 .PHONY: demo test lint test-slow
 

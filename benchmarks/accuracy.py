@@ -29,8 +29,7 @@ def main() -> None:
 
     print("| | KL | top-1 | perplexity ratio | bits | build |\n|---|---|---|---|---|---|")
     methods = row("all methods")
-    # Padding changes no value on the CPU.
-    for method in [m for m in methods if m != "pad_rows"] if options.ablate is None else options.ablate:
+    for method in methods if options.ablate is None else options.ablate:
         row(f"without `{method}`", "--without", method)
 
 

@@ -9,14 +9,15 @@ from pathlib import Path
 from safetensors.numpy import save_file
 
 from benchmarks.measure import python, sparkport
-from models.source import open_checkpoint
+from sparkport.models.checkpoint import Source
+from sparkport.models.source import open_checkpoint
 
 LAYERS = 4
 
 
 def write_random_checkpoint(config: Path, folder: Path) -> None:
     """One shard a tensor, so that writing it takes little memory."""
-    checkpoint, index = open_checkpoint(config=config), {}
+    checkpoint, index = open_checkpoint(Source(config=str(config))), {}
     for place in checkpoint.places.values():
         if (name := place.names[0]) not in index:
             index[name] = f"{len(index)}.safetensors"

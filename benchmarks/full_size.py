@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.measure import python, sparkport
-from runtime.backends import open_backend
-from runtime.bundle import Bundle
-from validate.metrics import snr_db
+from sparkport.runtime.backends import open_backend
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.validate.metrics import snr_db
 
 PROMPT_TOKENS = 100
 

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from runtime.backends.cpu.backend import CpuBackend
-from runtime.bundle import Bundle
-from runtime.encoding import Tensors
-from runtime.graph import Graph
-from runtime.model import Model
+from sparkport.runtime.backends.cpu.backend import CpuBackend
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.bundle.encoding import Tensors
+from sparkport.runtime.bundle.graph import Graph
+from sparkport.runtime.generate.model import Model
 
 
 class Replaying(CpuBackend):

@@ -15,20 +15,20 @@ from onnxruntime.quantization.execution_providers.qnn import get_qnn_qdq_config
 from safetensors.numpy import load_file
 
 from benchmarks.measure import SMOL, python, sparkport
-from calibration.corpus import read_corpus
-from export.builder import bind
-from export.graph import slice_graph
-from export.layer import Form
-from export.store import DataFile, save_graph
-from export.weights import CheckpointWeights, head_names
-from models.checkpoint import Checkpoint
-from models.source import open_checkpoint
-from runtime.backends.cpu.session import cpu_session, run_session
-from runtime.cache import position_tables
-from runtime.encoding import Tensors
-from runtime.manifest import Settings
-from runtime.signature import Geometry, Signature
-from validate.metrics import score_tokens
+from sparkport.calibration.data.corpus import read_corpus
+from sparkport.export.builder import bind
+from sparkport.export.graph import slice_graph
+from sparkport.export.ops import Form
+from sparkport.export.weights import CheckpointWeights, head_names
+from sparkport.export.writer import DataFile, save_graph
+from sparkport.models.checkpoint import Checkpoint
+from sparkport.models.source import open_checkpoint
+from sparkport.runtime.backends.cpu.session import cpu_session, run_session
+from sparkport.runtime.bundle.encoding import Tensors
+from sparkport.runtime.bundle.manifest import Settings
+from sparkport.runtime.bundle.signature import Geometry, Signature
+from sparkport.runtime.generate.cache import position_tables
+from sparkport.validate.metrics import score_tokens
 
 WINDOW = 256
 MASK = -100.0
@@ -62,8 +62,8 @@ def quantise_as_they_do(model: str, text: str, count: int, folder: str) -> None:
     for value in graph.initializers.values():
         value.shape = ir.Shape(value.const_value.shape.numpy())
     save_graph(graph, Path(folder, "float.onnx"))
-    tokens = read_corpus([Path(text)], checkpoint.vocabulary()).tokens
-    windows = ([checkpoint.bos, *tokens[i * (WINDOW - 1) :][: WINDOW - 1]] for i in range(count))
+    tokens = read_corpus([Path(text)], checkpoint.tokenizer()).tokens
+    windows = ([checkpoint.first_token, *tokens[i * (WINDOW - 1) :][: WINDOW - 1]] for i in range(count))
 
     class Reader(CalibrationDataReader):
         def get_next(self) -> Tensors | None:

@@ -5,13 +5,14 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.measure import SMOL, sparkport
-from models.reference import Reference
-from runtime.backends.cpu.backend import CpuBackend
-from runtime.bundle import Bundle
 from sparkport.process import tune_process
-from validate.evaluate import evaluate, reference_logits
-from validate.source import find_source
+
+from benchmarks.measure import SMOL, sparkport
+from sparkport.models.reference import Reference
+from sparkport.runtime.backends.cpu.backend import CpuBackend
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.validate.evaluate import evaluate, reference_logits
+from sparkport.validate.source import find_source
 
 
 def eval_beside_fp32(bundle: Bundle, text: Path, windows: int) -> None:

@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 import sparkport
-from runtime.estimate import Estimate
-from validate.parity import HELD_OUT_TEXTS
+from sparkport.runtime.npu.estimate import Estimate
+from sparkport.validate.parity import HELD_OUT_TEXTS
 
 ARTICLES = [(HELD_OUT_TEXTS / name).read_text("utf-8")[:1200] for name in ("english.txt", "technical.txt")]
 CODE = """def load_scores(path):
@@ -65,7 +65,7 @@ def main() -> None:
     for task, prompts in PROMPTS.items():
         tokens = drafts = decodes = same = 0
         for prompt in prompts:
-            ids = model.bundle.vocabulary.encode_chat([{"role": "user", "content": prompt}])
+            ids = model.bundle.tokenizer.encode_chat([{"role": "user", "content": prompt}])
             plain, guessed = (
                 list(model.generate_tokens(ids, options.max_tokens, speculate=on)) for on in (False, True)
             )

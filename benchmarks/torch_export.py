@@ -5,9 +5,9 @@ import sys
 import torch
 from torch.nn import functional
 
-from models.checkpoint import Checkpoint
-from models.source import open_checkpoint
-from runtime.signature import Geometry, Signature
+from sparkport.models.checkpoint import Checkpoint
+from sparkport.models.source import open_checkpoint
+from sparkport.runtime.bundle.signature import Geometry, Signature
 
 
 class DecodeStep(torch.nn.Module):

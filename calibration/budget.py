@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from calibration.recipe import Override, Recipe
-from runtime.bundle import Bundle
-from runtime.progress import note
+from sparkport.calibration.recipe import Override, Recipe
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.progress import note
 
 # Aiming a little under the budget usually saves a whole further build.
 _MARGIN = 0.9

@@ -4,20 +4,20 @@ from collections.abc import Collection
 
 import numpy as np
 
-from calibration.moments import Moments
-from calibration.ranges import Ranges
-from calibration.rotation import read_through
-from calibration.samples import Samples
-from calibration.segments import Segment
-from calibration.spool import Spool
-from calibration.sweep import Round
-from export.graph import head_pieces, slice_graph
-from export.layer import Form
-from export.weights import Weights
-from runtime.basis import Basis
-from runtime.encoding import Array
-from runtime.progress import track
-from runtime.signature import Signature
+from sparkport.calibration.data.samples import Samples
+from sparkport.calibration.data.spool import Spool
+from sparkport.calibration.methods.hessian import Hessian
+from sparkport.calibration.methods.rotate import read_through
+from sparkport.calibration.qdq.ranges import Ranges
+from sparkport.calibration.segments import Segment
+from sparkport.calibration.sweep import Round
+from sparkport.export.graph import head_pieces, slice_graph
+from sparkport.export.ops import Form
+from sparkport.export.weights import Weights
+from sparkport.runtime.bundle.basis import Basis
+from sparkport.runtime.bundle.encoding import Array
+from sparkport.runtime.bundle.signature import Signature
+from sparkport.runtime.progress import track
 
 _ROWS_FOR_THE_RANGE = 512
 
@@ -34,23 +34,23 @@ class HeadSweep:
     ) -> Array:
         """`gain` and `basis` are the final norm's. Returns the float model's logits for the hidden rows `plain`."""
         samples, fitting = self._samples, "fit_outputs" in methods
-        moments = Moments() if fitting or "gptq" in methods else None
+        hessian = Hessian() if fitting or "gptq" in methods else None
         stride, kept = -(-len(samples.fitted) * samples.tokens // _ROWS_FOR_THE_RANGE), []
         for sample in samples.fitted:
             h = self._normed(self._spool["rounded", "x", sample], gain)
             ranges.observe("final_norm", h)
             kept.append(h[-sample * samples.tokens % stride :: stride].copy())
-            if moments:
-                moments.add(h)
-            if moments and fitting:
-                moments.add_exact_inputs(h, self._normed(self._spool["exact", "x", sample], gain))
+            if hessian:
+                hessian.add(h)
+            if hessian and fitting:
+                hessian.add_exact_inputs(h, self._normed(self._spool["exact", "x", sample], gain))
         rows, logits = np.concatenate(kept), []
         if len(plain):
             plain = self._normed(plain[None], self._weights.tensor("final_norm.weight"))
         for name in track(head_pieces(self._weights.spec), "Calibrating the head"):
             piece = self._weights.tensor(name)
             logits.append(plain @ piece)
-            ranges.observe("logits", rows @ round_matrix(name, read_through(basis, piece), moments))
+            ranges.observe("logits", rows @ round_matrix(name, read_through(basis, piece), hessian))
         return np.concatenate(logits, axis=1)
 
     def _normed(self, x: Array, gain: Array) -> Array:

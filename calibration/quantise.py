@@ -2,23 +2,23 @@
 
 from pathlib import Path
 
-from calibration.rebase import residual_basis
-from calibration.recipe import FITTED, MIN_FITTING_TOKENS, Recipe
-from calibration.samples import Samples
-from calibration.slices import SliceQuantiser
-from calibration.spool import Spool
-from calibration.statistics import plain_stream
-from export.builder import stage_of
-from export.graph import slice_graph
-from export.layer import Form
-from export.plan import plan_slices
-from export.staging import Polish, staging
-from export.store import SliceWriter
-from export.weights import Weights
-from runtime.bundle import Bundle
-from runtime.manifest import Settings, Slice
-from runtime.progress import note
-from runtime.signature import Signature, input_stage
+from sparkport.calibration.data.samples import Samples
+from sparkport.calibration.data.spool import Spool
+from sparkport.calibration.methods.rotate import residual_basis
+from sparkport.calibration.methods.statistics import plain_stream
+from sparkport.calibration.qdq.weights import matrix_stage
+from sparkport.calibration.recipe import FITTED, MIN_FITTING_TOKENS, Recipe
+from sparkport.calibration.slices import SliceQuantiser
+from sparkport.export.graph import slice_graph
+from sparkport.export.ops import Form
+from sparkport.export.plan import plan_slices
+from sparkport.export.staging import Finisher, staging
+from sparkport.export.weights import Weights
+from sparkport.export.writer import SliceWriter
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.bundle.manifest import Settings, Slice
+from sparkport.runtime.bundle.signature import Signature, input_stage
+from sparkport.runtime.progress import note
 
 
 def quantise_bundle(
@@ -29,7 +29,7 @@ def quantise_bundle(
     out: Path,
     *,
     rank: bool = False,
-    polish: Polish = None,
+    finisher: Finisher = None,
 ) -> Bundle:
     """With `rank`, the manifest also gives each 4-bit matrix's sensitivity."""
     settings, notes = _possible(settings, samples)
@@ -63,7 +63,7 @@ def quantise_bundle(
             slices.append(stage.finish(part, writer.data.record()))
         calibration = samples.record.replace(notes=tuple(notes))
         stage.assemble(weights, settings, slices, first_token=samples.first_token, calibration=calibration)
-        return stage.publish(polish)
+        return stage.publish(finisher)
 
 
 def _possible(settings: Settings, samples: Samples) -> tuple[Settings, list[str]]:
@@ -84,6 +84,6 @@ def _possible(settings: Settings, samples: Samples) -> tuple[Settings, list[str]
 
 def _check_patterns(weights: Weights, settings: Settings, recipe: Recipe, samples: Samples) -> None:
     if recipe.override:
-        graph = slice_graph(Signature(samples.geometry, settings.layer_range, settings.head), Form.of(settings))
-        stages = {stage_of(value) for node in graph for value in node.outputs} | {input_stage(settings.layers[0])}
-        recipe.check_patterns([stage for stage in stages if stage.endswith("_proj")] + ["head"] * settings.head, stages)
+        signature = Signature(samples.geometry, settings.layer_range, settings.head)
+        stages = slice_graph(signature, Form.of(settings)).stages
+        recipe.check_patterns({matrix_stage(w.name) for w in stages.weights.values() if w.role == "matrix"}, stages)

@@ -8,15 +8,15 @@ from typing import Annotated, Literal, Self, get_args
 
 from pydantic import Field, PositiveFloat, model_validator
 
-from runtime.chips import Chip, check_runs
-from runtime.errors import SparkportError
-from runtime.manifest import RecipeName
-from runtime.schema import Record
-from runtime.text import read_text
+from sparkport.runtime.bundle.manifest import RecipeName
+from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.npu.chips import Chip, check_runs
+from sparkport.runtime.schema import Record, check_version
+from sparkport.runtime.text import read_text
 
 VERSION = 1
 
-Method = Literal["rotate", "smooth", "first_token", "gptq", "fit_outputs", "balance_keys", "mix_product", "pad_rows"]
+Method = Literal["rotate", "smooth", "first_token", "gptq", "fit_outputs", "balance_keys", "mix_product"]
 METHODS: tuple[Method, ...] = get_args(Method)
 
 MIN_FITTING_TOKENS = 2048
@@ -41,7 +41,7 @@ class Recipe(Record):
     base: RecipeName = "w8a16"
     kv_bits: Literal[8, 16] | None = None
     tokens: Annotated[int, Field(ge=16, le=1 << 24)] | None = None
-    methods: dict[Method, bool] = {}
+    methods: dict[Method | Literal["pad_rows"], bool] = {}
     override: tuple[Override, ...] = ()
 
     @property
@@ -51,6 +51,11 @@ class Recipe(Record):
     @property
     def calibration_tokens(self) -> int:
         return self.tokens or (12288 if self.base == "w4a16" else 8192)
+
+    @property
+    def pad_rows(self) -> bool:
+        """A chip's workaround, switched as the methods are. Only chips without a 16-bit cache need it."""
+        return self.methods.get("pad_rows", self.kv_bits == 8)
 
     def for_chip(self, chip: Chip | None) -> "Recipe":
         """With `kv_bits` settled. Refuses what the chip cannot run."""
@@ -65,7 +70,7 @@ class Recipe(Record):
 
     def switched(self, methods: Iterable[str], on: bool) -> "Recipe":
         names = [name.strip().replace("-", "_") for listed in methods for name in listed.split(",")]
-        if unknown := [name for name in names if name not in METHODS]:
+        if unknown := [name for name in names if name not in (*METHODS, "pad_rows")]:
             raise SparkportError(f"Unknown method {unknown[0]!r}. The methods are: {', '.join(METHODS)}.")
         return self.replace(methods=self.methods | dict.fromkeys(names, on))
 
@@ -73,13 +78,12 @@ class Recipe(Record):
         return self.switched(["gptq", "fit_outputs"], False).replace(tokens=self.tokens or MIN_FITTING_TOKENS)
 
     def active_methods(self) -> tuple[Method, ...]:
-        # At 8 bits, fitting doubles the time for little; only chips without a 16-bit cache need padded rows.
-        default: dict[Method, bool] = {
+        # At 8 bits, fitting doubles the time for little.
+        default: dict[str, bool] = {
             "fit_outputs": self.base == "w4a16",
             "balance_keys": self.kv_bits == 8,
-            "pad_rows": self.kv_bits == 8,
         }
-        return tuple(method for method in METHODS if (default | self.methods).get(method, True))
+        return tuple(method for method in METHODS if self.methods.get(method, default.get(method, True)))
 
     def bits(self, stage: str) -> Literal[4, 8]:
         """Of the matrix that produces `stage`. The values and the gate are small and sensitive, so they keep 8."""
@@ -114,8 +118,7 @@ def load_recipe(name: str) -> Recipe:
         data = tomllib.loads(read_text(path))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise SparkportError(f"{path} is not valid TOML: {error}. Correct it.") from None
-    if isinstance(version := data.get("version"), int) and version > VERSION:
-        raise SparkportError(f"{path} has recipe format {version}; this sparkport reads {VERSION}. Upgrade sparkport.")
+    check_version(path, data.get("version"), VERSION)
     if not data:
         raise SparkportError(f'{path} is empty. Start it with base = "w8a16" or "w4a16".')
     return Recipe.parse(data, str(path), "docs/accuracy.md lists a recipe's keys.")

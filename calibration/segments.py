@@ -1,13 +1,14 @@
 """Run parts of a float graph, with weights that are fed and so can change between runs."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from export.builder import serialised
-from runtime.backends.cpu.session import cpu_session, run_session
-from runtime.encoding import Array, Tensors
+from sparkport.export.builder import serialised, stage_of
+from sparkport.export.description import DescribedGraph
+from sparkport.runtime.backends.cpu.session import cpu_session, run_session
+from sparkport.runtime.bundle.encoding import Array, Tensors
 
 
 class Segment:
@@ -39,23 +40,16 @@ class Group:
     residual: tuple[str, str] | None
 
 
-def matrix_groups(graph: ir.Graph) -> list[Group]:
-    nodes = list(graph)
-    readers: dict[ir.Value, list[ir.Node]] = {}
-    for node in nodes:
-        if node.op_type == "MatMul" and _names(node.inputs)[1].endswith(".weight") and node.inputs[0] is not None:
-            readers.setdefault(node.inputs[0], []).append(node)
-    return [
-        Group(nodes.index(group[0]), str(x.name), tuple(_names(node.inputs)[1] for node in group), _residual(group[0]))
-        for x, group in readers.items()
-    ]
-
-
-def _residual(node: ir.Node) -> tuple[str, str] | None:
-    if not str(node.name).endswith((".o_proj", ".down_proj")):
-        return None
-    [add] = node.outputs[0].consumers()
-    return _names(add.inputs)[0], _names(add.outputs)[0]
+def matrix_groups(graph: DescribedGraph) -> list[Group]:
+    stages, groups = graph.stages, dict[ir.Value | None, Group]()
+    matrices = {name for name, weight in stages.weights.items() if weight.role == "matrix"}
+    for position, node in enumerate(graph):
+        if names := tuple(name for name in _names(node.inputs) if name in matrices):
+            ends = stages[stage_of(node.outputs[0])].added_to
+            residual = (str(stages[ends[0]].tensor.name), str(stages[ends[1]].tensor.name)) if ends else None
+            group = groups.get(node.inputs[0]) or Group(position, _names(node.inputs)[0], (), residual)
+            groups[node.inputs[0]] = replace(group, weights=group.weights + names)
+    return list(groups.values())
 
 
 def _names(values: Iterable[ir.Value | None]) -> list[str]:

@@ -3,30 +3,31 @@
 import numpy as np
 import onnx_ir as ir
 
-from calibration.head import HeadSweep
-from calibration.moments import Moments
-from calibration.qdq import quantise_graph
-from calibration.ranges import Ranges, choose_encodings
-from calibration.rebase import Rebased, fold_norm, residual_basis
-from calibration.recipe import Recipe
-from calibration.rounding import round_matrix
-from calibration.samples import Samples
-from calibration.spool import Spool
-from calibration.statistics import advance_plain
-from calibration.storing import WeightStore, matrix_stage
-from calibration.sweep import Sweep
-from export.builder import serialised, stage_of
-from export.graph import slice_graph
-from export.layer import Form
-from export.store import SliceWriter
-from export.weights import Weights
-from runtime.backends.cpu.session import cpu_session, run_session
-from runtime.basis import Basis
-from runtime.encoding import Array, Encoding
-from runtime.errors import SparkportError
-from runtime.manifest import Slice
-from runtime.progress import track
-from runtime.signature import Signature, input_stage
+from sparkport.calibration.data.samples import Samples
+from sparkport.calibration.data.spool import Spool
+from sparkport.calibration.head import HeadSweep
+from sparkport.calibration.methods.hessian import Hessian
+from sparkport.calibration.methods.rebase import Rebased
+from sparkport.calibration.methods.rotate import fold_norm, residual_basis
+from sparkport.calibration.methods.statistics import advance_plain
+from sparkport.calibration.qdq.graph import quantise_graph
+from sparkport.calibration.qdq.ranges import Ranges, choose_encodings
+from sparkport.calibration.qdq.rounding import round_matrix
+from sparkport.calibration.qdq.weights import WeightPacker, matrix_stage
+from sparkport.calibration.recipe import Recipe
+from sparkport.calibration.sweep import Sweep
+from sparkport.export.builder import serialised, stage_of
+from sparkport.export.graph import slice_graph
+from sparkport.export.ops import Form
+from sparkport.export.weights import Weights, query_bases
+from sparkport.export.writer import SliceWriter
+from sparkport.runtime.backends.cpu.session import cpu_session, run_session
+from sparkport.runtime.bundle.basis import Basis
+from sparkport.runtime.bundle.encoding import Array, Encoding
+from sparkport.runtime.bundle.manifest import Slice
+from sparkport.runtime.bundle.signature import Signature, input_stage
+from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.progress import track
 
 _SCORED_SAMPLES = 8
 _SCORED_LOGITS = 32
@@ -43,7 +44,7 @@ class SliceQuantiser:
         self._layers, self._rank = writer.planned.layers, rank
         self._residual = residual_basis(self._spec, self._methods)
         self._bases = {input_stage(self._layers.start): self._residual}
-        self._ranges, self._store = Ranges(), WeightStore(writer.data)
+        self._ranges, self._packer = Ranges(), WeightPacker(writer.data)
 
     def run(self, entry: Encoding | None) -> Slice:
         """`entry` is the encoding that the slice before ended in."""
@@ -61,35 +62,37 @@ class SliceQuantiser:
             raise SparkportError(f"{overflowed[0]} is not finite in float32. Check the weights and the samples.")
         signature = Signature(samples.geometry, self._layers, writer.planned.head, samples.tokens)
         graph, fixed = slice_graph(signature, self._form), {first: entry} if entry else {}
-        encodings = choose_encodings(graph, self._ranges.peaks, self._recipe, samples.record.tokens, fixed)
+        encodings = choose_encodings(graph.stages, self._ranges.peaks, self._recipe, samples.record.tokens, fixed)
 
         def build(signature: Signature) -> ir.Graph:
             return quantise_graph(slice_graph(signature, self._form), encodings, writer.data.tensors)
 
         writer.add_bases(self._bases)
         snr = self._held_out_snr(build(signature), encodings, inputs, exact) if scored else None
-        return writer.finish(build, encodings=encodings, quantised_weights=self._store.formats, snr_db=snr)
+        return writer.finish(build, encodings=encodings, quantised_weights=self._packer.formats, snr_db=snr)
 
     def _layer(self, layer: int) -> None:
-        samples, spool, formats = self._samples, self._spool, self._store.formats
+        samples, spool, formats = self._samples, self._spool, self._packer.formats
         plain = self._weights.layer(layer)
         self._writer.tables |= samples.enter(spool, layer, plain)
         statistics = advance_plain(samples, spool, layer, plain, self._form)
-        rebased = Rebased(self._spec, layer, plain, self._methods, statistics)
+        graph = samples.layer_graph(layer, self._form)
+        rebased = Rebased(graph.stages, plain, query_bases(self._spec, layer))
+        rebased.apply(self._methods, statistics, self._residual)
         self._bases |= rebased.bases
         x = spool["rounded", "x", 0]
-        sweep = Sweep(samples.layer_graph(layer, self._form), layer, rebased, samples, spool)
+        sweep = Sweep(graph, layer, rebased, samples, spool)
         sweep.run(self._methods, self._ranges, self._round)
         for name, values in rebased.weights.items():
             if name not in formats:
-                self._store.constant(name, values)
+                self._packer.constant(name, values, mix=graph.stages.weights[name].role == "mix")
             elif self._rank and formats[name].bits == 4:
                 formats[name] = formats[name].replace(sensitivity=sweep.sensitivity(name, x))
 
     def _head(self, held_out: list[Array]) -> list[Array]:
         """Returns the float model's logits for the `held_out` hidden states."""
         gain, self._bases["final_norm"] = fold_norm(self._weights.tensor("final_norm.weight"), self._residual)
-        self._store.constant("final_norm.weight", gain)
+        self._packer.constant("final_norm.weight", gain)
         fixed = self._samples.first_token is not None
         first = self._spool["first", self._layers.stop][0] if fixed else np.empty((0, self._spec.hidden), np.float32)
         logits = HeadSweep(self._weights, self._samples, self._spool).run(
@@ -105,12 +108,12 @@ class SliceQuantiser:
             self._ranges.observe("logits", logits[0])
         return np.split(logits[len(first) :], len(held_out)) if held_out else []
 
-    def _round(self, name: str, weight: Array, moments: Moments | None) -> Array:
-        if moments:
-            weight = moments.fitted(weight)
-        feedback = moments.feedback if moments and "gptq" in self._methods else None
+    def _round(self, name: str, weight: Array, hessian: Hessian | None) -> Array:
+        if hessian:
+            weight = hessian.fitted(weight)
+        feedback = hessian.feedback if hessian and "gptq" in self._methods else None
         rounded = round_matrix(weight, self._recipe.bits(matrix_stage(name)), feedback)
-        self._store.matrix(name, rounded)
+        self._packer.matrix(name, rounded)
         return rounded.values()
 
     def _held_out_snr(
@@ -122,8 +125,8 @@ class SliceQuantiser:
         for (sample, x), expected in zip(inputs.items(), exact, strict=True):
             feeds = {"x": x}
             for index, layer in enumerate(self._layers):
-                beside = self._samples.beside(sample, layer)
-                feeds |= {name.replace("cache_0", f"cache_{index}"): values for name, values in beside.items()}
+                inputs_of_layer = self._samples.context_inputs(sample, layer)
+                feeds |= {name.replace("cache_0", f"cache_{index}"): values for name, values in inputs_of_layer.items()}
             for value in graph.inputs:
                 name, stage = str(value.name), stage_of(value)
                 feeds[name] = encodings[stage].encode(self._bases.get(stage, Basis()).to_graph(feeds[name]))

@@ -5,35 +5,35 @@ Two streams of activations wait in the spool: "rounded", through the weights as 
 """
 
 from collections.abc import Callable, Collection, Iterator
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 
 import numpy as np
-import onnx_ir as ir
 
-from calibration.moments import Moments
-from calibration.ranges import Ranges, is_observed
-from calibration.rebase import Rebased
-from calibration.samples import Samples, whole
-from calibration.segments import Group, Segment, matrix_groups
-from calibration.spool import Spool
-from export.builder import stage_of
-from runtime.basis import Basis
-from runtime.encoding import Array, Tensors
+from sparkport.calibration.data.samples import Samples, whole
+from sparkport.calibration.data.spool import Spool
+from sparkport.calibration.methods.hessian import Hessian
+from sparkport.calibration.methods.rebase import Rebased
+from sparkport.calibration.qdq.ranges import Ranges, is_observed
+from sparkport.calibration.segments import Group, Segment, matrix_groups
+from sparkport.export.builder import stage_of
+from sparkport.export.description import DescribedGraph
+from sparkport.runtime.bundle.basis import Basis
+from sparkport.runtime.bundle.encoding import Array, Tensors
 
-Round = Callable[[str, Array, Moments | None], Array]
+Round = Callable[[str, Array, Hessian | None], Array]
 """Rounds and stores the named matrix, and returns the values that it then has."""
 
 
 class Sweep:
-    def __init__(self, graph: ir.Graph, layer: int, rebased: Rebased, samples: Samples, spool: Spool) -> None:
+    def __init__(self, graph: DescribedGraph, layer: int, rebased: Rebased, samples: Samples, spool: Spool) -> None:
         self._graph, self._layer, self._samples, self._spool = graph, layer, samples, spool
         self._bases, self._prefix = rebased.bases, f"layer{layer}."
         self._weights = {"exact": rebased.weights, "rounded": dict(rebased.weights)}
 
     def run(self, methods: Collection[str], ranges: Ranges, round_matrix: Round) -> None:
         """Reads each stream's ("x", sample) and leaves the layer's output there."""
-        nodes, groups = list(self._graph), matrix_groups(self._graph)
+        nodes, stages, groups = list(self._graph), self._graph.stages, matrix_groups(self._graph)
         cuts = [0, *(group.position for group in groups), len(nodes)]
         pieces = [nodes[start:stop] for start, stop in pairwise(cuts)]
         fitting = "fit_outputs" in methods
@@ -41,23 +41,23 @@ class Sweep:
         if fitting:
             self._drain("exact", next(exact))
         for piece, group in zip(pieces, [*groups, None], strict=True):
-            segment = Segment(self._graph, piece, is_observed)
+            segment = Segment(self._graph, piece, partial(is_observed, stages))
             if fitting and group:
                 self._drain("exact", next(exact))  # a step ahead, since the fit aims at its result
-            moments = Moments() if group and (fitting or "gptq" in methods) else None
+            hessian = Hessian() if group and (fitting or "gptq" in methods) else None
             for sample, tensors in self._advance("rounded", segment):
                 for value in segment.taps:
-                    ranges.observe(stage_of(value), tensors[str(value.name)])
+                    ranges.observe_stage(stages[stage_of(value)], tensors[str(value.name)])
                 if group is groups[0]:
                     self._observe_cache(sample, ranges)
-                if moments and group:
-                    self._accumulate(moments, group, sample, tensors[group.input], fitting)
+                if hessian and group:
+                    self._accumulate(hessian, group, sample, tensors[group.input], fitting)
             for name in group.weights if group else ():
-                self._weights["rounded"][name] = round_matrix(name, self._weights["exact"][name], moments)
+                self._weights["rounded"][name] = round_matrix(name, self._weights["exact"][name], hessian)
 
     def sensitivity(self, name: str, x: Array) -> float:
         """The relative squared error at the layer's output, for sample 0 with input `x`, from one rounded matrix."""
-        feeds = self._weights["exact"] | self._beside(0) | {"x": x}
+        feeds = self._weights["exact"] | self._context_inputs(0) | {"x": x}
         exact, rounded = (
             whole(self._graph).run((feeds | {name: weights[name]}).__getitem__)["hidden"]
             for weights in self._weights.values()
@@ -77,13 +77,13 @@ class Sweep:
             pass
 
     def _finder(self, stream: str, sample: int) -> Callable[[str], Array]:
-        weights, beside = self._weights[stream], cache(lambda: self._beside(sample))
+        weights, context_inputs = self._weights[stream], cache(lambda: self._context_inputs(sample))
 
         def find(name: str) -> Array:
             if name in weights:
                 return weights[name]
             spooled = name == "x" or name.startswith(self._prefix) or "/" in name
-            return self._spool[self._key(stream, name, sample)] if spooled else beside()[name]
+            return self._spool[self._key(stream, name, sample)] if spooled else context_inputs()[name]
 
         return find
 
@@ -91,27 +91,27 @@ class Sweep:
         """The same for every layer, so that each writes over the one before."""
         return stream, name.removeprefix(self._prefix), sample
 
-    def _beside(self, sample: int) -> Tensors:
-        feeds = self._samples.beside(sample, self._layer)
+    def _context_inputs(self, sample: int) -> Tensors:
+        feeds = self._samples.context_inputs(sample, self._layer)
         for side in "kv":
             basis = self._bases.get(f"{self._prefix}{side}_cache", Basis())
             feeds[f"{side}_cache_0"] = basis.to_graph(feeds[f"{side}_cache_0"])
         return feeds
 
     def _observe_cache(self, sample: int, ranges: Ranges) -> None:
-        feeds = self._beside(sample)
+        feeds = self._context_inputs(sample)
         for side in "kv":
             entries = feeds[f"{side}_cache_0"][:, :, self._samples.cached(feeds, self._layer)]
             ranges.observe(f"{self._prefix}{side}_cache", entries)
 
-    def _accumulate(self, moments: Moments, group: Group, sample: int, inputs: Array, fitting: bool) -> None:
+    def _accumulate(self, hessian: Hessian, group: Group, sample: int, inputs: Array, fitting: bool) -> None:
         def spooled(stream: str, name: str) -> Array:
             return self._spool[self._key(stream, "x" if name == "hidden" else name, sample)][0]
 
-        moments.add(inputs[0])
+        hessian.add(inputs[0])
         if fitting and group.residual:
             # Aiming at the sum lets this matrix also take back some of the error already in the stream.
             before, after = group.residual
-            moments.add_wanted_outputs(inputs[0], spooled("exact", after) - spooled("rounded", before))
+            hessian.add_wanted_outputs(inputs[0], spooled("exact", after) - spooled("rounded", before))
         elif fitting:
-            moments.add_exact_inputs(inputs[0], spooled("exact", group.input))
+            hessian.add_exact_inputs(inputs[0], spooled("exact", group.input))

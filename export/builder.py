@@ -5,12 +5,14 @@ A stage's result is named after it (`layer3.q_rope`). Steps on the way to it, an
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, Literal
 
 import numpy as np
 import onnx_ir as ir
 
-from runtime.signature import Port
+from sparkport.export.description import DescribedGraph, Description, Stage, Weight
+from sparkport.runtime.bundle.signature import Port
 
 OPSET = 23
 MOVING_OPS = frozenset({"Reshape", "Transpose", "Split", "Slice", "Concat"})
@@ -20,8 +22,8 @@ def stage_of(value: ir.Value) -> str:
     return value.metadata_props.get("stage") or str(value.name).partition("/")[0]
 
 
-def empty_graph(name: str) -> ir.Graph:
-    return ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name=name)
+def empty_graph(name: str) -> DescribedGraph:
+    return DescribedGraph([], [], nodes=[], opset_imports={"": OPSET}, name=name)
 
 
 def as_model(graph: ir.Graph) -> ir.Model:
@@ -46,22 +48,43 @@ class Builder:
         self.graph, self.dtype, self.scope = empty_graph("slice"), dtype, ""
         self.inputs = {name: self._expose(ir.val(name), name, port) for name, port in ports.items()}
         self.graph.inputs.extend(self.inputs.values())
-        self._weights: dict[str, ir.Value] = {}
+        self.stages = self.graph.stages = Description()
+        self._weights: dict[ir.Value, Weight] = {}
+        self._heads: dict[ir.Value, int | None] = {}
 
     def op(self, kind: str, name: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
         """An op that computes the stage, or part of a stage, `name` of the current scope."""
-        return self._node(kind, [self.scope + name], inputs, attributes)[0]
+        [value] = self._node(kind, [self.scope + name], inputs, attributes)
+        stage = self.describe(value, tensor=value, heads=self._heads[value])
+        read = [stage_of(x) for x in inputs if x not in self._weights and x.const_value is None]
+        stage.reads = [name for name in dict.fromkeys(stage.reads + read) if name != stage.name]
+        stage.weights += [
+            self._weights[x] for x in inputs if x in self._weights and self._weights[x] not in stage.weights
+        ]
+        if kind in ("Softmax", "Sigmoid"):
+            stage.range = "unit"
+        return value
 
     def move(self, kind: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
         """An op whose result stays in the stage of its first input."""
         return self._node(kind, [f"{stage_of(inputs[0])}/{len(self.graph)}"], inputs, attributes)[0]
 
-    def weight(self, name: str) -> ir.Value:
-        name = self.scope + name
-        if name not in self._weights:
-            self._weights[name] = ir.val(name, self.dtype)
-            self.graph.inputs.append(self._weights[name])
-        return self._weights[name]
+    def describe(self, value: ir.Value, **facts: Any) -> Stage:
+        """Record what the ops cannot show of the value's stage."""
+        name = stage_of(value)
+        self.stages[name] = replace(self.stages.get(name) or Stage(name, value), **facts)
+        return self.stages[name]
+
+    def with_heads(self, value: ir.Value, heads: int | None) -> ir.Value:
+        """Say how a value is laid out. What is computed from it inherits that."""
+        self._heads[value] = heads
+        return value
+
+    def weight(self, name: str, *shape: int, role: Literal["matrix", "mix", "vector"] = "vector") -> ir.Value:
+        value = ir.val(self.scope + name, self.dtype)
+        self.graph.inputs.append(value)
+        self._weights[value] = Weight(self.scope + name, shape, role)
+        return value
 
     def constant(self, values: Iterable[float], dtype: ir.DataType = ir.DataType.INT64) -> ir.Value:
         name = f"constant{len(self.graph.initializers)}"
@@ -80,7 +103,7 @@ class Builder:
         names = [f"{stage_of(x)}/{len(self.graph)}_{i}" for i in range(len(sizes))]
         return self._node("Split", names, [x, self.constant(sizes)], {"axis": -1})
 
-    def finish(self, ports: Mapping[str, Port], values: Sequence[ir.Value]) -> ir.Graph:
+    def finish(self, ports: Mapping[str, Port], values: Sequence[ir.Value]) -> DescribedGraph:
         for (name, port), value in zip(ports.items(), values, strict=True):
             self.graph.outputs.append(self._expose(value, name, port))
         return self.graph
@@ -95,4 +118,5 @@ class Builder:
     ) -> Sequence[ir.Value]:
         node = ir.node(kind, inputs, attributes, outputs=[ir.val(name, self.dtype) for name in names], name=names[0])
         self.graph.append(node)
+        self._heads |= dict.fromkeys(node.outputs, self._heads.get(inputs[0]))
         return node.outputs

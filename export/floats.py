@@ -1,35 +1,28 @@
 """Export float slices, as a bundle or as one ONNX file."""
 
 import tempfile
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
 
-from export.builder import as_model, bind
-from export.graph import slice_graph
-from export.layer import Form
-from export.plan import Planned, plan_slices
-from export.staging import Polish, staging
-from export.store import DataFile, SliceWriter, save_graph
-from export.weights import Weights, head_names, query_bases
-from runtime.bundle import Bundle
-from runtime.errors import SparkportError
-from runtime.files import check_writable
-from runtime.manifest import Settings
-from runtime.progress import track
-from runtime.signature import Geometry, Signature
-from runtime.spec import Spec
+from sparkport.export.builder import as_model, bind
+from sparkport.export.graph import slice_graph
+from sparkport.export.ops import Form
+from sparkport.export.plan import Planned, plan_slices
+from sparkport.export.staging import Finisher, staging
+from sparkport.export.weights import Weights, head_names, query_bases
+from sparkport.export.writer import DataFile, SliceWriter, save_graph
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.bundle.manifest import Settings
+from sparkport.runtime.bundle.signature import Geometry, Signature
+from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.files import check_writable
+from sparkport.runtime.progress import track
 
 
 def export_bundle(
-    weights: Weights,
-    settings: Settings,
-    out: Path,
-    *,
-    simplify: bool = False,
-    polish: Polish = None,
+    weights: Weights, settings: Settings, out: Path, *, simplify: bool = False, finisher: Finisher = None
 ) -> Bundle:
     plan = plan_slices(weights.spec, settings)
     with staging(out, weights.source, settings, simplify) as stage:
@@ -45,7 +38,7 @@ def export_bundle(
                 part = stage.finish(written, writer.data.record())
             slices.append(part)
         stage.assemble(weights, settings, slices)
-        return stage.publish(polish)
+        return stage.publish(finisher)
 
 
 def export_graph(weights: Weights, settings: Settings, out: Path, *, simplify: bool = False) -> list[Path]:
@@ -67,19 +60,15 @@ def export_graph(weights: Weights, settings: Settings, out: Path, *, simplify: b
 
 def _fill(data: DataFile, weights: Weights, planned: Planned, settings: Settings) -> None:
     dtype = "float16" if settings.recipe == "fp16" else "float32"
-    for name in _names(weights.spec, planned):
+    for layer in track(planned.layers, "Writing layers"):
+        for name in weights.spec.layer_shapes(layer):
+            data.add(name, weights.tensor(name).astype(dtype, copy=False))
+    for name in head_names(weights.spec) if planned.head else ():
         data.add(name, weights.tensor(name).astype(dtype, copy=False))
 
 
-def _names(spec: Spec, planned: Planned) -> Iterator[str]:
-    for layer in track(planned.layers, "Writing layers"):
-        yield from spec.layer_shapes(layer)
-    if planned.head:
-        yield from head_names(spec)
-
-
 def _graph(settings: Settings, data: DataFile, simplify: bool, signature: Signature) -> ir.Graph:
-    graph = slice_graph(signature, Form.of(settings))
+    graph: ir.Graph = slice_graph(signature, Form.of(settings))
     if simplify:
         graph = _simplified(graph, data)
     bind(graph, data.tensors)

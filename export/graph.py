@@ -4,10 +4,12 @@ from math import gcd
 
 import onnx_ir as ir
 
-from export.builder import Builder
-from export.layer import Form, Layers
-from runtime.signature import Signature
-from runtime.spec import Spec
+from sparkport.export.attention import Attention
+from sparkport.export.description import DescribedGraph, Description
+from sparkport.export.layer import decoder_layer
+from sparkport.export.ops import Form, Ops
+from sparkport.runtime.bundle.signature import Geometry, Signature
+from sparkport.runtime.bundle.spec import Spec
 
 # In one piece, the head of a large vocabulary spills out of the NPU's on-chip memory.
 _PIECE_ROWS = 16384
@@ -19,23 +21,31 @@ def head_pieces(spec: Spec) -> dict[str, slice]:
     return {f"head.{i}.weight": slice(start, min(start + _PIECE_ROWS, spec.vocab)) for i, start in enumerate(starts)}
 
 
-def slice_graph(signature: Signature, form: Form) -> ir.Graph:
+def slice_graph(signature: Signature, form: Form) -> DescribedGraph:
     """Its weights are inputs still; `bind` gives them their values."""
-    g = Builder(signature.inputs(), ir.DataType.FLOAT16 if form.half else ir.DataType.FLOAT)
-    layers = Layers(g, signature, form)
-    x, entries = g.inputs["x"], []
-    for index, layer in enumerate(signature.layers):
-        x, *new = layers.emit(x, layer, g.inputs[f"k_cache_{index}"], g.inputs[f"v_cache_{index}"])
-        entries += new
+    g = Ops(signature, form)
+    x, attention, states = g.within("stream", g.inputs["x"]), Attention(g), []
+    for layer in signature.layers:
+        x, state = decoder_layer(g, attention, layer, x)
+        states += state
     if signature.head:
         g.scope = ""
-        x = _head(g, layers.norm("final_norm", x), signature.geometry.spec, signature.tokens)
-    return g.finish(signature.outputs(), [x, *entries])
+        x = _head(g, g.norm("final_norm", x, g.spec.hidden))
+    return g.finish(signature.outputs(), [x, *states])
 
 
-def _head(g: Builder, h: ir.Value, spec: Spec, tokens: int) -> ir.Value:
-    h = g.reshape(h, tokens, -1)
-    pieces = [g.op("MatMul", f"logits/piece{i}", h, g.weight(name)) for i, name in enumerate(head_pieces(spec))]
+def describe(spec: Spec, layer: int, form: Form) -> Description:
+    """The stages of one layer. The head counts as the layer after the last."""
+    layers = range(layer, min(layer + 1, spec.layers))
+    return slice_graph(Signature(Geometry(spec, context=1), layers, head=not layers), form).stages
+
+
+def _head(g: Ops, h: ir.Value) -> ir.Value:
+    spec, tokens, h = g.spec, g.tokens, g.reshape(h, g.tokens, -1)
+    pieces = [
+        g.op("MatMul", f"logits/piece{i}", h, g.weight(name, spec.hidden, rows.stop - rows.start, role="matrix"))
+        for i, (name, rows) in enumerate(head_pieces(spec).items())
+    ]
     if len(pieces) == 1:
         return pieces[0]
     # The NPU pads one long row to a whole tile of them, and spills that; folded into short rows, the logits fit.

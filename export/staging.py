@@ -8,16 +8,16 @@ from typing import Any, Self
 
 import filelock
 
-from export.weights import Weights
-from runtime.bundle import MANIFEST, Bundle, is_bundle, record_files, write_manifest
-from runtime.errors import BackendError, SparkportError
-from runtime.files import check_writable, file_sha256, key_of, remove, write_text
-from runtime.manifest import Embedding, FileRecord, Manifest, Settings, Slice
-from runtime.progress import note
-from runtime.schema import Record
-from runtime.text import read_json
+from sparkport.export.weights import Weights
+from sparkport.runtime.bundle.bundle import MANIFEST, Bundle, is_bundle, record_files, write_manifest
+from sparkport.runtime.bundle.manifest import Embedding, FileRecord, Manifest, Settings, Slice
+from sparkport.runtime.errors import BackendError, SparkportError
+from sparkport.runtime.files import PACKAGE, check_writable, file_sha256, key_of, remove, write_text
+from sparkport.runtime.progress import note
+from sparkport.runtime.schema import Record
+from sparkport.runtime.text import read_json
 
-Polish = Callable[[Bundle], object] | None
+Finisher = Callable[[Bundle], object] | None
 """The last work on a bundle before it appears."""
 
 
@@ -102,10 +102,10 @@ class Staging:
                 for block in weights.embedding_blocks():
                     file.write(block.view("uint8").data)
             fields["embedding"] = Embedding.model_validate({"file": "embedding.bin", "dtype": block.dtype.name})
-        if vocabulary := weights.vocabulary:
+        if tokenizer := weights.tokenizer:
             added.append("tokenizer.json")
-            write_text(self.folder / "tokenizer.json", vocabulary.tokenizer_json)
-            fields |= {"tokenizer": "tokenizer.json", "chat": vocabulary.chat}
+            write_text(self.folder / "tokenizer.json", tokenizer.tokenizer_json)
+            fields |= {"tokenizer": "tokenizer.json", "chat": tokenizer.chat}
         manifest = Manifest(
             source=weights.source,
             spec=weights.spec,
@@ -123,9 +123,9 @@ class Staging:
         bundle.folder.rename(self.folder)
         return self
 
-    def publish(self, polish: Polish = None) -> Bundle:
-        if polish:
-            polish(Bundle(self.folder))
+    def publish(self, finisher: Finisher = None) -> Bundle:
+        if finisher:
+            finisher(Bundle(self.folder))
         check_destination(self._out)
         if self._out.exists():
             self._out.rename(self._previous)
@@ -152,7 +152,4 @@ class Staging:
 
 def _code() -> list[str]:
     """A slice that other code began is not carried on."""
-    root = Path(__file__).parents[1]
-    return [
-        file_sha256(file) for package in ("export", "calibration") for file in sorted((root / package).glob("*.py"))
-    ]
+    return [file_sha256(file) for name in ("export", "calibration") for file in sorted((PACKAGE / name).rglob("*.py"))]

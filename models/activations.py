@@ -1,18 +1,17 @@
 """Write the real inputs of a layer's matrix products as .f32bin files."""
 
-import re
 import struct
 import tempfile
 from pathlib import Path
 
 import numpy as np
 
-from models.architectures.base import EMBEDDING
-from models.checkpoint import Checkpoint
-from models.reference import Reference
-from runtime.errors import SparkportError
-from runtime.files import check_writable
-from runtime.progress import track
+from sparkport.models.architectures.base import EMBEDDING
+from sparkport.models.checkpoint import Checkpoint
+from sparkport.models.reference import Reference
+from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.files import check_writable
+from sparkport.runtime.progress import track
 
 DEFAULT_LAYER = 16
 DEFAULT_PROMPT = (
@@ -31,17 +30,15 @@ _FILES = {
 
 
 def write_activations(
-    checkpoint: Checkpoint,
-    out_dir: Path,
-    prompt: str | None = None,
-    layer: str | None = None,
-    trust_remote_code: bool = False,
+    checkpoint: Checkpoint, out_dir: Path, prompt: str | None = None, layer: str | None = None
 ) -> list[Path]:
     """Four files for each layer of `layer`: `N`, `A:B` or `all`. They appear together or not at all."""
-    layers = _layers(layer, checkpoint.spec.layers)
+    count = checkpoint.spec.layers
+    layer = str(DEFAULT_LAYER if count > DEFAULT_LAYER else count // 2) if layer is None else layer.strip()
+    layers = checkpoint.spec.parse_layers(f"{layer}:{int(layer) + 1}" if layer.isdecimal() else layer, "--layer")
     ids = _tokens(checkpoint, DEFAULT_PROMPT if prompt is None else prompt)
     checkpoint.require([EMBEDDING, *(name for i in range(layers.stop) for name in checkpoint.spec.layer_shapes(i))])
-    reference = Reference(checkpoint, trust_remote_code)
+    reference = Reference(checkpoint)
     out_dir = Path(out_dir).expanduser()
     paths = {(i, module): out_dir / f"act_blk{i}_{name}.f32bin" for i in layers for module, name in _FILES.items()}
     for path in paths.values():
@@ -67,24 +64,11 @@ def _write(path: Path, values: np.ndarray) -> None:
         file.write(np.ascontiguousarray(values, "<f4").data)
 
 
-def _layers(choice: str | None, count: int) -> range:
-    if choice is None:
-        choice = str(DEFAULT_LAYER if count > DEFAULT_LAYER else count // 2)
-    match = re.fullmatch(r"(\d{1,9})(?::(\d{1,9}))?", f"0:{count}" if choice == "all" else choice.strip())
-    layers = range(int(match[1]), int(match[2] or int(match[1]) + 1)) if match else range(0)
-    if not layers or layers.stop > count:
-        raise SparkportError(
-            f"--layer {choice} names no layers of this model. Pass a number from 0 to {count - 1}, "
-            f"A:B with A < B <= {count}, or all."
-        )
-    return layers
-
-
 def _tokens(checkpoint: Checkpoint, prompt: str) -> list[int]:
-    vocabulary = checkpoint.vocabulary()
-    if vocabulary is None:
+    tokenizer = checkpoint.tokenizer()
+    if tokenizer is None:
         raise SparkportError(f"{checkpoint.name} has no tokenizer to read the prompt. Add its tokenizer.json.")
-    ids = vocabulary.encode(prompt, special=True)
+    ids = tokenizer.encode(prompt, special=True)
     if not prompt or not ids:
         raise SparkportError("The prompt has no tokens. Pass some text, or leave out --prompt.")
     if len(ids) > MAX_PROMPT_TOKENS:

@@ -1,62 +1,64 @@
 """A model's spec and weights under common names, read lazily from any format."""
 
 import hashlib
-import json
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from models.architectures import read_architecture
-from models.architectures.base import EMBEDDING
-from models.formats.store import FLOATS, MAX_TENSOR_ELEMENTS, Store, Tensor
-from runtime.errors import SparkportError
-from runtime.schema import Record
-
-if TYPE_CHECKING:
-    from runtime.vocabulary import Vocabulary
+from sparkport.models.architectures import read_architecture
+from sparkport.models.architectures.base import EMBEDDING
+from sparkport.models.formats.reader import FLOATS, MAX_TENSOR_ELEMENTS, Reader, Tensor
+from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.generate.tokenizer import Tokenizer, first_token
+from sparkport.runtime.schema import Record
 
 _LAYER_TENSOR = re.compile(r"model\.layers\.(\d{1,9})\.")
 _HASHING_THREADS = 4
 
 
-class Origin(Record):
-    """The arguments with which `open_checkpoint` opens the model again, from any working directory."""
+class Source(Record):
+    """A model as its user names it. A checkpoint's own opens it again from any working directory."""
 
     model: str | None = None
     config: str | None = None
     weights: str | None = None
+    trust_remote_code: bool = False
+
+    @property
+    def named(self) -> bool:
+        return bool(self.model or self.config or self.weights)
 
 
 class Checkpoint:
     def __init__(
         self,
         name: str,
-        origin: Origin,
+        source: Source,
         config: dict[str, Any],
-        open_store: Callable[[], Store],
-        read_vocabulary: Callable[[], "Vocabulary | None"],
+        open_reader: Callable[[], Reader],
+        read_tokenizer: Callable[[], Tokenizer | None],
     ) -> None:
         self.name = name
-        self.origin = origin
+        self.source = source
         self.config = config
-        self.random = origin.model is None and origin.weights is None
-        what = origin.config or f"The config of {origin.model}"
-        self._where = origin.weights or origin.model
+        self.random = source.model is None and source.weights is None
+        what = source.config or f"The config of {source.model}"
+        self._where = source.weights or source.model
         self.architecture = read_architecture(config, what)
         self.spec = self.architecture.spec(what)
         self.places = self.architecture.places(self.spec)
         for tensor, place in self.places.items():
             if math.prod(place.shape) > MAX_TENSOR_ELEMENTS:
                 raise SparkportError(f"{what} gives {tensor} more values than the limit of 2^33. Check its sizes.")
-        self.store = open_store()
-        self.quantised = self.store.quantised
-        self._vocabulary = cache(read_vocabulary)
+        self.reader = open_reader()
+        self.quantised = self.reader.quantised
+        self._tokenizer = cache(read_tokenizer)
         self._tensors: dict[str, Tensor] = {}
 
     def require(self, names: Iterable[str]) -> None:
@@ -81,7 +83,7 @@ class Checkpoint:
             result[:, place] = band.T
         return result
 
-    def stored(self, name: str, rows: slice | None = None) -> np.ndarray:
+    def raw(self, name: str, rows: slice | None = None) -> np.ndarray:
         """A fresh array of the source's type, or of float32 where the source is quantised."""
         return self._read(name, rows, self._tensor(name).dtype)
 
@@ -104,23 +106,22 @@ class Checkpoint:
 
     def fingerprint(self, names: Iterable[str]) -> str:
         """The SHA-256 of the spec and of these tensors, whatever their order and sharding."""
-        digest = hashlib.sha256(json.dumps(self.spec.model_dump(mode="json"), sort_keys=True).encode())
+        digest = hashlib.sha256(self.spec.identity().encode())
         self.require(ordered := sorted(set(names)))
         with ThreadPoolExecutor(_HASHING_THREADS) as pool:
             for name, contents in zip(ordered, pool.map(self._contents, ordered), strict=True):
                 digest.update(f"\n{name} {contents}".encode())
         return digest.hexdigest()
 
-    def vocabulary(self) -> "Vocabulary | None":
-        return self._vocabulary()
+    def tokenizer(self) -> Tokenizer | None:
+        return self._tokenizer()
 
     @property
-    def bos(self) -> int | None:
-        vocabulary = self.vocabulary()
-        if vocabulary and vocabulary.first_token is not None:
-            return vocabulary.first_token
-        token = self.config.get("bos_token_id")
-        return token if type(token) is int and 0 <= token < self.spec.vocab else None
+    def first_token(self) -> int | None:
+        declared = self.config.get("bos_token_id")
+        return first_token(
+            self.tokenizer(), declared if type(declared) is int and 0 <= declared < self.spec.vocab else None
+        )
 
     def _tensor(self, name: str) -> Tensor:
         if name in self._tensors:
@@ -128,12 +129,12 @@ class Checkpoint:
         place = self.places[name]
         if not self._tensors:
             self._refuse_strays()
-        stored = next((alias for alias in place.names if alias in self.store), None)
+        stored = next((alias for alias in place.names if alias in self.reader), None)
         if stored is None:
             raise SparkportError(
                 f"{self._where} lacks the tensor {place.names[0]}. Check that the config is the weights' own."
             )
-        tensor = self.store.tensor(stored, place.shape)
+        tensor = self.reader.tensor(stored, place.shape)
         if tensor.dtype not in FLOATS:
             raise SparkportError(
                 f"{self._where} stores {stored} as {tensor.dtype}, and its config does not say how to decode that. "
@@ -150,7 +151,7 @@ class Checkpoint:
     def _refuse_strays(self) -> None:
         """A tensor that the config does not account for would be left out of the maths in silence."""
         expected = {alias for place in self.places.values() for alias in place.names}
-        for name in sorted(set(self.store.names()) - expected):
+        for name in sorted(set(self.reader.names()) - expected):
             layer = _LAYER_TENSOR.match(name)
             in_use = int(layer[1]) < self.spec.layers if layer else name in ("lm_head.bias", "model.norm.bias")
             if ".lora_" in name:

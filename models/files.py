@@ -3,9 +3,9 @@
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, Protocol
 
-from runtime.errors import SparkportError
-from runtime.progress import note
-from runtime.text import read_json
+from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.progress import note
+from sparkport.runtime.text import read_json
 
 _LFS_POINTER = b"version https://git-lfs"
 

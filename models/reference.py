@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from models.architectures.base import EMBEDDING
-from models.checkpoint import Checkpoint
-from runtime.errors import SparkportError
-from runtime.progress import note, track
+from sparkport.models.architectures.base import EMBEDDING
+from sparkport.models.checkpoint import Checkpoint
+from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.progress import note, track
 
 if TYPE_CHECKING:
-    from models.modeling.lazy_model import LazyModel
+    from sparkport.models.modeling.lazy_model import LazyModel
 
 
 @dataclass(frozen=True)
@@ -27,15 +27,15 @@ class LayerOutput:
 class Reference:
     """Every `hidden` is one whole causal sequence [T, E] from position 0."""
 
-    def __init__(self, checkpoint: Checkpoint, trust_remote_code: bool = False) -> None:
+    def __init__(self, checkpoint: Checkpoint) -> None:
         if not all(find_spec(package) for package in ("torch", "transformers")):
             raise SparkportError(
                 "The fp32 reference needs torch and transformers. Install them with "
                 "`pip install 'sparkport[reference]'`, or run this step on another machine."
             )
         self.checkpoint = checkpoint
-        self._remote = trust_remote_code and "auto_map" in checkpoint.config
-        if trust_remote_code and not self._remote:
+        self._remote = checkpoint.source.trust_remote_code and "auto_map" in checkpoint.config
+        if checkpoint.source.trust_remote_code and not self._remote:
             note(f"{checkpoint.name} has no modelling code of its own, so the built-in model is the reference.")
 
     def layer(self, index: int, hidden: Sequence[np.ndarray]) -> list[LayerOutput]:
@@ -74,7 +74,7 @@ class Reference:
 
     def stages(self, index: int, hidden: np.ndarray, *, bf16: bool = False) -> dict[str, np.ndarray]:
         """Every stage of a layer, in order. With `bf16`, each is rounded before the next uses it."""
-        from models.modeling.stages import layer_stages
+        from sparkport.models.modeling.stages import layer_stages
 
         stages = layer_stages(self._built_in, index, hidden, bf16)
         if self._remote and not bf16:
@@ -88,13 +88,13 @@ class Reference:
         return stages
 
     def head_stages(self, hidden: np.ndarray, *, bf16: bool = False) -> dict[str, np.ndarray]:
-        from models.modeling.stages import head_stages
+        from sparkport.models.modeling.stages import head_stages
 
         return head_stages(self._model, hidden, bf16)
 
     def matmul_inputs(self, index: int, hidden: np.ndarray) -> dict[str, np.ndarray]:
         """What enters q_proj, o_proj, gate_proj and down_proj, as [T, width]; and the layer's output, `hidden`."""
-        from models.modeling.stages import matmul_inputs
+        from sparkport.models.modeling.stages import matmul_inputs
 
         return matmul_inputs(self._model, index, hidden)
 
@@ -104,7 +104,7 @@ class Reference:
 
     @cached_property
     def _built_in(self) -> "LazyModel":
-        from models.modeling.built_in import built_in_model
+        from sparkport.models.modeling.built_in import built_in_model
 
         return built_in_model(self.checkpoint)
 
@@ -112,6 +112,6 @@ class Reference:
     def _model(self) -> "LazyModel":
         if not self._remote:
             return self._built_in
-        from models.modeling.remote import remote_model
+        from sparkport.models.modeling.remote import remote_model
 
         return remote_model(self.checkpoint)

@@ -2,41 +2,43 @@
 
 import os
 import re
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from models.checkpoint import Checkpoint, Origin
-from models.files import Files, Folder, HubRepository, refuse_pointer
-from models.formats.compressed_tensors import CompressedTensorsStore
-from models.formats.mlx import MlxStore
-from models.formats.safetensors import Safetensors, no_model
-from models.formats.seeded import SeededStore
-from models.formats.store import Store
-from runtime.errors import SparkportError
-from runtime.progress import note
-from runtime.text import read_json
-
-if TYPE_CHECKING:
-    from runtime.vocabulary import Vocabulary
+from sparkport.models.checkpoint import Checkpoint, Source
+from sparkport.models.files import Files, Folder, HubRepository, refuse_pointer
+from sparkport.models.formats.compressed_tensors import CompressedTensorsReader
+from sparkport.models.formats.gguf.config import read_config
+from sparkport.models.formats.gguf.reader import GgufReader
+from sparkport.models.formats.gguf.tokenizer import read_tokenizer as rebuild_tokenizer
+from sparkport.models.formats.mlx import MlxReader
+from sparkport.models.formats.reader import Reader
+from sparkport.models.formats.safetensors import Safetensors, no_model
+from sparkport.models.formats.seeded import SeededReader
+from sparkport.models.tokenizer import read_tokenizer
+from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.progress import note
+from sparkport.runtime.text import read_json
 
 DEFAULT_MODEL = "XHToken/Spark-X2.5-1.7B"
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
-def open_checkpoint(
-    model: str | Path | None = None, *, config: str | Path | None = None, weights: str | Path | None = None
-) -> Checkpoint:
+def open_checkpoint(source: Source | str | Path) -> Checkpoint:
     """`model` is a Hugging Face id, a folder or a GGUF file. `config` without `weights` gives random weights."""
-    if model is not None and (config or weights):
+    source = source if isinstance(source, Source) else Source(model=str(source))
+    if source.model is not None and (source.config or source.weights):
         raise SparkportError("Both --model and --config or --weights name the model. Pass one or the other.")
     try:
-        if config is not None:
-            checkpoint = _open_parts(_absolute(config), weights)
+        if source.config is not None:
+            checkpoint = _open_parts(_absolute(source.config), source.weights)
         else:
-            checkpoint = _open_whole(str(weights or (DEFAULT_MODEL if model is None else model)))
+            checkpoint = _open_whole(source.weights or (DEFAULT_MODEL if source.model is None else source.model))
     except OSError as error:
         raise SparkportError(f"Cannot read {error.filename}: {error.strerror}. Check the path.") from None
+    checkpoint.source = checkpoint.source.replace(trust_remote_code=source.trust_remote_code)
     if checkpoint.quantised:
         note(
             f"{checkpoint.name} is already quantised ({checkpoint.quantised}). The reference is its decoded weights. "
@@ -52,7 +54,7 @@ def _open_whole(model: str) -> Checkpoint:
     path = files.find("config.json")
     if path is None:
         raise no_model(files, "config.json")
-    return _open_safetensors(files, Origin(model=files.location), read_json(path))
+    return _open_safetensors(files, Source(model=files.location), read_json(path))
 
 
 def _open_parts(path: Path, weights: str | Path | None) -> Checkpoint:
@@ -60,32 +62,28 @@ def _open_parts(path: Path, weights: str | Path | None) -> Checkpoint:
     config = read_json(refuse_pointer(path))
     if weights is None:
         name = path.parent.name if path.name == "config.json" else path.stem
-        return Checkpoint(f"{name}-random", Origin(config=str(path)), config, SeededStore, lambda: None)
+        return Checkpoint(f"{name}-random", Source(config=str(path)), config, SeededReader, lambda: None)
     if _is_gguf(str(weights)):
         raise SparkportError(f"{weights} is a GGUF file, which has its config inside. Pass it alone, as --model.")
     files = _files(str(weights))
-    return _open_safetensors(files, Origin(config=str(path), weights=files.location), config)
+    return _open_safetensors(files, Source(config=str(path), weights=files.location), config)
 
 
-def _open_safetensors(files: Files, origin: Origin, config: Any) -> Checkpoint:
-    def vocabulary() -> "Vocabulary | None":
-        from models.tokenizer import read_vocabulary
-
-        return read_vocabulary(files, config)
-
-    return Checkpoint(Path(files.location).name, origin, config, lambda: _store(files, config), vocabulary)
+def _open_safetensors(files: Files, source: Source, config: Any) -> Checkpoint:
+    tokenizer = partial(read_tokenizer, files, config)
+    return Checkpoint(Path(files.location).name, source, config, partial(_reader, files, config), tokenizer)
 
 
-def _store(files: Files, config: dict[str, Any]) -> Store:
+def _reader(files: Files, config: dict[str, Any]) -> Reader:
     plain, where = Safetensors(files), files.location
     declared = config.get("quantization") or config.get("quantization_config") or config.get("compression_config")
     if not declared:
         return plain
     method = declared.get("quant_method") if isinstance(declared, dict) else "an unknown method"
     if method == "compressed-tensors":
-        return CompressedTensorsStore(plain, where, declared)
+        return CompressedTensorsReader(plain, where, declared)
     if method is None and "bits" in declared:
-        return MlxStore(plain, where, declared)
+        return MlxReader(plain, where, declared)
     raise SparkportError(
         f"{where} is quantised with {method or 'an unknown method'}, which sparkport cannot decode. "
         "Pass the original model, or one in GGUF, MLX or compressed-tensors form."
@@ -102,19 +100,15 @@ def _is_gguf(model: str) -> bool:
 
 
 def _open_gguf(model: str) -> Checkpoint:
-    from models.formats.gguf.config import read_config
-    from models.formats.gguf.store import GgufStore
-    from models.formats.gguf.tokenizer import read_vocabulary
-
     path, on_hub = _absolute(model), re.fullmatch(rf"({_HUB_ID.pattern})/(.+)", model)
     if path.is_file():
-        store, origin = GgufStore(Folder(path.parent), path.name), Origin(model=str(path))
+        reader, source = GgufReader(Folder(path.parent), path.name), Source(model=str(path))
     elif on_hub and not path.parent.is_dir():
-        store, origin = GgufStore(HubRepository(on_hub[1]), on_hub[2]), Origin(model=model)
+        reader, source = GgufReader(HubRepository(on_hub[1]), on_hub[2]), Source(model=model)
     else:
         raise SparkportError(f"There is no file {path}. Check the path.")
-    name, config = Path(store.name).name, read_config(store)
-    return Checkpoint(name, origin, config, lambda: store, lambda: read_vocabulary(store.metadata, store.where))
+    name, config = Path(reader.name).name, read_config(reader)
+    return Checkpoint(name, source, config, lambda: reader, lambda: rebuild_tokenizer(reader.metadata, reader.where))
 
 
 def _files(model: str) -> Files:

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from runtime.errors import SparkportError
+from sparkport.runtime.errors import SparkportError
 
+PACKAGE = Path(__file__).parents[1]
 CACHE_BYTES = 16 << 30
 _IN_USE_SECONDS = 3600
 
@@ -31,6 +32,12 @@ def check_writable(path: Path) -> None:
     parent = next(folder for folder in path.absolute().parents if folder.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK):
         raise SparkportError(f"Cannot write {path}: {parent} is not a writable folder. Choose another place.")
+
+
+def check_new_folder(folder: Path) -> None:
+    check_writable(folder / "file")
+    if folder.exists() and any(folder.iterdir()):
+        raise SparkportError(f"{folder} is not empty, so it is left alone. Name a new folder.")
 
 
 @contextmanager
@@ -77,3 +84,9 @@ def _trim(folder: Path) -> None:
         total += sum(file.stat().st_size for file in (entry.iterdir() if entry.is_dir() else [entry]))
         if total > CACHE_BYTES and time.time() - entry.stat().st_mtime > _IN_USE_SECONDS:
             remove(entry)
+
+
+def child_environment() -> dict[str, str]:
+    """In which `python -P -m sparkport...` runs this very copy of sparkport."""
+    paths = filter(None, [str(PACKAGE.parent), os.environ.get("PYTHONPATH")])
+    return os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONIOENCODING": "utf-8"}

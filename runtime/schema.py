@@ -4,7 +4,14 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from runtime.errors import SparkportError
+from sparkport.runtime.errors import SparkportError
+
+
+def check_version(what: object, found: Any, known: int) -> None:
+    if isinstance(found, int) and found > known:
+        raise SparkportError(
+            f"{what} has format {found}, newer than the {known} that this sparkport reads. Upgrade sparkport."
+        )
 
 
 class Record(BaseModel):

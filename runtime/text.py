@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from runtime.errors import SparkportError
+from sparkport.runtime.errors import SparkportError
 
 MAX_TEXT_BYTES = 1 << 30
 

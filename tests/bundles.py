@@ -5,10 +5,10 @@ import shutil
 
 import onnx
 
-from export.floats import export_bundle
-from export.weights import CheckpointWeights
-from models.source import open_checkpoint
-from runtime.manifest import Settings
+from sparkport.export.floats import export_bundle
+from sparkport.export.weights import CheckpointWeights
+from sparkport.models.source import open_checkpoint
+from sparkport.runtime.bundle.manifest import Settings
 
 
 def float_bundle(folder, out, **settings):

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from export.builder import MOVING_OPS, stage_of
-from runtime.backends.base import Backend
-from runtime.backends.cpu.backend import CpuBackend, Loaded
-from runtime.encoding import Array, Tensors
-from runtime.graph import Graph
-
-# The edges of these are ordinary values, and masked slots hold anything.
-_UNCOUNTED = ("sin_sw", "sin_full", "scores", "attn_probs")
+from sparkport.export.builder import MOVING_OPS, stage_of
+from sparkport.export.graph import describe
+from sparkport.export.ops import Form
+from sparkport.runtime.backends.base import Backend
+from sparkport.runtime.backends.cpu.backend import CpuBackend, Loaded
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.bundle.encoding import Array, Tensors
+from sparkport.runtime.bundle.graph import Graph
 
 
 class ClipCounter(Backend):
@@ -21,7 +21,10 @@ class ClipCounter(Backend):
     that is being judged, so it sees the graphs' outputs alone.
     """
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, bundle: Bundle) -> None:
+        layers = (describe(bundle.spec, layer, Form.of(bundle.settings)) for layer in range(bundle.spec.layers + 1))
+        # The edges of the others are ordinary values, and masked slots hold anything.
+        self._counted = {name for stages in layers for name in stages if stages[name].range in ("observed", "cache")}
         self._backend, self.device = backend, backend.device
         self.sees_every_stage = isinstance(backend, CpuBackend)
         self.clipped: Counter[str] = Counter()
@@ -51,7 +54,7 @@ class ClipCounter(Backend):
         stages = {str(value.name): stage_of(value) for value in body.outputs}
         if not isinstance(self._backend, CpuBackend):
             return stages, None
-        taps = {str(value.name): stage_of(value) for value in _taps(body)}
+        taps = {str(value.name): stage_of(value) for value in _taps(body) if stage_of(value) in self._counted}
         return stages | taps, self._backend.load(graph, list(taps))
 
     def _count(self, stage: str, codes: Array) -> None:
@@ -65,10 +68,8 @@ def _taps(graph: ir.Graph) -> list[ir.Value]:
     taps = []
     for node in graph:
         producer = node.inputs[0].producer() if node.op_type == "QuantizeLinear" and node.inputs[0] else None
-        if producer is None or producer.op_type in {*MOVING_OPS, "Sigmoid"} or node.outputs[0].is_graph_output():
+        if producer is None or producer.op_type in MOVING_OPS or node.outputs[0].is_graph_output():
             continue
-        if str(node.outputs[0].name).startswith(("layer", "final")) and not stage_of(node.outputs[0]).endswith(
-            _UNCOUNTED
-        ):
+        if str(node.outputs[0].name).startswith(("layer", "final")):
             taps.append(node.outputs[0])
     return taps

@@ -1,26 +1,26 @@
 """`eval`: teacher-forced windows of held-out text, against the fp32 reference's logits."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 import numpy as np
 
-from calibration.corpus import find_passages
-from calibration.windows import after
-from models.reference import Reference
-from runtime.backends.base import Backend
-from runtime.bundle import Bundle
-from runtime.errors import SparkportError
-from runtime.files import cache_entry, key_of
-from runtime.forcing import forced_logits
-from runtime.progress import note
-from validate.clipping import ClipCounter
-from validate.metrics import decibels, score_tokens
-from validate.parity import held_out_corpus
-from validate.result import Result
-from validate.saved import Header, SavedReference, save_reference
+from sparkport.calibration.data.corpus import find_passages
+from sparkport.calibration.data.windows import after
+from sparkport.runtime.backends.base import Backend
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.files import cache_entry, key_of
+from sparkport.runtime.generate.teacher_forcing import forced_logits
+from sparkport.runtime.progress import note
+from sparkport.validate.clipping import ClipCounter
+from sparkport.validate.metrics import decibels, score_tokens
+from sparkport.validate.parity import held_out_corpus
+from sparkport.validate.result import Result
+from sparkport.validate.saved_reference import Header, SavedReference, save_reference
+from sparkport.validate.source import LazySource
 
 WINDOWS = 8
 WINDOW_TOKENS = 256
@@ -45,49 +45,44 @@ class Evaluation(Result):
     clipped_of: int | None = None
     clipped_in: str | None = None
     clipped_stages: dict[str, int] = {}
+    failure: str | None = None
+    """The limit that was missed, if any."""
 
 
 def reference_logits(
     bundle: Bundle,
-    open_reference: Callable[[], Reference],
+    source: LazySource,
     text: Sequence[Path] = (),
     windows: int | None = None,
     window_tokens: int | None = None,
-    *,
-    cached: bool = True,
 ) -> SavedReference:
-    """The reference's logits on the text, from the cache if they are there. A checkpoint's own code is not `cached`."""
+    """The reference's logits on the text, from the cache if they are there."""
     bundle.require_whole()
     length = window_tokens or min(WINDOW_TOKENS, bundle.settings.context)
     bundle.check_fits(length, "A window")
-    corpus = held_out_corpus(text, bundle.vocabulary, bundle.spec.vocab, (windows or WINDOWS) * length)
+    corpus = held_out_corpus(text, bundle.tokenizer, bundle.spec.vocab, (windows or WINDOWS) * length)
     cut = _windows(bundle, corpus.tokens, windows, length, spread=not text)
     seen = tuple(sorted(find_passages(corpus.tokens, _passages(bundle))))
-    return window_logits(bundle, open_reference, cut, corpus.name, seen=seen, cached=cached)
+    return window_logits(bundle, source, cut, corpus.name, seen)
 
 
 def window_logits(
-    bundle: Bundle,
-    open_reference: Callable[[], Reference],
-    cut: list[list[int]],
-    text: str,
-    *,
-    seen: tuple[str, ...] = (),
-    cached: bool = True,
+    bundle: Bundle, source: LazySource, cut: list[list[int]], text: str, seen: tuple[str, ...] = ()
 ) -> SavedReference:
-    source, layers = bundle.manifest.source.sha256, bundle.settings.layers
-    header = Header(kind="eval", source_sha256=source, layers=layers, text=text, passages=seen)
+    sha256, layers = bundle.manifest.source.sha256, bundle.settings.layers
+    header = Header(kind="eval", source_sha256=sha256, layers=layers, text=text, passages=seen)
+    cached = not source.given.trust_remote_code  # a checkpoint's own code can change under the same hash
     path = cache_entry("references", key_of(header, cut, cached, _versions()) + ".safetensors")
     if cached and path.exists():
         with suppress(SparkportError):  # a damaged entry is made again
             return SavedReference(path, bundle)
-    reference = open_reference()
+    reference = source.reference
     logits = {f"logits.{i}": reference.head(hidden) for i, hidden in enumerate(reference.hidden(cut))}
     save_reference(path, header, logits | {"windows": np.array(cut)})
     return SavedReference(path, bundle)
 
 
-def evaluate(bundle: Bundle, backend: Backend, saved: SavedReference, windows: int | None = None) -> Evaluation:
+def score_windows(bundle: Bundle, backend: Backend, saved: SavedReference, windows: int | None = None) -> Evaluation:
     if saved.header.kind != "eval":
         raise SparkportError(f"{saved.path} was saved by `verify` and has one token. Save one with `eval`.")
     cut = saved["windows"][:windows]
@@ -98,7 +93,7 @@ def evaluate(bundle: Bundle, backend: Backend, saved: SavedReference, windows: i
     calibration_text = len(shared) >= min(2, len(passages)) > 0  # one passage alone may be boilerplate
     if calibration_text:
         note("Warning: this is the calibration text, so the figures flatter the bundle. Evaluate on other text.")
-    counter = ClipCounter(backend) if bundle.settings.kv_bits else None
+    counter = ClipCounter(backend, bundle) if bundle.settings.kv_bits else None
     scores = [
         score_tokens(saved[f"logits.{i}"][1:], logits[1:], cut[i, 2:])
         for i, logits in enumerate(forced_logits(bundle, counter or backend, cut.tolist()))
@@ -136,9 +131,7 @@ def evaluate(bundle: Bundle, backend: Backend, saved: SavedReference, windows: i
 
 def _windows(bundle: Bundle, tokens: list[int], count: int | None, length: int, spread: bool) -> list[list[int]]:
     """From the start of a user's text; `spread` over the built-in one, to meet each of its kinds."""
-    first = bundle.manifest.first_token
-    if first is None and bundle.vocabulary:
-        first = bundle.vocabulary.first_token
+    first = bundle.first_token
     lead = [] if first is None else [first]
     size = length - len(lead)
     available = len(tokens) // size if length > 2 else 0

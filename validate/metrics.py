@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from runtime.encoding import Array
+from sparkport.runtime.bundle.encoding import Array
 
 SNR_CEILING_DB = 200.0
 """Given for equal tensors, since JSON has no infinity."""

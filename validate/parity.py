@@ -7,19 +7,19 @@ from pathlib import Path
 
 import numpy as np
 
-from calibration.corpus import Corpus, load_corpus
-from models.reference import Reference
-from runtime.backends.base import Backend
-from runtime.bundle import Bundle
-from runtime.encoding import Array, Tensors
-from runtime.errors import SparkportError
-from runtime.forcing import forced_logits
-from runtime.progress import track
-from runtime.state import SliceState, Step
-from runtime.vocabulary import Vocabulary
-from validate.metrics import snr_db, top_tokens
-from validate.result import Result
-from validate.saved import Header, SavedReference, save_reference
+from sparkport.calibration.data.corpus import Corpus, load_corpus
+from sparkport.models.reference import Reference
+from sparkport.runtime.backends.base import Backend
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.bundle.encoding import Array, Tensors
+from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.generate.state import SliceState, Step
+from sparkport.runtime.generate.teacher_forcing import forced_logits
+from sparkport.runtime.generate.tokenizer import Tokenizer
+from sparkport.runtime.progress import track
+from sparkport.validate.metrics import snr_db, top_tokens
+from sparkport.validate.result import Result
+from sparkport.validate.saved_reference import Header, SavedReference, save_reference
 
 HELD_OUT_TEXTS = Path(__file__).with_name("texts")
 
@@ -38,6 +38,8 @@ class Parity(Result):
     top1_agree: bool
     top5_agree: bool
     kv_bytes: dict[str, int]
+    failure: str | None = None
+    """The limit that was missed, if any."""
 
 
 @dataclass(frozen=True)
@@ -49,15 +51,15 @@ class Prompted:
     """The bundle's last layer's output at every position, from which the layers after it go on."""
 
 
-def held_out_corpus(paths: Sequence[Path], vocabulary: Vocabulary | None, vocab: int, tokens: int) -> Corpus:
-    return load_corpus(paths, vocabulary, vocab, tokens, HELD_OUT_TEXTS)
+def held_out_corpus(paths: Sequence[Path], tokenizer: Tokenizer | None, vocab: int, tokens: int) -> Corpus:
+    return load_corpus(paths, tokenizer, vocab, tokens, HELD_OUT_TEXTS)
 
 
 def prompt_tokens(bundle: Bundle, reference: Reference, text: Sequence[Path]) -> list[int]:
     """The context's tokens and the one that is stepped. A short text is repeated."""
     checkpoint, count = reference.checkpoint, bundle.settings.context + 1
-    tokens = held_out_corpus(text, checkpoint.vocabulary(), bundle.spec.vocab, count).tokens
-    first = [] if checkpoint.bos is None or tokens[0] == checkpoint.bos else [checkpoint.bos]
+    tokens = held_out_corpus(text, checkpoint.tokenizer(), bundle.spec.vocab, count).tokens
+    first = [] if checkpoint.first_token is None or tokens[0] == checkpoint.first_token else [checkpoint.first_token]
     return first + list(islice(cycle(tokens), count - len(first)))
 
 
@@ -85,14 +87,14 @@ def save_prompted(path: Path, bundle: Bundle, prompted: Prompted) -> None:
 def verify_step(bundle: Bundle, backend: Backend, prompted: Prompted, reference: Reference | None = None) -> Parity:
     """`reference` runs whatever comes after the bundle's layers."""
     arrays, settings, slices = prompted.arrays, bundle.settings, bundle.manifest.slices
-    step = Step(bundle, "decode", settings.context, 1)
+    step = Step(bundle, bundle.keys["decode"], settings.context, 1)
     if (cached := arrays[f"keys.{settings.layers[0]}"].shape[1]) != settings.context:
         raise SparkportError(
             f"The reference was saved at context {cached}, and the bundle's is {settings.context}. Save it again."
         )
     codes = bundle.to_graph(slices[0], slices[0].graphs["decode"].inputs["x"].stage, arrays["x"])
     for part in track(slices, "Running slices"):
-        state, graph = SliceState(bundle, part), bundle.graph(part, "decode")
+        state, graph = SliceState(bundle, part), bundle.graph(part, bundle.keys["decode"])
         for layer in part.layer_range:
             state.load(layer, arrays[f"keys.{layer}"], arrays[f"values.{layer}"])
         name = "logits" if part.head else "hidden"

@@ -1,12 +1,15 @@
 """What every measurement says of itself: of which model, and where it was taken."""
 
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 from pydantic import ConfigDict
 
-from runtime.backends.base import Device, Where
-from runtime.bundle import Bundle
-from runtime.schema import Record
+from sparkport.runtime.backends.base import Device, Where
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.files import write_text
+from sparkport.runtime.schema import Record, check_version
+from sparkport.runtime.text import read_json
 
 
 class Result(Record):
@@ -38,3 +41,16 @@ class Result(Record):
     def label(self) -> str:
         place = self.where if self.soc is None else f"{self.where}, {self.soc}"
         return f"{self.model} {self.recipe} on {self.backend} ({place}{', random weights' * self.random_weights})"
+
+
+R = TypeVar("R", bound=Result)
+
+
+def write_result(path: Path, result: Result) -> None:
+    write_text(path, result.model_dump_json(indent=1) + "\n")
+
+
+def read_result(kind: type[R], path: Path, fix: str) -> R:
+    if isinstance(data := read_json(path), dict):
+        check_version(path, data.get("format_version"), kind.model_fields["format_version"].default)
+    return kind.parse(data, str(path), fix)

@@ -1,29 +1,48 @@
 """Find the model that a bundle was made from."""
 
-from pathlib import Path
+from collections.abc import Callable
+from functools import cached_property
 
-from export.weights import tensor_names
-from models.checkpoint import Checkpoint
-from models.source import open_checkpoint
-from runtime.bundle import Bundle
-from runtime.errors import SparkportError
+from sparkport.export.weights import tensor_names
+from sparkport.models.checkpoint import Checkpoint, Source
+from sparkport.models.reference import Reference
+from sparkport.models.source import open_checkpoint
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.errors import SparkportError
 
 
-def find_source(
-    bundle: Bundle, model: str | None = None, config: Path | None = None, weights: Path | None = None
-) -> Checkpoint:
-    """The model that is named, else the one in the manifest. Either must have the hash that the bundle recorded."""
+class LazySource:
+    """A model that is opened only when it is needed."""
+
+    def __init__(self, given: Source, opener: Callable[[], Checkpoint]) -> None:
+        self.given, self._open = given, opener
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        return self._open()
+
+    @cached_property
+    def reference(self) -> Reference:
+        return Reference(self.checkpoint)
+
+
+def source_for(bundle: Bundle, given: Source) -> LazySource:
+    """The model that the user names, which is checked at once; else the manifest's."""
+    found = _find(bundle, given) if given.named else None
+    return LazySource(given, lambda: found or _find(bundle, given))
+
+
+def _find(bundle: Bundle, given: Source) -> Checkpoint:
+    """It must have the hash that the bundle recorded."""
     source = bundle.manifest.source
-    if model or config or weights:
-        checkpoint = open_checkpoint(model, config=config, weights=weights)
-    else:
-        try:
-            checkpoint = open_checkpoint(source.model, config=source.config, weights=source.weights)
-        except SparkportError as error:
-            where = source.model or source.config
-            raise SparkportError(
-                f"The bundle's source, {where}, cannot be opened: pass it with --model. {error}"
-            ) from None
+    try:
+        recorded = source.model_dump(include=set(Source.model_fields))
+        checkpoint = open_checkpoint(given if given.named else given.replace(**recorded))
+    except SparkportError as error:
+        if given.named:
+            raise
+        where = source.model or source.config
+        raise SparkportError(f"The bundle's source, {where}, cannot be opened: pass it with --model. {error}") from None
     names = tensor_names(bundle.spec, bundle.settings)
     if checkpoint.spec != bundle.spec or checkpoint.fingerprint(names) != source.sha256:
         raise SparkportError(

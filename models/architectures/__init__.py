@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from models.architectures.base import Architecture
-from models.architectures.llama import Llama
-from models.architectures.qwen2 import Qwen2
-from models.architectures.qwen3 import Qwen3
-from models.architectures.spark import Spark
-from runtime.errors import SparkportError
+from sparkport.models.architectures.base import Architecture
+from sparkport.models.architectures.llama import Llama
+from sparkport.models.architectures.qwen2 import Qwen2
+from sparkport.models.architectures.qwen3 import Qwen3
+from sparkport.models.architectures.spark import Spark
+from sparkport.runtime.errors import SparkportError
 
 ARCHITECTURES: dict[str, type[Architecture]] = {family.model_type: family for family in (Spark, Llama, Qwen2, Qwen3)}
 

@@ -5,10 +5,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field, PositiveFloat
 
-from models.architectures.inert_keys import INERT_KEYS, STORAGE_KEYS
-from runtime.errors import SparkportError
-from runtime.schema import Record
-from runtime.spec import MAX_LAYERS, MAX_VOCAB, Kind, Spec, Width
+from sparkport.models.architectures.inert_keys import INERT_KEYS, STORAGE_KEYS
+from sparkport.runtime.bundle.spec import MAX_LAYERS, MAX_VOCAB, Kind, Spec, Width
+from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.schema import Record
 
 EMBEDDING = "embedding.weight"
 FIX = "sparkport runs only what it implements: check the config against the model's published one."

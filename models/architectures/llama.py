@@ -4,8 +4,8 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt, model_validator
 
-from models.architectures.base import Architecture, Keys
-from runtime.spec import Width
+from sparkport.models.architectures.base import Architecture, Keys
+from sparkport.runtime.bundle.spec import Width
 
 
 class LlamaRope(Keys):

@@ -2,9 +2,9 @@
 
 from typing import Any, ClassVar, Literal
 
-from models.architectures.base import KINDS, LayerType
-from models.architectures.llama import Llama
-from runtime.spec import Width
+from sparkport.models.architectures.base import KINDS, LayerType
+from sparkport.models.architectures.llama import Llama
+from sparkport.runtime.bundle.spec import Width
 
 
 class Qwen2(Llama):

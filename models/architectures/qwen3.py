@@ -2,8 +2,8 @@
 
 from typing import Any, ClassVar
 
-from models.architectures.qwen2 import Qwen2
-from runtime.spec import Width
+from sparkport.models.architectures.qwen2 import Qwen2
+from sparkport.runtime.bundle.spec import Width
 
 
 class Qwen3(Qwen2):

@@ -4,8 +4,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, PositiveFloat
 
-from models.architectures.base import KINDS, MODULES, Architecture, Keys, LayerType
-from runtime.spec import Width
+from sparkport.models.architectures.base import KINDS, MODULES, Architecture, Keys, LayerType
+from sparkport.runtime.bundle.spec import Width
 
 
 class SparkRope(Keys):

@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
-from models.formats.packed import PackedStore, rounded, unpack
-from models.formats.safetensors import Safetensors
-from models.formats.store import Shape, Tensor
-from runtime.schema import Record
+from sparkport.models.formats.packed import PackedReader, rounded, unpack
+from sparkport.models.formats.reader import Shape, Tensor
+from sparkport.models.formats.safetensors import Safetensors
+from sparkport.runtime.schema import Record
 
 _FIX = "Only packed or int8 integer weights are supported: pass such a checkpoint, or the original model."
 
@@ -75,7 +75,7 @@ class _Config(_Section):
     transform_config: Annotated[dict, Field(max_length=0)] | None = None
 
 
-class CompressedTensorsStore(PackedStore):
+class CompressedTensorsReader(PackedReader):
     scales = "weight_scale"
     companions = (
         *("weight_packed", "weight_shape", "weight_zero_point", "weight_g_idx"),

@@ -5,10 +5,10 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import PositiveInt
 
-from models.formats.packed import PackedStore, rounded, unpack
-from models.formats.safetensors import Safetensors
-from models.formats.store import Shape, Tensor
-from runtime.schema import Record
+from sparkport.models.formats.packed import PackedReader, rounded, unpack
+from sparkport.models.formats.reader import Shape, Tensor
+from sparkport.models.formats.safetensors import Safetensors
+from sparkport.runtime.schema import Record
 
 _FIX = "Only affine MLX quantisation is supported: pass such a conversion, or the original model."
 
@@ -22,7 +22,7 @@ class _Scheme(Record):
         return f"{self.bits} bits in groups of {self.group_size}"
 
 
-class MlxStore(PackedStore):
+class MlxReader(PackedReader):
     scales = "scales"
     companions = ("biases",)
 

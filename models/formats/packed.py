@@ -5,12 +5,12 @@ from typing import ClassVar
 
 import numpy as np
 
-from models.formats.safetensors import Safetensors
-from models.formats.store import FLOATS, Shape, Tensor
-from runtime.errors import SparkportError
+from sparkport.models.formats.reader import FLOATS, Shape, Tensor
+from sparkport.models.formats.safetensors import Safetensors
+from sparkport.runtime.errors import SparkportError
 
 
-class PackedStore(ABC):
+class PackedReader(ABC):
     quantised: str | None
     scales: ClassVar[str]
     """The parameter whose presence marks a module as quantised."""

@@ -10,10 +10,10 @@ import ml_dtypes
 import numpy as np
 from pydantic import Field, NonNegativeInt
 
-from models.files import Files, read_object
-from models.formats.store import MAX_TENSOR_ELEMENTS, Shape, Tensor, file_tensor, truncated
-from runtime.errors import SparkportError
-from runtime.schema import Record
+from sparkport.models.files import Files, read_object
+from sparkport.models.formats.reader import MAX_TENSOR_ELEMENTS, Shape, Tensor, file_tensor, truncated
+from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.schema import Record
 
 MAX_HEADER_BYTES = 100 << 20
 

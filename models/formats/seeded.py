@@ -8,12 +8,12 @@ from statistics import NormalDist
 import ml_dtypes
 import numpy as np
 
-from models.formats.store import Shape, Tensor
+from sparkport.models.formats.reader import Shape, Tensor
 
 _QUANTILES = 1 << 12
 
 
-class SeededStore:
+class SeededReader:
     quantised: str | None = None
 
     def names(self) -> list[str]:

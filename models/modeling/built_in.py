@@ -5,11 +5,11 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
 
-from models.architectures.base import MODULES
-from models.checkpoint import Checkpoint
-from models.modeling.lazy_model import LazyModel
-from models.modeling.spark import SparkConfig, SparkForCausalLM
-from runtime.errors import SparkportError
+from sparkport.models.architectures.base import MODULES
+from sparkport.models.checkpoint import Checkpoint
+from sparkport.models.modeling.lazy_model import LazyModel
+from sparkport.models.modeling.spark import SparkConfig, SparkForCausalLM
+from sparkport.runtime.errors import SparkportError
 
 
 def built_in_model(checkpoint: Checkpoint) -> LazyModel:

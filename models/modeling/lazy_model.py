@@ -13,8 +13,8 @@ from torch import nn
 from transformers import DynamicCache
 from transformers.initialization import no_init_weights
 
-from models.architectures.base import parameter_name
-from models.checkpoint import Checkpoint
+from sparkport.models.architectures.base import parameter_name
+from sparkport.models.checkpoint import Checkpoint
 
 RESIDENT_BYTES = 2 << 30
 

@@ -13,11 +13,11 @@ import torch
 from transformers import masking_utils
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from models.architectures.base import EMBEDDING, parameter_name
-from models.architectures.inert_keys import STORAGE_KEYS
-from models.checkpoint import Checkpoint
-from models.modeling.lazy_model import LazyModel, to_tensor
-from runtime.errors import SparkportError
+from sparkport.models.architectures.base import EMBEDDING, parameter_name
+from sparkport.models.architectures.inert_keys import STORAGE_KEYS
+from sparkport.models.checkpoint import Checkpoint
+from sparkport.models.modeling.lazy_model import LazyModel, to_tensor
+from sparkport.runtime.errors import SparkportError
 
 
 class RemoteModel(LazyModel):
@@ -38,8 +38,8 @@ class RemoteModel(LazyModel):
 
 
 def remote_model(checkpoint: Checkpoint) -> LazyModel:
-    origin, modules = checkpoint.origin, checkpoint.architecture.modules
-    location = origin.model or origin.weights or str(Path(origin.config or "").parent)
+    source, modules = checkpoint.source, checkpoint.architecture.modules
+    location = source.model or source.weights or str(Path(source.config or "").parent)
     with _blamed_on(checkpoint):
         config_class, model_class = (
             get_class_from_dynamic_module(checkpoint.config["auto_map"][name], location)

@@ -9,7 +9,7 @@ from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
-from models.modeling.lazy_model import LazyModel
+from sparkport.models.modeling.lazy_model import LazyModel
 
 _TAPPED = "sparkport_tapped"
 _BY_HEAD = ("q_norm", "k_norm", "attn_gated")
@@ -73,7 +73,7 @@ def layer_stages(model: LazyModel, index: int, hidden: np.ndarray, bf16: bool) -
         taps.after(layer, "hidden")
         model.run(range(index, index + 1), hidden)
     for name in taps.seen.keys() & _BY_HEAD:
-        taps.seen[name] = taps.seen[name].reshape(len(hidden), -1, spec.head_dim).transpose(1, 0, 2).copy()
+        taps.seen[name] = taps.seen[name].reshape(len(hidden), -1, spec.sizes(index).head_dim).transpose(1, 0, 2).copy()
     return {name: taps.seen[name] for name in _ORDER.split() if name in taps.seen}
 
 

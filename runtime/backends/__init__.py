@@ -4,9 +4,9 @@ The routes are `cpu`, `qnn`, `ssh`, `adb` and `aihub`. `qnn` and `ssh` talk to a
 sessions. `common` has what several routes need.
 """
 
-from runtime.backends.base import Backend
-from runtime.chips import find_chip
-from runtime.errors import SparkportError
+from sparkport.runtime.backends.base import Backend
+from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.npu.chips import find_chip
 
 
 def open_backend(name: str, soc: str | None = None) -> Backend:
@@ -14,23 +14,23 @@ def open_backend(name: str, soc: str | None = None) -> Backend:
     chip = find_chip(soc) if soc else None
     match name.partition("://"):
         case "cpu", "", _:
-            from runtime.backends.cpu.backend import CpuBackend
+            from sparkport.runtime.backends.cpu.backend import CpuBackend
 
             return CpuBackend()
         case "qnn", "", _:
-            from runtime.backends.qnn import QnnBackend
+            from sparkport.runtime.backends.qnn import QnnBackend
 
             return QnnBackend(chip)
         case "ssh", "://", address:
-            from runtime.backends.ssh.backend import SshBackend
+            from sparkport.runtime.backends.ssh.backend import SshBackend
 
             return SshBackend(address, chip)
         case "adb", "://", serial:
-            from runtime.backends.adb.backend import AdbBackend
+            from sparkport.runtime.backends.adb.backend import AdbBackend
 
             return AdbBackend(serial, chip)
         case "aihub", "://", device:
-            from runtime.backends.aihub.backend import AiHubBackend
+            from sparkport.runtime.backends.aihub.backend import AiHubBackend
 
             return AiHubBackend(device, chip)
     raise SparkportError(

@@ -5,11 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Literal, Protocol, Self
 
-from runtime.bundle import Bundle
-from runtime.encoding import Array, Tensors
-from runtime.engine import Engine, Rows
-from runtime.graph import Graph
-from runtime.schema import Record
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.bundle.encoding import Array, Tensors
+from sparkport.runtime.bundle.graph import Graph
+from sparkport.runtime.generate.engine import Engine, Rows
+from sparkport.runtime.schema import Record
 
 Where = Literal["cpu", "emulated", "hardware", "estimated"]
 

@@ -11,7 +11,7 @@ from typing import Any
 import onnxruntime as ort
 import onnxruntime_qnn
 
-from runtime.chips import Chip
+from sparkport.runtime.npu.chips import Chip
 
 QNN_VERSION: str = onnxruntime_qnn.build_and_package_info.qnn_version
 _BOARD_FOLDERS = "/usr/lib/rfsa/adsp;/usr/lib/dsp/cdsp;/dsp"

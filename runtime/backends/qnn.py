@@ -1,16 +1,16 @@
 """The QNN execution provider in a child process: the NPU on a Snapdragon, its emulator on x86-64 Linux."""
 
 import importlib.util
-import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from runtime.backends.worker.client import WorkerBackend
-from runtime.backends.worker.connection import Connection
-from runtime.chips import Chip
-from runtime.errors import BackendError
+from sparkport.runtime.backends.worker.client import WorkerBackend
+from sparkport.runtime.backends.worker.connection import Connection
+from sparkport.runtime.errors import BackendError
+from sparkport.runtime.files import child_environment
+from sparkport.runtime.npu.chips import Chip
 
 
 def qnn_installed() -> bool:
@@ -31,10 +31,8 @@ class QnnBackend(WorkerBackend):
     ) -> None:
         """With `compile_only`, the chip need not be this machine's. `provider` options bypass every context binary."""
         require_qnn()
-        # -P keeps a runtime.py in the user's folder from standing in for ours.
-        paths = filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")])
-        env = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONIOENCODING": "utf-8"}
-        worker = Connection([sys.executable, "-P", "-m", "runtime.backends.worker.service"], env)
+        command = [sys.executable, "-P", "-m", "sparkport.runtime.backends.worker.service"]
+        worker = Connection(command, child_environment())
         super().__init__(worker, "qnn", chip, compile_only, provider)
 
     def compile(

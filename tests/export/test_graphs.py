@@ -2,9 +2,10 @@ import numpy as np
 import onnx
 import pytest
 
-from export.plan import GRAPH_BYTES, parse_layers, plan_slices
-from models.source import open_checkpoint
-from runtime.manifest import Settings
+from sparkport.export.plan import GRAPH_BYTES, plan_slices
+from sparkport.models.checkpoint import Source
+from sparkport.models.source import open_checkpoint
+from sparkport.runtime.bundle.manifest import Settings
 from tests.bundles import manifest, ports
 from tests.tiny import SHARED, needs_shared, write_checkpoint
 
@@ -78,7 +79,7 @@ def test_a_simplified_export_is_the_same_model(cli, make, checkpoint, tmp_path):
     assert cli("calibrate", bundle, "--quick", "--out", tmp_path / "q").status == 0
 
 
-def test_a_large_vocabulary_is_scored_in_pieces(cli, make, tmp_path):
+def test_a_large_tokenizer_is_scored_in_pieces(cli, make, tmp_path):
     folder = write_checkpoint(tmp_path / "m", "llama", vocab_size=20000, num_hidden_layers=1)
     for recipe, floor in (("fp32", 90), ("w8a16", 30)):
         bundle = make("build", "--model", folder, "--context", 12, "--recipe", recipe, "--quick")
@@ -93,7 +94,7 @@ def test_bad_layers_are_refused_and_leave_nothing(cli, checkpoint, tmp_path, lay
 
 def test_layer_names(checkpoint):
     spec = open_checkpoint(str(checkpoint)).spec
-    found = [parse_layers(text, spec) for text in ("all", "sliding", "full", "1:3", "2:")]
+    found = [spec.parse_layers(text) for text in ("all", "sliding", "full", "1:3", "2:")]
     assert found == [range(4), range(1), range(3, 4), range(1, 3), range(2, 4)]
 
 
@@ -101,7 +102,7 @@ def test_layer_names(checkpoint):
 @pytest.mark.parametrize("size", ["1.7b", "4b"])
 @pytest.mark.parametrize("chunk", [None, 128])
 def test_published_models_are_sliced_within_the_limit(size, chunk):
-    spec = open_checkpoint(config=SHARED / "models" / f"spark-{size}" / "config.json").spec
+    spec = open_checkpoint(Source(config=str(SHARED / "models" / f"spark-{size}" / "config.json"))).spec
     plan = plan_slices(spec, Settings(layers=(0, spec.layers), head=True, recipe="fp16", chunk=chunk))
     assert [layer for part in plan for layer in part.layers] == list(range(spec.layers)) and plan[-1].head
     for part in plan:

@@ -3,7 +3,7 @@ import errno
 import filelock
 import pytest
 
-from export import plan, store
+from sparkport.export import plan, writer
 from tests.bundles import contents, copy
 
 
@@ -15,14 +15,14 @@ def build(cli, checkpoint, monkeypatch):
 
 
 def fill_the_disk(patch):
-    add = store.DataFile.add
+    add = writer.DataFile.add
 
     def failing(self, name, array):
         if name.startswith("layer3."):
             raise OSError(errno.ENOSPC, "No space left on device")
         add(self, name, array)
 
-    patch.setattr(store.DataFile, "add", failing)
+    patch.setattr(writer.DataFile, "add", failing)
 
 
 def test_a_full_disk_spares_the_old_bundle_and_the_build_goes_on_to_the_same_bytes(build, fp32_bundle, tmp_path):

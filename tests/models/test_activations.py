@@ -3,10 +3,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from models.activations import write_activations
-from models.reference import Reference
-from models.source import open_checkpoint
-from runtime.errors import SparkportError
+from sparkport.models.activations import write_activations
+from sparkport.models.reference import Reference
+from sparkport.models.source import open_checkpoint
+from sparkport.runtime.errors import SparkportError
 from tests.models.editing import edit_tensors, snr
 from tests.tiny import SMOL, write_checkpoint
 
@@ -49,14 +49,15 @@ def test_the_default_layer_of_spark_and_its_gated_attention_output(tmp_path, cou
     paths = write_activations(checkpoint, tmp_path, PROMPT, None)
     assert [path.name for path in paths] == [f"act_blk{default}_{name}.f32bin" for name in MODULES]
     reference = Reference(checkpoint)
-    stages = reference.stages(default, reference.hidden([checkpoint.vocabulary().encode(PROMPT)], default)[0])
+    stages = reference.stages(default, reference.hidden([checkpoint.tokenizer().encode(PROMPT)], default)[0])
     assert snr(np.hstack(stages["attn_gated"]), read_f32bin(paths[1])) > 100
 
 
 @pytest.mark.parametrize(
     ("prompt", "layer", "cause"),
     [
-        *((None, layer, "names no layers") for layer in ("4", "-1", "2:2", "0:0", "0:5", "middle", "")),
+        *((None, layer, "out of range") for layer in ("4", "2:2", "0:0", "0:5")),
+        *((None, layer, "Cannot read --layer") for layer in ("-1", "middle", "")),
         ("", None, "no tokens"),
         pytest.param("x" * 40000, None, "over the limit", id="long"),
         (None, "all", "NaN"),

@@ -3,9 +3,10 @@ import math
 
 import pytest
 
-from models.source import open_checkpoint
-from runtime.errors import SparkportError
-from runtime.spec import Llama3Scaling, Rope
+from sparkport.models.checkpoint import Source
+from sparkport.models.source import open_checkpoint
+from sparkport.runtime.bundle.spec import Llama3Scaling, Rope
+from sparkport.runtime.errors import SparkportError
 from tests.models.editing import LLAMA3, edit_json
 from tests.tiny import SHARED, needs_shared, write_checkpoint
 
@@ -15,7 +16,7 @@ from tests.tiny import SHARED, needs_shared, write_checkpoint
 def test_names_and_sizes_match_the_published_index(size):
     folder = SHARED / "models" / size
     index = json.loads((folder / "published-index.json").read_text())
-    checkpoint = open_checkpoint(config=folder / "config.json")
+    checkpoint = open_checkpoint(Source(config=str(folder / "config.json")))
     stored = {place.names[0]: math.prod(place.shape) for place in checkpoint.places.values()}
     assert stored.keys() == index["weight_map"].keys()
     assert sum(stored.values()) == index["metadata"]["total_parameters"]

@@ -3,8 +3,9 @@ import json
 import numpy as np
 import pytest
 
-from models.source import open_checkpoint
-from runtime.errors import SparkportError
+from sparkport.models.checkpoint import Source
+from sparkport.models.source import open_checkpoint
+from sparkport.runtime.errors import SparkportError
 from tests.models.editing import edit_json, edit_tensors, read_all
 from tests.tiny import write_checkpoint
 
@@ -112,6 +113,6 @@ def test_wrong_arguments_are_explained(tmp_path):
     refused(tmp_path / "absent.gguf", "no file")
     refused(tmp_path / "model.safetensors", "Pass the model's folder")
     with pytest.raises(SparkportError, match="one or the other"):
-        open_checkpoint(tmp_path, config=tmp_path / "config.json")
+        open_checkpoint(Source(model=str(tmp_path), config=str(tmp_path / "config.json")))
     with pytest.raises(SparkportError, match="no model_type"):
-        open_checkpoint(config=tmp_path / "tokenizer_config.json")
+        open_checkpoint(Source(config=str(tmp_path / "tokenizer_config.json")))

@@ -8,8 +8,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from models.source import open_checkpoint
-from runtime.errors import SparkportError
+from sparkport.models.checkpoint import Source
+from sparkport.models.source import open_checkpoint
+from sparkport.runtime.errors import SparkportError
 from tests.models.editing import edit_json, edit_tensors, read_all, tensors_of
 from tests.tiny import TEMPLATE, write_checkpoint
 
@@ -29,8 +30,8 @@ def test_weights_are_the_files_under_common_names(tmp_path, dtype, shards):
     }
     for name, values in expected.items():
         np.testing.assert_array_equal(checkpoint.weight(name), values.astype(np.float32), strict=True)
-        assert checkpoint.stored(name).dtype == values.dtype
-        assert checkpoint.stored(name, slice(5, 9)).tobytes() == values[5:9].tobytes()
+        assert checkpoint.raw(name).dtype == values.dtype
+        assert checkpoint.raw(name, slice(5, 9)).tobytes() == values[5:9].tobytes()
     checkpoint.weight("head.weight")[:] = 0
     rows = [7, 299, 7, 0]
     np.testing.assert_array_equal(checkpoint.embed(rows), expected["head.weight"][rows].astype(np.float32))
@@ -67,14 +68,14 @@ def test_the_fingerprint_follows_the_weights_and_the_spec_but_not_the_sharding(t
 
 def test_random_weights_are_seeded_realistic_and_consistent_in_any_range(tmp_path):
     config = write_checkpoint(tmp_path, "qwen2", hidden_size=90, vocab_size=20000) / "config.json"
-    checkpoint = open_checkpoint(config=config)
+    checkpoint = open_checkpoint(Source(config=str(config)))
     table = checkpoint.weight("embedding.weight")
     assert checkpoint.random
-    assert (checkpoint.vocabulary(), checkpoint.bos) == (None, 0)
-    assert checkpoint.stored("head.weight", slice(1)).dtype == ml_dtypes.bfloat16
+    assert (checkpoint.tokenizer(), checkpoint.first_token) == (None, 0)
+    assert checkpoint.raw("head.weight", slice(1)).dtype == ml_dtypes.bfloat16
     assert table.std() == pytest.approx(90**-0.5, rel=0.01)
     assert checkpoint.weight("final_norm.weight").mean() == pytest.approx(1, abs=0.05)
-    np.testing.assert_array_equal(open_checkpoint(config=config).embed([19999, 3]), table[[19999, 3]])
+    np.testing.assert_array_equal(open_checkpoint(Source(config=str(config))).embed([19999, 3]), table[[19999, 3]])
     np.testing.assert_array_equal(checkpoint.weight("head.weight", slice(5000, 13001)), table[5000:13001])
     assert not np.array_equal(checkpoint.weight("layer0.up_proj.weight"), checkpoint.weight("layer1.up_proj.weight"))
 
@@ -87,10 +88,10 @@ def test_the_origin_reopens_from_anywhere_and_a_tilde_is_home(tmp_path, monkeypa
     opened = [
         open_checkpoint("mes modèles"),
         open_checkpoint("~/mes modèles/"),
-        open_checkpoint(config=Path("~/mes modèles/config.json"), weights=Path("mes modèles")),
+        open_checkpoint(Source(config="~/mes modèles/config.json", weights="mes modèles")),
     ]
     monkeypatch.chdir(tmp_path.parent)
-    reopened = [open_checkpoint(**checkpoint.origin.model_dump()) for checkpoint in opened]
+    reopened = [open_checkpoint(checkpoint.source) for checkpoint in opened]
     assert len({checkpoint.fingerprint(["head.weight"]) for checkpoint in opened + reopened}) == 1
     assert {checkpoint.name for checkpoint in reopened} == {"mes modèles"}
 
@@ -103,13 +104,13 @@ def test_files_saved_on_windows_read_the_same(tmp_path, encoding):
         path.write_text(path.read_text(encoding="utf-8"), encoding=encoding, newline="\r\n")
     saved = open_checkpoint(folder)
     assert saved.fingerprint(saved.places) == clean.fingerprint(clean.places)
-    assert saved.vocabulary().chat == clean.vocabulary().chat
+    assert saved.tokenizer().chat == clean.tokenizer().chat
 
 
-def test_the_vocabulary_gathers_its_parts(tmp_path):
+def test_the_tokenizer_gathers_its_parts(tmp_path):
     write_checkpoint(tmp_path)
     edit_json(tmp_path / "generation_config.json", eos_token_id=[2, 1])
-    chat = open_checkpoint(tmp_path).vocabulary().chat
+    chat = open_checkpoint(tmp_path).tokenizer().chat
     assert (chat.template, chat.bos, chat.eos, chat.stop) == (TEMPLATE, 0, 1, (2, 1))
 
 
@@ -118,8 +119,8 @@ def test_without_a_bos_token_the_first_token_is_the_templates(tmp_path):
     templates = [{"name": "tool_use", "template": "x"}, {"name": "default", "template": "<|user|>hi"}]
     edit_json(tmp_path / "tokenizer_config.json", bos_token=None, chat_template=templates)
     checkpoint = open_checkpoint(tmp_path)
-    assert checkpoint.vocabulary().chat.bos is None
-    assert [checkpoint.bos] == checkpoint.vocabulary().encode("<|user|>")
+    assert checkpoint.tokenizer().chat.bos is None
+    assert [checkpoint.first_token] == checkpoint.tokenizer().encode("<|user|>")
 
 
 def test_memory_follows_what_is_read(tmp_path):
@@ -136,9 +137,10 @@ def test_reading_needs_no_torch_and_the_reference_says_that_it_does(tmp_path):
     script = """
 import sys
 sys.modules["torch"] = sys.modules["transformers"] = sys.modules["scipy"] = None
-import models.activations, models.packed_check, models.reference, models.source
+from sparkport import models
+import sparkport.models.activations, sparkport.validate.gate.packed, sparkport.models.reference, sparkport.models.source
 checkpoint = models.source.open_checkpoint(sys.argv[1])
-print(checkpoint.embed([checkpoint.bos]).shape[1])
+print(checkpoint.embed([checkpoint.first_token]).shape[1])
 models.reference.Reference(checkpoint)
 """
     command = [sys.executable, "-c", script, str(write_checkpoint(tmp_path))]

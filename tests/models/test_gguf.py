@@ -7,9 +7,9 @@ from tokenizers import Tokenizer
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from models.reference import Reference
-from models.source import open_checkpoint
-from runtime.errors import SparkportError
+from sparkport.models.reference import Reference
+from sparkport.models.source import open_checkpoint
+from sparkport.runtime.errors import SparkportError
 from tests.models.editing import IDS, LLAMA3, read_all, snr
 from tests.models.writers import write_gguf
 from tests.tiny import write_checkpoint
@@ -35,10 +35,10 @@ def test_a_gguf_file_is_the_same_model_as_its_folder(tmp_path, capsys, architect
     rows = ("layer1.k_proj.weight", slice(7, 41))
     np.testing.assert_array_equal(file.weight(*rows), folder.weight(*rows))
     np.testing.assert_array_equal(Reference(file).logits(IDS), Reference(folder).logits(IDS))
-    assert file.vocabulary().chat == folder.vocabulary().chat
-    ids = file.vocabulary().encode_chat(CHAT)
-    assert ids == folder.vocabulary().encode_chat(CHAT)
-    assert file.vocabulary().decode(ids) == folder.vocabulary().decode(ids)
+    assert file.tokenizer().chat == folder.tokenizer().chat
+    ids = file.tokenizer().encode_chat(CHAT)
+    assert ids == folder.tokenizer().encode_chat(CHAT)
+    assert file.tokenizer().decode(ids) == folder.tokenizer().decode(ids)
     assert "quantised" not in capsys.readouterr().err
 
 
@@ -85,28 +85,28 @@ def test_qwens_nominal_bos_is_not_one_and_llamas_is_added(tmp_path):
         open_checkpoint(write_gguf(tmp_path, tmp_path / f"{pre}.gguf", metadata={"tokenizer.ggml.pre": pre}))
         for pre in ("qwen2", "llama-bpe")
     )
-    assert qwen.vocabulary().chat.bos is None
-    assert llama.vocabulary().encode("the", special=True) == [0, *qwen.vocabulary().encode("the", special=True)]
+    assert qwen.tokenizer().chat.bos is None
+    assert llama.tokenizer().encode("the", special=True) == [0, *qwen.tokenizer().encode("the", special=True)]
 
 
 def test_sparks_pre_tokenizer_splits_digits_han_and_line_ends(tmp_path):
     path = write_gguf(write_checkpoint(tmp_path), tmp_path / "tiny.gguf", metadata={"tokenizer.ggml.pre": "spark2_5"})
-    splitter = Tokenizer.from_str(open_checkpoint(path).vocabulary().tokenizer_json).pre_tokenizer
+    splitter = Tokenizer.from_str(open_checkpoint(path).tokenizer().tokenizer_json).pre_tokenizer
     text = "os.path 1947你好, it\n"
     pieces = [text[start:end] for _, (start, end) in splitter.pre_tokenize_str(text)]
     assert pieces == ["os", ".path", " ", "1", "9", "4", "7", "你好", ",", " it", "\n"]
 
 
-def test_a_sentencepiece_vocabulary_merges_by_score_and_falls_back_on_bytes(tmp_path):
+def test_a_sentencepiece_tokenizer_merges_by_score_and_falls_back_on_bytes(tmp_path):
     tokens = ["<unk>", "<s>", "<0x21>", "▁", "a", "b", "c", "ab", "bc", "▁a"]
     keys = {"model": "llama", "tokens": tokens, "token_type": [2, 3, 6] + [1] * 7, "bos_token_id": 1, "merges": None}
     keys["scores"] = [0.0] * 7 + [-3.0, -1.0, -2.0]
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
     path = write_gguf(write_checkpoint(tmp_path, "llama"), tmp_path / "tiny.gguf", metadata=metadata)
-    vocabulary = open_checkpoint(path).vocabulary()
-    ids = vocabulary.encode("abc!", special=True)
+    tokenizer = open_checkpoint(path).tokenizer()
+    ids = tokenizer.encode("abc!", special=True)
     assert [tokens[i] for i in ids] == ["<s>", "▁a", "bc", "<0x21>"]
-    assert vocabulary.decode(ids) == "abc!"
+    assert tokenizer.decode(ids) == "abc!"
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ def test_what_is_not_implemented_is_refused_by_name(tmp_path, options, cause):
     with pytest.raises(SparkportError, match=cause):
         checkpoint = open_checkpoint(path)
         checkpoint.require(checkpoint.places)
-        checkpoint.vocabulary()
+        checkpoint.tokenizer()
 
 
 ONE_KEY = b"GGUF" + struct.pack("<IQQQ", 3, 0, 1, 1) + b"k"

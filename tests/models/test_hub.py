@@ -9,9 +9,9 @@ import huggingface_hub
 import numpy as np
 import pytest
 
-from models.reference import Reference
-from models.source import open_checkpoint
-from runtime.errors import SparkportError
+from sparkport.models.reference import Reference
+from sparkport.models.source import open_checkpoint
+from sparkport.runtime.errors import SparkportError
 from tests.models.writers import write_gguf
 from tests.tiny import write_checkpoint
 
@@ -64,16 +64,16 @@ def test_only_the_shards_of_a_layer_are_downloaded(hub):
         "model-00002-of-00004.safetensors",
         "model-00003-of-00004.safetensors",
     ]
-    assert (checkpoint.name, checkpoint.origin.model) == ("tiny", MODEL)
+    assert (checkpoint.name, checkpoint.source.model) == ("tiny", MODEL)
 
 
 def test_what_is_cached_works_offline(hub, monkeypatch):
     (hub.folder / "generation_config.json").unlink()
     online = open_checkpoint(MODEL)
-    expected = online.fingerprint(["head.weight"]), online.vocabulary().chat
+    expected = online.fingerprint(["head.weight"]), online.tokenizer().chat
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     offline = open_checkpoint(MODEL)
-    assert (offline.fingerprint(["head.weight"]), offline.vocabulary().chat) == expected
+    assert (offline.fingerprint(["head.weight"]), offline.tokenizer().chat) == expected
     with pytest.raises(SparkportError, match=r"Cannot download model-00004.*--model FOLDER"):
         offline.require(["final_norm.weight"])
 

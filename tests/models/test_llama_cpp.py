@@ -15,10 +15,10 @@ import numpy as np
 import pytest
 from huggingface_hub import snapshot_download
 
-from models.formats.gguf.header import read_header
-from models.formats.gguf.tokenizer import read_vocabulary
-from models.reference import Reference
-from models.source import open_checkpoint
+from sparkport.models.formats.gguf.header import read_header
+from sparkport.models.formats.gguf.tokenizer import read_tokenizer
+from sparkport.models.reference import Reference
+from sparkport.models.source import open_checkpoint
 from tests.models.editing import IDS, LLAMA3, edit_json, read_all, snr
 from tests.tiny import SMOL, write_checkpoint
 
@@ -66,11 +66,11 @@ def smol_gguf(llama_cpp, smol, tmp_path_factory):
 def test_smollm2_as_f16_gives_the_ids_and_logits_of_its_folder(smol, smol_gguf):
     folder, file = open_checkpoint(smol), open_checkpoint(smol_gguf)
     chat = [{"role": "user", "content": TEXT}]
-    ids = file.vocabulary().encode_chat(chat)
-    assert ids == folder.vocabulary().encode_chat(chat)
+    ids = file.tokenizer().encode_chat(chat)
+    assert ids == folder.tokenizer().encode_chat(chat)
     prose = Path(__file__).read_text(encoding="utf-8")
-    assert file.vocabulary().encode(prose, special=True) == folder.vocabulary().encode(prose, special=True)
-    assert (file.spec, file.bos) == (folder.spec, folder.bos)
+    assert file.tokenizer().encode(prose, special=True) == folder.tokenizer().encode(prose, special=True)
+    assert (file.spec, file.first_token) == (folder.spec, folder.first_token)
     decibels = snr(Reference(folder).logits(ids), Reference(file).logits(ids))
     print(f"SmolLM2-135M, F16 GGUF against its folder: {decibels:.1f} dB")
     assert decibels >= 60
@@ -104,8 +104,8 @@ def test_each_architecture_through_the_converter(llama_cpp, smol, tmp_path, arch
     qwen = architecture.startswith("qwen")
     write_checkpoint(tmp_path, architecture, vocab_size=151936 if qwen else 49152, **keys)
     if qwen:
-        vocabulary = read_vocabulary(read_header(llama_cpp / "models/ggml-vocab-qwen2.gguf").metadata, "qwen2")
-        (tmp_path / "tokenizer.json").write_text(vocabulary.tokenizer_json, encoding="utf-8")
+        tokenizer = read_tokenizer(read_header(llama_cpp / "models/ggml-vocab-qwen2.gguf").metadata, "qwen2")
+        (tmp_path / "tokenizer.json").write_text(tokenizer.tokenizer_json, encoding="utf-8")
         edit_json(tmp_path / "tokenizer_config.json", bos_token=None, eos_token="<|im_end|>", pad_token=None)
     else:
         for name in ("tokenizer.json", "tokenizer_config.json"):
@@ -114,15 +114,15 @@ def test_each_architecture_through_the_converter(llama_cpp, smol, tmp_path, arch
     run(sys.executable, llama_cpp / "convert_hf_to_gguf.py", tmp_path, "--outtype", "bf16", "--outfile", path)
     folder, file = open_checkpoint(tmp_path), open_checkpoint(path)
     np.testing.assert_equal(read_all(file), read_all(folder))
-    assert file.vocabulary().chat.bos == folder.vocabulary().chat.bos
+    assert file.tokenizer().chat.bos == folder.tokenizer().chat.bos
     assert snr(Reference(folder).logits(IDS), Reference(file).logits(IDS)) > 90
 
 
 @pytest.mark.parametrize("name", ["llama-bpe", "llama-spm", "qwen2", "gpt-2", "starcoder", "refact"])
 def test_tokenizers_give_the_ids_of_llama_cpps_test_vectors(llama_cpp, name):
     path = llama_cpp / f"models/ggml-vocab-{name}.gguf"
-    vocabulary = read_vocabulary(read_header(path).metadata, name)
+    tokenizer = read_tokenizer(read_header(path).metadata, name)
     texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     expected = [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
     assert len(texts) > 40
-    assert [vocabulary.encode(text) for text in texts] == expected
+    assert [tokenizer.encode(text) for text in texts] == expected

@@ -6,10 +6,10 @@ import shutil
 import numpy as np
 import pytest
 
-from models.packed_check import check_other_tensors, check_packed_modules
-from models.reference import Reference
-from models.source import open_checkpoint
-from runtime.errors import SparkportError
+from sparkport.models.reference import Reference
+from sparkport.models.source import open_checkpoint
+from sparkport.runtime.errors import SparkportError
+from sparkport.validate.gate.packed import check_other_tensors, check_packed_modules
 from tests.models.editing import IDS, edit_json, edit_tensors, snr, tensors_of
 from tests.models.writers import write_compressed, write_mlx
 from tests.tiny import write_checkpoint
@@ -51,8 +51,8 @@ def test_mlx_weights_equal_the_librarys(tmp_path, capsys, architecture, dtype, o
     keys = {"hidden_size": 128, "tie_word_embeddings": architecture != "spark"}
     source = write_checkpoint(tmp_path / "source", architecture, dtype=dtype, **keys)
     checkpoint = assert_decodes_to(tmp_path / "mlx", write_mlx(source, tmp_path / "mlx", **options), source)
-    assert checkpoint.stored("embedding.weight").dtype == np.float32
-    assert checkpoint.vocabulary().chat == open_checkpoint(source).vocabulary().chat
+    assert checkpoint.raw("embedding.weight").dtype == np.float32
+    assert checkpoint.tokenizer().chat == open_checkpoint(source).tokenizer().chat
     assert "already quantised (MLX" in capsys.readouterr().err
 
 

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from models.formats.gguf.header import read_header
-from models.formats.packed import unpack
-from models.source import open_checkpoint
-from runtime.errors import SparkportError
+from sparkport.models.formats.gguf.header import read_header
+from sparkport.models.formats.packed import unpack
+from sparkport.models.source import open_checkpoint
+from sparkport.runtime.errors import SparkportError
 from tests.models.editing import LLAMA3, read_all
 from tests.models.writers import write_compressed, write_gguf, write_mlx
 from tests.tiny import write_checkpoint
@@ -59,7 +59,7 @@ def assert_read_or_refused(model):
             place = checkpoint.places[name]
             assert values.shape == (len(place.rows), *place.shape[1:])
             assert np.isfinite(values).all()
-        assert checkpoint.bos is None or checkpoint.bos >= 0
+        assert checkpoint.first_token is None or checkpoint.first_token >= 0
 
 
 def weight_file(model):

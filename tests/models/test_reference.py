@@ -6,10 +6,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from models.modeling import lazy_model
-from models.reference import Reference
-from models.source import open_checkpoint
-from runtime.errors import SparkportError
+from sparkport.models.modeling import lazy_model
+from sparkport.models.reference import Reference
+from sparkport.models.source import open_checkpoint
+from sparkport.runtime.errors import SparkportError
 from tests.models.editing import IDS, LLAMA3, snr, tensors_of
 from tests.tiny import SHARED, needs_shared, write_checkpoint
 
@@ -23,10 +23,10 @@ def test_spark_agrees_with_the_vendors_code():
     reference = Reference(open_checkpoint(SHARED / "models/spark-tiny"))
     expected = np.load(SHARED / "models/spark-tiny-expected/logits.npz")
     assert snr(expected["logits"], reference.logits(expected["token_ids"])) > 110
-    vocabulary = reference.checkpoint.vocabulary()
-    prompt = vocabulary.encode_chat([{"role": "user", "content": "Calculate 17 * 23. Give only the answer."}])
-    reply = reference.generate(prompt, 80, vocabulary.chat.stop)
-    assert vocabulary.decode(reply).endswith("</think>391")
+    tokenizer = reference.checkpoint.tokenizer()
+    prompt = tokenizer.encode_chat([{"role": "user", "content": "Calculate 17 * 23. Give only the answer."}])
+    reply = reference.generate(prompt, 80, tokenizer.chat.stop)
+    assert tokenizer.decode(reply).endswith("</think>391")
     assert reply[-1] == 1
 
 

@@ -3,9 +3,9 @@ from pathlib import Path
 import pytest
 from transformers import dynamic_module_utils
 
-from models.reference import Reference
-from models.source import open_checkpoint
-from runtime.errors import SparkportError
+from sparkport.models.reference import Reference
+from sparkport.models.source import open_checkpoint
+from sparkport.runtime.errors import SparkportError
 from tests.models.editing import IDS, snr
 from tests.tiny import write_checkpoint
 
@@ -29,7 +29,7 @@ def with_code(tmp_path, monkeypatch):
 @pytest.mark.parametrize("tied", [True, False])
 def test_code_for_transformers_4_gives_our_results(with_code, tied):
     checkpoint = with_code(CODE, tie_word_embeddings=tied)
-    ours, theirs = Reference(checkpoint), Reference(checkpoint, trust_remote_code=True)
+    ours, theirs = Reference(checkpoint), Reference(open_checkpoint(checkpoint.source.replace(trust_remote_code=True)))
     assert snr(ours.logits(IDS), theirs.logits(IDS)) > 100
     assert theirs.generate(IDS[:4], 12, ()) == ours.generate(IDS[:4], 12, ())
     x = ours.hidden([IDS], 2)[0]
@@ -40,7 +40,7 @@ def test_code_for_transformers_4_gives_our_results(with_code, tied):
 
 def test_the_code_is_what_runs(with_code):
     checkpoint = with_code(CODE.replace("functional.gelu", "functional.relu"))
-    theirs = Reference(checkpoint, trust_remote_code=True)
+    theirs = Reference(open_checkpoint(checkpoint.source.replace(trust_remote_code=True)))
     assert snr(Reference(checkpoint).logits(IDS), theirs.logits(IDS)) < 30
     with pytest.raises(SparkportError, match="computes layer 0 differently"):
         theirs.stages(0, checkpoint.embed(IDS))
@@ -49,14 +49,14 @@ def test_the_code_is_what_runs(with_code):
 def test_the_code_never_runs_without_the_flag(with_code, tmp_path):
     mark = tmp_path / "ran"
     checkpoint = with_code(f"open({str(mark)!r}, 'w').close()\nraise RuntimeError('broken')")
-    Reference(checkpoint).logits(checkpoint.vocabulary().encode("hello"))
+    Reference(checkpoint).logits(checkpoint.tokenizer().encode("hello"))
     assert not mark.exists()
     with pytest.raises(SparkportError, match="RuntimeError: broken"):
-        Reference(checkpoint, trust_remote_code=True).logits(IDS)
+        Reference(open_checkpoint(checkpoint.source.replace(trust_remote_code=True))).logits(IDS)
     assert mark.exists()
 
 
 def test_a_failure_inside_a_layer_is_blamed_on_the_code(with_code):
     checkpoint = with_code(CODE.replace("nn.functional.gelu", "None"))
     with pytest.raises(SparkportError, match=r"modelling code.*TypeError"):
-        Reference(checkpoint, trust_remote_code=True).logits(IDS)
+        Reference(open_checkpoint(checkpoint.source.replace(trust_remote_code=True))).logits(IDS)

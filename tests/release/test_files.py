@@ -83,7 +83,7 @@ def test_the_recipe_builds(run):
     built = run(f"build --model source --recipe recipe.toml {SIZES} --out new").json
     assert (built["recipe"], built["kv_bits"]) == ("w4a16", 16)
     methods = set(built["methods"])
-    assert {"rotate", "first_token", "balance_keys", "pad_rows"} <= methods and "mix_product" not in methods
+    assert {"rotate", "first_token", "balance_keys"} <= methods and built["pad_rows"] and "mix_product" not in methods
     slices = read_json("new/manifest.json")["slices"]
     bits = {name: weight["bits"] for part in slices for name, weight in part["quantised_weights"].items()}
     assert {count for name, count in bits.items() if "down_proj" in name} == {8}

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import sparkport
-from runtime.bundle import Bundle
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.validate.metrics import snr_db
 from tests.tiny import SHARED, SMOL, needs_shared
-from validate.metrics import snr_db
 
 SPARK_TINY = SHARED / "models" / "spark-tiny"
 CHATS = {

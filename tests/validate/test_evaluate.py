@@ -8,12 +8,12 @@ import pytest
 from scipy.special import log_softmax
 
 import sparkport
-from calibration.corpus import BUILT_IN
-from models.reference import Reference
-from models.source import open_checkpoint
+from sparkport.calibration.data.corpus import BUILT_IN
+from sparkport.models.reference import Reference
+from sparkport.models.source import open_checkpoint
+from sparkport.validate.parity import HELD_OUT_TEXTS
 from tests.conftest import SMALL
 from tests.tiny import write_checkpoint
-from validate.parity import HELD_OUT_TEXTS
 
 TEXT = HELD_OUT_TEXTS / "english.txt"
 
@@ -21,7 +21,7 @@ TEXT = HELD_OUT_TEXTS / "english.txt"
 def test_the_figures_follow_their_definitions(cli, w4_bundle, checkpoint):
     result = cli("eval", w4_bundle, "--text", TEXT, "--windows", 3, "--window-tokens", 20, "--json").json
     source, model = open_checkpoint(str(checkpoint)), sparkport.load(w4_bundle)
-    windows = np.c_[[0] * 3, np.reshape(source.vocabulary().encode(TEXT.read_text("utf-8"))[:57], (3, 19))]
+    windows = np.c_[[0] * 3, np.reshape(source.tokenizer().encode(TEXT.read_text("utf-8"))[:57], (3, 19))]
     exact, found = (
         np.stack([run(window.tolist())[1:] for window in windows]) for run in (Reference(source).logits, model.logits)
     )

@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
+from sparkport.validate.metrics import snr_db
 from tests.tiny import write_checkpoint
-from validate.metrics import snr_db
 
 
 def test_snr_is_the_ratio_of_the_norms():

@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from export.layer import ROW_MULTIPLE
-from runtime.encoding import Array
-from validate.bisect.findings import StageRow
-from validate.bisect.measure import snr
-from validate.stages.graph_rung import GraphRung
-from validate.stages.trace import kind_of
+from sparkport.export.attention import ROW_MULTIPLE
+from sparkport.export.description import Description
+from sparkport.runtime.bundle.encoding import Array
+from sparkport.validate.bisect.findings import StageRow
+from sparkport.validate.bisect.measure import snr
+from sparkport.validate.stages.graph_rung import GraphRung
+from sparkport.validate.stages.trace import kind_of
 
 _NAMES = {
     "embedding": "the tokens' embedding",
@@ -63,11 +64,12 @@ def describe(row: StageRow) -> str:
     )
 
 
-def advise_on_backend(row: StageRow, rung: GraphRung) -> str:
+def advise_on_backend(row: StageRow, rung: GraphRung, stages: Description) -> str:
     """For two runs of the same graph, where only the back end can be at fault."""
-    settings = rung.bundle.settings
-    odd_rows = rung.bundle.spec.group * settings.widths[row.graph] % ROW_MULTIPLE
-    if odd_rows and "pad_rows" not in settings.methods and kind_of(row.stage) in ("scores", "attn_probs", "attn_out"):
+    bundle, stage = rung.bundle, stages[row.stage]
+    attends = stage.by_key or any(stages[name].by_key for name in stage.reads)
+    rows = attends and (stage.heads or 1) // (stages.original("keys").heads or 1) * bundle.keys[row.graph].tokens
+    if rows % ROW_MULTIPLE and not bundle.settings.pad_rows:
         return "The 8 Gen 1 gets attention wrong unless query rows come in eights. Build again with --with pad_rows."
     if row.own_db is None:
         return "The NPU computes floats in 16 bits, which overflow. Build with --recipe w8a16."

@@ -1,16 +1,15 @@
 """What a bisection finds. An error is an SNR in dB, and null where the values are not finite."""
 
-from runtime.backends.base import Device
-from runtime.manifest import Role
-from runtime.schema import Record
-from validate.result import Result
+from sparkport.runtime.backends.base import Device
+from sparkport.runtime.schema import Record
+from sparkport.validate.result import Result
 
 
 class Errors(Record):
     """`own_db` is on the other side's inputs, in the `graph` where it is worst; `accumulated_db` on this side's."""
 
     own_db: float | None
-    graph: Role
+    graph: str
     accumulated_db: float | None
 
     def reaches(self, decibels: float) -> bool:
@@ -49,7 +48,7 @@ class SliceRow(Errors):
 class Fault(Record):
     stage: str
     layer: int | None
-    graph: Role
+    graph: str
     what: str
     advice: str
 

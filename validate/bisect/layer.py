@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from runtime.encoding import Array
-from validate.bisect import advice
-from validate.bisect.findings import Fault, LayerRow, StageRow
-from validate.bisect.limits import AGREED_DB, ALIKE_DB, limit_db
-from validate.bisect.measure import errors, range_use, role_rows, role_snr, shown, snr, worse
-from validate.stages.graph_rung import GraphRung
-from validate.stages.rungs import Rung, output_stage
-from validate.stages.trace import Trace
+from sparkport.runtime.bundle.encoding import Array
+from sparkport.validate.bisect import advice
+from sparkport.validate.bisect.findings import Fault, LayerRow, StageRow
+from sparkport.validate.bisect.limits import AGREED_DB, ALIKE_DB, limit_db
+from sparkport.validate.bisect.measure import errors, graph_rows, graph_snr, range_use, shown, snr, worse
+from sparkport.validate.stages.graph_rung import GraphRung
+from sparkport.validate.stages.rungs import Rung, output_stage
+from sparkport.validate.stages.trace import Trace
 
 
 @dataclass(frozen=True)
@@ -87,16 +87,16 @@ class LayerComparison:
         )
 
     def _confirmed(self, row: StageRow, last: str, untapped: Array) -> bool:
-        subject, twin, role = self._subject, self._sides.twin, row.graph
+        subject, twin, graph = self._subject, self._sides.twin, row.graph
         if twin is None:
             return True
-        if role_snr(subject, role, self._given[row.stage], self._tapped[row.stage]) >= row.limit_db + ALIKE_DB:
+        if graph_snr(subject, graph, self._given[row.stage], self._tapped[row.stage]) >= row.limit_db + ALIKE_DB:
             return False
         if not self._on_backend(row):
             return True
         [expected] = twin.run_layer(self._layer, [self._x])
-        spoilt = role_snr(subject, role, expected, untapped) < AGREED_DB
-        return spoilt and not worse(subject, role, expected, self._tapped[last], untapped)
+        spoilt = graph_snr(subject, graph, expected, untapped) < AGREED_DB
+        return spoilt and not worse(subject, graph, expected, self._tapped[last], untapped)
 
     def _on_backend(self, row: StageRow) -> bool:
         """Whether the same graph does better on the CPU."""
@@ -104,6 +104,6 @@ class LayerComparison:
 
     def _advice(self, row: StageRow, pair: _Pair) -> str:
         if self._on_backend(row):
-            return advice.advise_on_backend(row, self._subject)
-        values = (role_rows(self._subject, row.graph, trace[row.stage]) for trace in (pair.expected, pair.found))
+            return advice.advise_on_backend(row, self._subject, self._subject.codec(self._layer).stages)
+        values = (graph_rows(self._subject, row.graph, trace[row.stage]) for trace in (pair.expected, pair.found))
         return advice.advise_on_graph(row, *values)

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from runtime.chips import find_chip
-from validate.metrics import decibels
-from validate.stages.graph_rung import GraphRung
-from validate.stages.rungs import Rung
-from validate.stages.trace import Trace, kind_of
+from sparkport.runtime.npu.chips import find_chip
+from sparkport.validate.metrics import decibels
+from sparkport.validate.stages.graph_rung import GraphRung
+from sparkport.validate.stages.rungs import Rung
+from sparkport.validate.stages.trace import Trace
 
 AGREED_DB = 40.0
 """A slice or a layer that agrees this well is under no suspicion."""
@@ -19,19 +19,18 @@ _SIXTEEN_BITS = 30.0
 _OLD_CHIP = 20.0
 _WEIGHTS = {8: 20.0, 4: 5.0}
 _FITTED = 10.0
-_ADDED_TO = {"o_proj": "attn_residual", "down_proj": "hidden"}
 _NARROW_CACHE = 15.0
 # Heads that rest on the first token put out little beside the step of an 8-bit V.
 _NARROW_VALUES = 8.0
 _APPROXIMATE_GELU = 20.0
-# A few huge values set the range of these, so ordinary tokens use few of its 16 bits.
-_HEAVY_TAILED = ("mlp_act", "mlp_product", "mlp_mixed")
+# Where a few huge values set the range, ordinary tokens use few of its 16 bits.
 _RARE_PEAKS = 20.0
 
 
 def limit_db(subject: GraphRung, other: Rung, layer: int, stage: str, given: Trace) -> float:
     """It follows the coarsest format that the stage meets, unless both sides round alike."""
-    settings, kind = subject.bundle.settings, kind_of(stage)
+    settings, stages = subject.bundle.settings, subject.codec(layer).stages
+    described = stages[stage]
     exact = settings.recipe == "fp32" and subject.device.where == "cpu" and other.device.backend != "bf16"
     limits = [_FLOAT32 if exact else _SIXTEEN_BITS]
     if subject.device.soc and find_chip(subject.device.soc).htp < 73:
@@ -39,20 +38,19 @@ def limit_db(subject: GraphRung, other: Rung, layer: int, stage: str, given: Tra
     if isinstance(other, GraphRung) and other.bundle is subject.bundle:
         return min(limits)
     weights = subject.codec(layer).part.quantised_weights
-    prefix = "head." if stage == "logits" else f"{stage}.weight"
-    bits = [weight.bits for name, weight in weights.items() if name.startswith(prefix)]
+    bits = [weights[weight.name].bits for weight in described.weights if weight.name in weights]
     limits += [_WEIGHTS[count] for count in bits]
     if bits and "fit_outputs" in settings.methods:
         limits.append(_FITTED)
-        if kind in _ADDED_TO:
+        if described.added_to:
             # It is fitted to take errors out of the residual stream, which may be large beside its own values.
-            stream = given[f"layer{layer}.{_ADDED_TO[kind]}"]
+            stream = given[described.added_to[1]]
             ratio = decibels(float(np.sum(stream**2)), float(np.sum(given[stage] ** 2)))
             limits.append(round(_FITTED - ratio, 1))
-    if settings.kv_bits == 8 and any(s.endswith("_cache") for s in (stage, *subject.reads(layer).get(stage, ()))):
-        limits.append(_NARROW_VALUES if kind == "attn_out" else _NARROW_CACHE)
-    if settings.gelu != "exact" and kind == "mlp_act":
+    if settings.kv_bits == 8 and any(stages[name].range == "cache" for name in (stage, *described.reads)):
+        limits.append(_NARROW_VALUES if described.space == "values" and not described.copy_of else _NARROW_CACHE)
+    if described.approximate:
         limits.append(_APPROXIMATE_GELU)
-    if settings.kv_bits and kind in _HEAVY_TAILED:
+    if settings.kv_bits and described.heavy_tailed:
         limits.append(_RARE_PEAKS)
     return min(limits)

@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from runtime.encoding import Array
-from runtime.manifest import Role
-from validate.bisect.limits import AGREED_DB, ALIKE_DB
-from validate.metrics import snr_db
-from validate.stages.codec import Codec
-from validate.stages.graph_rung import GraphRung
-from validate.stages.trace import Trace
+from sparkport.runtime.bundle.encoding import Array
+from sparkport.validate.bisect.limits import AGREED_DB, ALIKE_DB
+from sparkport.validate.metrics import snr_db
+from sparkport.validate.stages.codec import Codec
+from sparkport.validate.stages.graph_rung import GraphRung
+from sparkport.validate.stages.trace import Trace
 
 
 def snr(expected: Array, found: Array) -> float:
@@ -25,25 +24,25 @@ def shown(value: float) -> float | None:
     return round(value, 1) if math.isfinite(value) else None
 
 
-def role_rows(rung: GraphRung, role: Role, values: Array) -> Array:
-    """The positions that went through the graph of this role."""
-    steps = [step for step in rung.steps if step.role == role]
+def graph_rows(rung: GraphRung, graph: str, values: Array) -> Array:
+    """The positions that went through this graph."""
+    steps = [step for step in rung.steps if step.key.name == graph]
     return values[..., steps[0].start - rung.origin : steps[-1].start + steps[-1].count - rung.origin, :]
 
 
-def role_snr(rung: GraphRung, role: Role, expected: Array, found: Array) -> float:
-    return snr(role_rows(rung, role, expected), role_rows(rung, role, found))
+def graph_snr(rung: GraphRung, graph: str, expected: Array, found: Array) -> float:
+    return snr(graph_rows(rung, graph, expected), graph_rows(rung, graph, found))
 
 
 def errors(rung: GraphRung, expected: Array, own: Array) -> dict[str, Any]:
     """Each graph is judged alone, or the many rows of prefill would hide the few of decode."""
-    worst, role = min((role_snr(rung, role, expected, own), role) for role in rung.roles)
-    return {"own_db": shown(worst), "graph": role}
+    worst, graph = min((graph_snr(rung, key.name, expected, own), key.name) for key in rung.keys)
+    return {"own_db": shown(worst), "graph": graph}
 
 
-def worse(rung: GraphRung, role: Role, expected: Array, found: Array, than: Array) -> bool:
+def worse(rung: GraphRung, graph: str, expected: Array, found: Array, than: Array) -> bool:
     """Whether `found` is wrong in a way that `than` is not."""
-    error, usual = (role_snr(rung, role, expected, values) for values in (found, than))
+    error, usual = (graph_snr(rung, graph, expected, values) for values in (found, than))
     return error < min(usual, AGREED_DB) - ALIKE_DB
 
 

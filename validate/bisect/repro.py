@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from runtime.encoding import Array, Tensors
-from runtime.files import replacing
-from validate.bisect.findings import Fault
-from validate.bisect.measure import snr
-from validate.stages.graph_rung import GraphRung
-from validate.stages.subgraph import Subgraph
-from validate.stages.trace import Trace
+from sparkport.runtime.bundle.encoding import Array, Tensors
+from sparkport.runtime.files import replacing
+from sparkport.validate.bisect.findings import Fault
+from sparkport.validate.bisect.measure import snr
+from sparkport.validate.stages.graph_rung import GraphRung
+from sparkport.validate.stages.subgraph import Subgraph
+from sparkport.validate.stages.trace import Trace
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,13 @@ class _Failure:
 def save_repro(folder: Path, rung: GraphRung, layer: int, x: Array, given: Trace, fault: Fault, limit: float) -> bool:
     """The stage, and as few of those before it as the fault needs. False if no such graph fails."""
     codec, stage = rung.codec(layer), fault.stage
-    steps = [step for step in rung.steps if step.role == fault.graph]
+    key = rung.bundle.keys[fault.graph]
+    steps = [step for step in rung.steps if step.key == key]
 
     def attempt(fed: Collection[str]) -> _Failure | None:
-        graph, batch = rung.fed_graph(layer, x, given, [stage], fault.graph, fed)
-        with rung.staged({fault.graph: graph}) as staged:
-            results = rung.backend.run(staged[fault.graph], batch)
+        graph, batch = rung.fed_graph(layer, x, given, [stage], key, fed)
+        with rung.staged({key: graph}) as staged:
+            results = rung.backend.run(staged[key], batch)
         [name] = results[0]
         errors = [
             snr(codec.rows(given[stage], step), codec.decode(stage, step, outputs[name], given))

@@ -2,24 +2,24 @@
 
 from pathlib import Path
 
-from runtime.encoding import Array
-from runtime.manifest import Slice
-from runtime.progress import note, track
-from runtime.signature import input_stage
-from validate.bisect import advice
-from validate.bisect.findings import Bisection, Errors, Fault, LayerRow, SliceRow, StageRow
-from validate.bisect.layer import LayerComparison, Sides
-from validate.bisect.limits import AGREED_DB, limit_db
-from validate.bisect.measure import errors, range_use, shown, snr, worse
-from validate.bisect.repro import save_repro
-from validate.result import Result
-from validate.stages.graph_rung import GraphRung
-from validate.stages.ladder import Ladder
-from validate.stages.rungs import Rung, output_stage
-from validate.stages.trace import last_rows, with_copies
+from sparkport.runtime.bundle.encoding import Array
+from sparkport.runtime.bundle.manifest import Slice
+from sparkport.runtime.bundle.signature import input_stage
+from sparkport.runtime.progress import note, track
+from sparkport.validate.bisect import advice
+from sparkport.validate.bisect.findings import Bisection, Errors, Fault, LayerRow, SliceRow, StageRow
+from sparkport.validate.bisect.layer import LayerComparison, Sides
+from sparkport.validate.bisect.limits import AGREED_DB, limit_db
+from sparkport.validate.bisect.measure import errors, range_use, shown, snr, worse
+from sparkport.validate.bisect.repro import save_repro
+from sparkport.validate.result import Result
+from sparkport.validate.stages.graph_rung import GraphRung
+from sparkport.validate.stages.ladder import Ladder
+from sparkport.validate.stages.rungs import Rung, output_stage
+from sparkport.validate.stages.trace import last_rows, with_copies
 
 
-def bisect(
+def find_fault(
     ladder: Ladder, backend: str, against: str, *, narrow: bool = False, bf16: bool = False, save: Path | None = None
 ) -> Bisection:
     """`backend` is the rung that is further from the reference. With `narrow`, what agrees is not opened."""
@@ -80,7 +80,7 @@ class _Search:
         last, x = output_stage(layer, self._spec.layers), theirs[-self._rows :]
         trace = self._sides.other.trace(layer, theirs)
         bf16 = self._bf16.trace(layer, rounded) if self._bf16 else {}
-        given = with_copies(self._spec, layer, last_rows(trace, self._rows))
+        given = with_copies(self._subject.codec(layer).stages, last_rows(trace, self._rows))
         own, result = self._subject.run_layer(layer, [x, ours])
         row = LayerRow(
             name="head" if layer == self._spec.layers else f"layer{layer}",

@@ -4,21 +4,21 @@ import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from runtime.backends.base import Backend, Device
-from runtime.backends.cpu.backend import CpuBackend
-from runtime.bundle import MANIFEST, Bundle
-from runtime.files import file_sha256
-from runtime.model import Model
-from runtime.progress import note, track
-from validate.evaluate import Evaluation, evaluate
-from validate.gate.cases import Case, built_in_cases
-from validate.gate.chat import Reply, ask, chat_check, follow_on_device, judge
-from validate.gate.contents import check_files, check_quantised_weights, check_source_tensors
-from validate.gate.expected import Expected
-from validate.gate.probe import bundle_probe, check_probe, check_reload
-from validate.gate.record import CaseRow, Check, Validation
-from validate.result import Result
-from validate.saved import SavedReference
+from sparkport.runtime.backends.base import Backend, Device
+from sparkport.runtime.backends.cpu.backend import CpuBackend
+from sparkport.runtime.bundle.bundle import MANIFEST, Bundle
+from sparkport.runtime.files import file_sha256
+from sparkport.runtime.generate.model import Model
+from sparkport.runtime.progress import note, track
+from sparkport.validate.evaluate import Evaluation, score_windows
+from sparkport.validate.gate.cases import Case, built_in_cases
+from sparkport.validate.gate.chat import Reply, ask, chat_check, follow_on_device, judge
+from sparkport.validate.gate.contents import check_files, check_quantised_weights, check_source_tensors
+from sparkport.validate.gate.expected import Expected
+from sparkport.validate.gate.probe import bundle_probe, check_probe, check_reload
+from sparkport.validate.gate.record import CaseRow, Check, Validation
+from sparkport.validate.result import Result
+from sparkport.validate.saved_reference import SavedReference
 
 LIMITS = {"fp32": (0.001, 0.98), "fp16": (0.002, 0.97), "w8a16": (0.01, 0.93), "w4a16": (0.2, 0.72)}
 """The most mean KL, and the least top-1 agreement. A float recipe leaves room for the NPU's 16 bits."""
@@ -44,10 +44,10 @@ def gate_bundle(
     probe = bundle_probe(bundle, backend)
     checks += [check_probe(probe), check_reload(probe, bundle.folder, address, backend.device.soc or "")]
     # Before the reference is loaded, which would count in the cases' memory.
-    replies = _replies(bundle, backend, cases) if bundle.vocabulary else []
+    replies = _replies(bundle, backend, cases) if bundle.tokenizer else []
     note("Scoring held-out text")
     saved = logits()
-    evaluation = evaluate(bundle, backend, saved, windows)
+    evaluation = score_windows(bundle, backend, saved, windows)
     note("Comparing the answers with the fp32 model's")
     rows = judge_replies(bundle, replies, expected)
     unable = Check(name="chat", passed=False, detail="The bundle has no tokenizer, so it cannot be asked anything.")
@@ -71,18 +71,18 @@ def damaged_bundle(folder: Path, backend: str, problem: str) -> Validation:
 
 
 def generate_replies(bundle: Bundle, backend: Backend, cases: Sequence[Case]) -> list[Reply]:
-    vocabulary, context, first = bundle.require_vocabulary(), bundle.settings.context, bundle.with_first_token([])
+    tokenizer, context, first = bundle.require_tokenizer(), bundle.settings.context, bundle.with_first_token([])
     generate = Model(bundle, backend).generate_tokens
-    return [ask(case, vocabulary, first, context, generate, backend.device.where) for case in track(cases, "Cases")]
+    return [ask(case, tokenizer, first, context, generate, backend.device.where) for case in track(cases, "Cases")]
 
 
 def judge_replies(bundle: Bundle, replies: Sequence[Reply], expected: Expected) -> list[CaseRow]:
     context = bundle.settings.context
-    return [judge(reply, bundle.require_vocabulary(), context, expected.answer) for reply in replies]
+    return [judge(reply, bundle.require_tokenizer(), context, expected.answer) for reply in replies]
 
 
 def _replies(bundle: Bundle, backend: Backend, cases: Sequence[Case] | None) -> list[Reply]:
-    cases = cases or built_in_cases(bundle.require_vocabulary(), bundle.settings.context)
+    cases = cases or built_in_cases(bundle.require_tokenizer(), bundle.settings.context)
     note(f"Asking {len(cases)} chat cases")
     if backend.interactive:
         return generate_replies(bundle, backend, cases)

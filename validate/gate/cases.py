@@ -8,10 +8,10 @@ from typing import Annotated
 
 from pydantic import Field, field_validator
 
-from runtime.errors import SparkportError
-from runtime.schema import Record
-from runtime.text import read_text
-from runtime.vocabulary import Vocabulary
+from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.generate.tokenizer import Tokenizer
+from sparkport.runtime.schema import Record
+from sparkport.runtime.text import read_text
 
 MAX_TOKENS = 512
 _FORM = 'Give a JSON list, or JSON Lines, of {"prompt": "...", "expect": "a regular expression"}.'
@@ -42,12 +42,12 @@ class FillingCase(Case):
 EASY_CASE = Case(name="capital", prompt="What is the capital of France?", expect=r"\bParis\b")
 
 
-def built_in_cases(vocabulary: Vocabulary, context: int) -> list[Case]:
+def built_in_cases(tokenizer: Tokenizer, context: int) -> list[Case]:
     return [
         EASY_CASE,
         Case(name="product", prompt="Calculate 17 * 23. Give only the answer.", expect=_last_number(391)),
         Case(name="equation", prompt="Solve x: 3*x + 7 = 31. Give only the answer.", expect=_last_number(8)),
-        _code_word_case(vocabulary, context),
+        _code_word_case(tokenizer, context),
     ]
 
 
@@ -67,8 +67,8 @@ def read_cases(path: Path) -> list[Case]:
     return [case.replace(name=case.name or f"case {number}") for number, case in enumerate(cases, 1)]
 
 
-def chat_tokens(vocabulary: Vocabulary, prompt: str) -> list[int]:
-    return vocabulary.encode_chat([{"role": "user", "content": prompt}])
+def chat_tokens(tokenizer: Tokenizer, prompt: str) -> list[int]:
+    return tokenizer.encode_chat([{"role": "user", "content": prompt}])
 
 
 def final_answer(prompt: str, output: str) -> str:
@@ -83,12 +83,12 @@ def _last_number(number: int) -> str:
     return rf"(?<![\d.-]){number}(\.0+)?\D*$"
 
 
-def _code_word_case(vocabulary: Vocabulary, context: int) -> Case:
+def _code_word_case(tokenizer: Tokenizer, context: int) -> Case:
     def prompt(lines: int) -> str:
         notes = [f"Shelf {i + 1} holds {i * 7 % 23 + 2} boxes." for i in range(lines)]
         notes.insert(lines // 2, "The code word is replaced by WALNUT.")
         return " ".join(["The code word is COBALT.", *notes, "What is the code word now? Give only the word."])
 
     room = context - min(MAX_TOKENS, context // 4)
-    lines = bisect_right(range(1, room // 4), room, key=lambda lines: len(chat_tokens(vocabulary, prompt(lines))))
+    lines = bisect_right(range(1, room // 4), room, key=lambda lines: len(chat_tokens(tokenizer, prompt(lines))))
     return FillingCase(name="code word", prompt=prompt(lines), expect=r"(?is)\bWALNUT\b(?!.*\bCOBALT\b)")

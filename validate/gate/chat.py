@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from runtime.backends.base import Backend
-from runtime.bundle import Bundle
-from runtime.forcing import forced_logits
-from runtime.vocabulary import Vocabulary
-from validate.gate.cases import Case, FillingCase, chat_tokens, final_answer
-from validate.gate.record import CaseRow, Check
+from sparkport.runtime.backends.base import Backend
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.generate.teacher_forcing import forced_logits
+from sparkport.runtime.generate.tokenizer import Tokenizer
+from sparkport.validate.gate.cases import Case, FillingCase, chat_tokens, final_answer
+from sparkport.validate.gate.record import CaseRow, Check
 
 # A device may round two logits this close the other way.
 _TIE = 0.1
@@ -36,9 +36,9 @@ Answer = Callable[[Reply, bool], list[int] | None]
 """The fp32 model's tokens for a reply's prompt: to its end, or only to a little past the first difference."""
 
 
-def ask(case: Case, vocabulary: Vocabulary, first: list[int], context: int, generate: Generate, where: str) -> Reply:
+def ask(case: Case, tokenizer: Tokenizer, first: list[int], context: int, generate: Generate, where: str) -> Reply:
     """`first` is a fixed first token, if any."""
-    prompt = chat_tokens(vocabulary, case.prompt)
+    prompt = chat_tokens(tokenizer, case.prompt)
     reply = Reply(case, prompt if prompt[: len(first)] == first else first + prompt, where, peak_memory=_memory())
     started, room = time.perf_counter(), min(case.max_tokens, context - len(reply.prompt))
     for token in generate(reply.prompt, room) if room > 0 else ():
@@ -57,11 +57,11 @@ def follow_on_device(bundle: Bundle, backend: Backend, replies: Sequence[Reply])
         reply.device_differs_at = next((i for i, (row, token) in rows if not row.max() - row[token] <= _TIE), None)
 
 
-def judge(reply: Reply, vocabulary: Vocabulary, context: int, answer: Answer) -> CaseRow:
-    case, ours = reply.case, _Reading(reply, reply.tokens, vocabulary)
+def judge(reply: Reply, tokenizer: Tokenizer, context: int, answer: Answer) -> CaseRow:
+    case, ours = reply.case, _Reading(reply, reply.tokens, tokenizer)
     out_of_context = not ours.stopped and len(reply.tokens) < case.max_tokens
     tokens = answer(reply, not ours.right) if reply.tokens else None
-    theirs = None if tokens is None else _Reading(reply, tokens, vocabulary)
+    theirs = None if tokens is None else _Reading(reply, tokens, tokenizer)
     ended = theirs and (theirs.stopped or len(tokens or ()) == case.max_tokens)
     excused = theirs is not None and not theirs.right and (not out_of_context or isinstance(case, FillingCase))
     status = "failed"
@@ -113,10 +113,10 @@ def chat_check(rows: Sequence[CaseRow]) -> Check:
 
 
 class _Reading:
-    def __init__(self, reply: Reply, tokens: list[int], vocabulary: Vocabulary) -> None:
-        self.stopped = bool(tokens) and tokens[-1] in vocabulary.chat.stop
-        self.text = vocabulary.decode(tokens[: len(tokens) - self.stopped])
-        self.answer = final_answer(vocabulary.decode(reply.prompt), self.text)
+    def __init__(self, reply: Reply, tokens: list[int], tokenizer: Tokenizer) -> None:
+        self.stopped = bool(tokens) and tokens[-1] in tokenizer.chat.stop
+        self.text = tokenizer.decode(tokens[: len(tokens) - self.stopped])
+        self.answer = final_answer(tokenizer.decode(reply.prompt), self.text)
         self.matched = re.search(reply.case.expect, self.answer) is not None
         self.right = self.matched and self.stopped
 

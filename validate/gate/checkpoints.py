@@ -5,24 +5,24 @@ from functools import partial
 from hashlib import sha256
 from pathlib import Path
 
-from models.checkpoint import Checkpoint
-from models.packed_check import check_other_tensors, check_packed_modules
-from models.reference import Reference
-from runtime.errors import SparkportError
-from runtime.files import file_sha256
-from runtime.progress import note, track
-from validate.gate.cases import Case, built_in_cases
-from validate.gate.chat import ask, chat_check, judge
-from validate.gate.expected import reference_answer
-from validate.gate.probe import check_probe, check_reload, checkpoint_probe
-from validate.gate.record import VALIDATION, CaseRow, Check, Validation
+from sparkport.models.checkpoint import Checkpoint
+from sparkport.models.reference import Reference
+from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.files import file_sha256
+from sparkport.runtime.progress import note, track
+from sparkport.validate.gate.cases import Case, built_in_cases
+from sparkport.validate.gate.chat import ask, chat_check, judge
+from sparkport.validate.gate.expected import reference_answer
+from sparkport.validate.gate.packed import check_other_tensors, check_packed_modules
+from sparkport.validate.gate.probe import check_probe, check_reload, checkpoint_probe
+from sparkport.validate.gate.record import VALIDATION, CaseRow, Check, Validation
 
 CONTEXT = 2048
 
 
 def gate_checkpoint(folder: Path, packed: Checkpoint, source: Checkpoint, cases: Sequence[Case] | None) -> Validation:
-    vocabulary, decoded, original = packed.vocabulary(), Reference(packed), Reference(source)
-    if vocabulary is None:
+    tokenizer, decoded, original = packed.tokenizer(), Reference(packed), Reference(source)
+    if tokenizer is None:
         raise SparkportError(f"{folder} has no tokenizer.json, which the chat cases need. Copy the source's there.")
     if source.quantised:
         raise SparkportError(f"{source.name} is quantised itself. Pass the original model as --source.")
@@ -34,13 +34,13 @@ def gate_checkpoint(folder: Path, packed: Checkpoint, source: Checkpoint, cases:
     rows: list[CaseRow] = []
     if modules.passed and others.passed:
         note("Probing, here and in a fresh process")
-        probe, stop = checkpoint_probe(decoded), vocabulary.chat.stop
+        probe, stop = checkpoint_probe(decoded), tokenizer.chat.stop
         checks += [check_probe(probe), check_reload(probe, folder)]
-        cases = cases or built_in_cases(vocabulary, CONTEXT)
+        cases = cases or built_in_cases(tokenizer, CONTEXT)
         generate = partial(decoded.generate, stop=stop)
-        replies = [ask(case, vocabulary, [], CONTEXT, generate, "cpu") for case in track(cases, "Cases")]
+        replies = [ask(case, tokenizer, [], CONTEXT, generate, "cpu") for case in track(cases, "Cases")]
         answer = partial(reference_answer, original, stop)
-        rows = [judge(reply, vocabulary, CONTEXT, answer) for reply in replies]
+        rows = [judge(reply, tokenizer, CONTEXT, answer) for reply in replies]
         checks.append(chat_check(rows))
     return Validation(
         model=packed.name,

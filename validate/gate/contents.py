@@ -7,11 +7,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from runtime.bundle import Bundle
-from runtime.errors import SparkportError
-from runtime.manifest import Slice
-from validate.gate.expected import Expected, digest, untouched_names
-from validate.gate.record import Check
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.bundle.manifest import Slice
+from sparkport.runtime.errors import SparkportError
+from sparkport.validate.gate.expected import Expected, digest, untouched_names
+from sparkport.validate.gate.record import Check
 
 _BITS = {onnx.TensorProto.INT4: 4, onnx.TensorProto.INT8: 8}
 
@@ -29,7 +29,7 @@ def check_files(bundle: Bundle) -> Check:
 def check_source_tensors(bundle: Bundle, expected: Expected) -> Check:
     names, found = untouched_names(bundle), {"embedding.weight": digest(bundle.embedding)}
     for part in bundle.manifest.slices if len(names) > 1 else ():
-        for name, value in ir.load(bundle.graph(part, "decode").path).graph.initializers.items():
+        for name, value in ir.load(bundle.graph(part, bundle.keys["decode"]).path).graph.initializers.items():
             if isinstance(tensor := value.const_value, ir.ExternalTensor):
                 found[name] = digest(np.fromfile(tensor.path, np.uint8, tensor.nbytes, offset=tensor.offset or 0))
     pairs = zip(names, expected.digests(), strict=True)

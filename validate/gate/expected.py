@@ -1,21 +1,20 @@
 """What the source model says: asked of the model itself, or read from a file that an earlier gate saved."""
 
-from collections.abc import Callable, Iterator
-from functools import cached_property
+from collections.abc import Iterator
 from hashlib import sha256
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 
-from export.weights import CheckpointWeights, head_names
-from models.checkpoint import Checkpoint
-from models.reference import Reference
-from runtime.bundle import Bundle
-from runtime.encoding import Array, Tensors
-from runtime.files import key_of
-from validate.gate.chat import Reply
-from validate.saved import SavedReference, save_reference
+from sparkport.export.weights import CheckpointWeights, head_names
+from sparkport.models.reference import Reference
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.bundle.encoding import Array, Tensors
+from sparkport.runtime.files import key_of
+from sparkport.validate.gate.chat import Reply
+from sparkport.validate.saved_reference import SavedReference, save_reference
+from sparkport.validate.source import LazySource
 
 # Enough of the fp32 model's own text to show how it goes on, where the bundle is right anyway.
 _PAST_DIFFERENCE = 24
@@ -39,27 +38,17 @@ def reference_answer(reference: Reference, stop: tuple[int, ...], reply: Reply, 
 
 class Expected:
     def __init__(
-        self,
-        bundle: Bundle,
-        source: Callable[[], Checkpoint],
-        saved: SavedReference | None = None,
-        save_to: Path | None = None,
-        trust_remote_code: bool = False,
+        self, bundle: Bundle, source: LazySource, saved: SavedReference | None = None, save_to: Path | None = None
     ) -> None:
-        self.saved, self.trust_remote_code = saved, trust_remote_code
-        self._bundle, self._source, self._save_to = bundle, source, save_to
+        self._bundle, self._source, self.saved, self._save_to = bundle, source, saved, save_to
         self._learnt: Tensors = {}
-
-    @cached_property
-    def reference(self) -> Reference:
-        return Reference(self._source(), self.trust_remote_code)
 
     def require(self) -> None:
         """Refuse before long work if the source is needed and missing."""
         if self.saved is None:
-            self.reference  # noqa: B018
+            self._source.reference  # noqa: B018
         elif self._digests_key not in self.saved:
-            self._source()
+            self._source.checkpoint  # noqa: B018
 
     def digests(self) -> list[str]:
         """The hashes of the tensors that the recipe leaves alone, in the order of `untouched_names`."""
@@ -76,7 +65,7 @@ class Expected:
         if self.saved and not (whole and find_spec("torch")):
             return None
         stop = self._bundle.manifest.chat.stop
-        tokens = reference_answer(self.reference, stop, reply, whole or self._save_to is not None)
+        tokens = reference_answer(self._source.reference, stop, reply, whole or self._save_to is not None)
         self._learnt[key] = np.array(tokens)
         return tokens
 
@@ -90,7 +79,7 @@ class Expected:
 
     def _source_digests(self) -> Iterator[str]:
         settings = self._bundle.settings
-        weights, table = CheckpointWeights(self._source(), settings), sha256()
+        weights, table = CheckpointWeights(self._source.checkpoint, settings), sha256()
         for block in weights.embedding_blocks():
             table.update(block.view(np.uint8).data)
         yield table.hexdigest()

@@ -1,24 +1,24 @@
-"""The logits of a fixed prompt, here and again in a fresh process: `python -m validate.gate.probe FOLDER ...`."""
+"""The logits of a fixed prompt, here and again in a fresh process: this module, run as a program."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 
-from models.checkpoint import Checkpoint
-from models.reference import Reference
-from models.source import open_checkpoint
-from runtime.backends import open_backend
-from runtime.backends.base import Backend
-from runtime.bundle import Bundle
-from runtime.encoding import Array
-from runtime.forcing import forced_logits
-from runtime.model import Model
-from runtime.vocabulary import Vocabulary
-from validate.gate.expected import digest
-from validate.gate.record import Check
+from sparkport.models.checkpoint import Checkpoint
+from sparkport.models.reference import Reference
+from sparkport.models.source import open_checkpoint
+from sparkport.runtime.backends import open_backend
+from sparkport.runtime.backends.base import Backend
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.bundle.encoding import Array
+from sparkport.runtime.files import child_environment
+from sparkport.runtime.generate.model import Model
+from sparkport.runtime.generate.teacher_forcing import forced_logits
+from sparkport.runtime.generate.tokenizer import Tokenizer
+from sparkport.validate.gate.expected import digest
+from sparkport.validate.gate.record import Check
 
 _TEXT = "The quick brown fox jumps over the lazy dog, and 12 + 30 = 42."
 _TOKENS = 16
@@ -27,7 +27,7 @@ _DECODED = 2
 
 def bundle_probe(bundle: Bundle, backend: Backend) -> Array:
     """Through the prefill graphs and, where the back end can step, through the decode graphs too."""
-    tokens = bundle.with_first_token(_tokens(bundle.vocabulary, bundle.spec.vocab))[: bundle.settings.context]
+    tokens = bundle.with_first_token(_tokens(bundle.tokenizer, bundle.spec.vocab))[: bundle.settings.context]
     fixed = len(bundle.with_first_token([]))
     [logits] = forced_logits(bundle, backend, [tokens])
     if not backend.interactive:
@@ -38,7 +38,7 @@ def bundle_probe(bundle: Bundle, backend: Backend) -> Array:
 
 def checkpoint_probe(reference: Reference) -> Array:
     checkpoint: Checkpoint = reference.checkpoint
-    return reference.logits(_tokens(checkpoint.vocabulary(), checkpoint.spec.vocab))
+    return reference.logits(_tokens(checkpoint.tokenizer(), checkpoint.spec.vocab))
 
 
 def check_probe(logits: Array) -> Check:
@@ -54,11 +54,9 @@ def check_probe(logits: Array) -> Check:
 
 def check_reload(logits: Array, folder: Path, *backend: str) -> Check:
     """`backend` is a back end's name and chip, for a bundle."""
-    # -P keeps a models.py in the user's folder from standing in for ours.
-    paths = filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")])
     child = subprocess.run(
-        [sys.executable, "-P", "-m", __name__, str(folder), *backend],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
+        [sys.executable, "-P", "-m", "sparkport.validate.gate.probe", str(folder), *backend],
+        env=child_environment(),
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
@@ -73,8 +71,8 @@ def check_reload(logits: Array, folder: Path, *backend: str) -> Check:
     return Check.of("reload", problems, "A fresh process gets bit-identical logits.")
 
 
-def _tokens(vocabulary: Vocabulary | None, vocab: int) -> list[int]:
-    return (vocabulary.encode(_TEXT, special=True) if vocabulary else [i % vocab for i in range(_TOKENS)])[:_TOKENS]
+def _tokens(tokenizer: Tokenizer | None, vocab: int) -> list[int]:
+    return (tokenizer.encode(_TEXT, special=True) if tokenizer else [i % vocab for i in range(_TOKENS)])[:_TOKENS]
 
 
 def _main(folder: str, name: str = "", soc: str = "") -> Array:

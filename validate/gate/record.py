@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from runtime.schema import Record
-from validate.evaluate import Evaluation
-from validate.result import Result
+from sparkport.runtime.schema import Record
+from sparkport.validate.evaluate import Evaluation
+from sparkport.validate.result import Result
 
 VALIDATION = "validation.json"
 _SHOWN_PROBLEMS = 3

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil, floor
 
-from validate.bisect.findings import Bisection, StageRow
-from validate.metrics import SNR_CEILING_DB
-from validate.stages.trace import kind_of
+from sparkport.validate.bisect.findings import Bisection, StageRow
+from sparkport.validate.metrics import SNR_CEILING_DB
+from sparkport.validate.stages.trace import kind_of
 
 _WIDTH, _HEIGHT, _LEFT, _TOP = 860, 170, 44, 10
 _MOST_LABELS = 32

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import jinja2
 
-from runtime.bundle import Bundle
-from runtime.estimate import read_estimate
-from validate.bisect.findings import Bisection
-from validate.gate.record import CaseRow, Validation
-from validate.report import charts, sizes
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.npu.estimate import read_estimate
+from sparkport.validate.bisect.findings import Bisection
+from sparkport.validate.gate.record import CaseRow, Validation
+from sparkport.validate.report import charts, sizes
 
 _MARKED = 12
 

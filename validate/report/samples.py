@@ -1,18 +1,18 @@
 """Text for the page where no gate has left any, or the user has a prompt of their own."""
 
-from runtime.backends.cpu.backend import CpuBackend
-from runtime.bundle import Bundle
-from validate.gate.bundles import generate_replies, judge_replies
-from validate.gate.cases import EASY_CASE, Case
-from validate.gate.expected import Expected
-from validate.gate.record import CaseRow
+from sparkport.runtime.backends.cpu.backend import CpuBackend
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.validate.gate.bundles import generate_replies, judge_replies
+from sparkport.validate.gate.cases import EASY_CASE, Case
+from sparkport.validate.gate.expected import Expected
+from sparkport.validate.gate.record import CaseRow
 
 _TOKENS = 96
 
 
 def sample_text(bundle: Bundle, expected: Expected, prompt: str | None) -> list[CaseRow]:
     """It is shown and not judged."""
-    if not (bundle.manifest.whole and bundle.vocabulary):
+    if not (bundle.manifest.whole and bundle.tokenizer):
         return []
     case = Case(name="sample", prompt=prompt or EASY_CASE.prompt, expect=".", max_tokens=_TOKENS)
     with CpuBackend() as cpu:

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from runtime.bundle import Bundle
+from sparkport.runtime.bundle.bundle import Bundle
 
 _CONTEXTS = (512, 1024, 4096, 16384, 65536)
 

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from runtime.bundle import Bundle
-from runtime.cache import slot_positions
-from runtime.encoding import Array
-from runtime.manifest import Slice
-from runtime.state import Step
-from validate.stages.trace import BY_KEY, Trace, kind_of, layout, seen_scores
+from sparkport.export.description import Description
+from sparkport.export.weights import query_scale
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.bundle.encoding import Array
+from sparkport.runtime.bundle.manifest import Slice
+from sparkport.runtime.generate.cache import slot_positions
+from sparkport.runtime.generate.state import Step
+from sparkport.validate.stages.trace import Trace, layout, seen_scores
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class Codec:
 
     bundle: Bundle
     part: Slice
+    stages: Description
     length: int
 
     def rows(self, values: Array, step: Step) -> Array:
@@ -25,34 +28,34 @@ class Codec:
 
     def encode(self, stage: str, trace: Trace, step: Step, shape: tuple[int, ...]) -> Array:
         values = self.rows(self.unshifted(stage, trace), step)
-        if kind_of(stage) in BY_KEY:
+        if self.stages[stage].by_key:
             keys, real = self._keys(step)
             values = np.where(real, values[..., keys * real], np.float32(0))
         padded = values[..., np.arange(step.width).clip(max=step.count - 1), :]
         codes = self.bundle.to_graph(self.part, stage, padded)
-        if kind_of(stage) in BY_KEY:
+        if self.stages[stage].by_key:
             codes = codes.reshape(1, shape[1], -1, shape[3])
             codes = np.pad(codes, ((0, 0), (0, 0), (0, shape[2] - codes.shape[2]), (0, 0)), "edge")
         return np.ascontiguousarray(codes.reshape(shape))
 
     def decode(self, stage: str, step: Step, codes: Array, trace: Trace) -> Array:
         """The step's rows. `trace` holds the queries that the graph multiplied."""
-        if kind_of(stage) in BY_KEY:  # without the rows that pad_rows adds
-            codes = codes[:, :, : self.bundle.spec.heads // codes.shape[1] * step.width]
-        shaped = codes.reshape(layout(self.bundle.spec, stage, step.width))
+        if self.stages[stage].by_key:  # without the rows that pad_rows adds
+            codes = codes[:, :, : self.bundle.spec.sizes(self._layer).heads // codes.shape[1] * step.width]
+        shaped = codes.reshape(layout(self.stages[stage], step.width))
         values = self.bundle.to_checkpoint(self.part, stage, shaped)[..., : step.count, :]
-        if kind_of(stage) not in BY_KEY:
+        if not self.stages[stage].by_key:
             return values
         keys, real = self._keys(step)
         placed = np.zeros((*values.shape[:2], self.length), np.float32)
         placed[..., keys[real]] = values[..., real]
-        if kind_of(stage) != "scores":
+        if self.stages[stage].range != "scores":
             return placed
         return seen_scores(self.bundle.spec, self._layer, placed + self.rows(self._shift(trace), step), step.start)
 
     def unshifted(self, stage: str, trace: Trace) -> Array:
         values = trace[stage]
-        if kind_of(stage) != "scores":
+        if self.stages[stage].range != "scores":
             return values
         return seen_scores(self.bundle.spec, self._layer, values - self._shift(trace), self.length - values.shape[1])
 
@@ -62,11 +65,12 @@ class Codec:
 
     def _shift(self, trace: Trace) -> Array:
         """A graph that centres its keys has each row of scores less the query times the keys' mean."""
-        spec, queries = self.bundle.spec, trace[f"layer{self._layer}.q_rope"]
-        mean = self.bundle.basis(self.part, f"layer{self._layer}.k_cache").offset
+        spec, queries = self.bundle.spec, trace[self.stages.original("queries").name]
+        mean = self.bundle.basis(self.part, self.stages.space("keys")[-1].name).offset
         if mean is None:
             return np.zeros_like(queries[..., :1])
-        return (queries * np.repeat(mean, spec.group, axis=0)).sum(-1, keepdims=True) * np.float32(spec.head_dim**-0.5)
+        shift = (queries * np.repeat(mean, len(queries) // len(mean), axis=0)).sum(-1, keepdims=True)
+        return shift * query_scale(spec, self._layer)
 
     def _keys(self, step: Step) -> tuple[Array, Array]:
         """The position of each of the graph's keys, and whether it holds a token."""

@@ -2,13 +2,14 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cache, lru_cache
-from typing import get_args
+from functools import cache, lru_cache, partial
 
-from runtime.bundle import Bundle
-from runtime.manifest import GraphEntry, Role, Slice
-from runtime.signature import Signature
-from validate.stages.subgraph import Subgraph
+from sparkport.export.description import Description
+from sparkport.export.graph import describe
+from sparkport.export.ops import Form
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.bundle.manifest import GraphEntry, GraphKey, Slice
+from sparkport.validate.stages.subgraph import Subgraph
 
 FED = "@fed"
 
@@ -33,61 +34,59 @@ class LayerGraphs:
 
     def __init__(self, bundle: Bundle) -> None:
         self.bundle = bundle
-        self.graph = lru_cache(len(get_args(Role)))(self._graph)
-        self._loaded = lru_cache(len(get_args(Role)))(self._load)
+        self.graph = lru_cache(len(bundle.keys))(self._graph)
+        self._loaded = lru_cache(len(bundle.keys))(Subgraph.load)
+        self.stages = cache(partial(describe, bundle.spec, form=Form.of(bundle.settings)))
         self.lone_slice = cache(self._lone_slice)
 
     def _lone_slice(self, layer: int) -> Slice:
         """The layer's slice as it would be with nothing else in it."""
-        part, graphs = self.bundle.manifest.slices[self._number(layer)], {}
+        part, graphs = self._slice(layer), {}
         layers = range(layer, layer + 1) if layer in part.layer_range else range(part.layers[1], part.layers[1])
-        for role, entry in part.graphs.items():
-            signature = Signature(self.bundle.geometry, layers, not layers, self.bundle.settings.widths[role])
-            graphs[role] = GraphEntry(file=entry.file, inputs=signature.inputs(), outputs=signature.outputs())
+        for name, entry in part.graphs.items():
+            signature = self.bundle.settings.signature(self.bundle.spec, layers, not layers, self.bundle.keys[name])
+            graphs[name] = GraphEntry(file=entry.file, inputs=signature.inputs(), outputs=signature.outputs())
         return part.replace(layers=(layers.start, layers.stop), head=not layers, graphs=graphs)
 
-    def _graph(self, layer: int, role: Role) -> LayerGraph:
-        number = self._number(layer)
-        whole = self.bundle.manifest.slices[number].graphs[role]
-        return _between(self._loaded(number, role), whole, self.lone_slice(layer).graphs[role])
+    def _graph(self, layer: int, key: GraphKey) -> LayerGraph:
+        part, lone = self._slice(layer), self.lone_slice(layer).graphs[key.name]
+        graph = _between(self._loaded(self.bundle.graph(part, key)), part.graphs[key.name], lone)
+        return _find_stages(graph, lone, self.stages(layer))
 
-    def _load(self, number: int, role: Role) -> Subgraph:
-        return Subgraph.load(self.bundle.graph(self.bundle.manifest.slices[number], role))
-
-    def _number(self, layer: int) -> int:
+    def _slice(self, layer: int) -> Slice:
         slices = self.bundle.manifest.slices
-        return next((i for i, part in enumerate(slices) if layer in part.layer_range), len(slices) - 1)
+        return next((part for part in slices if layer in part.layer_range), slices[-1])
 
 
-def _between(graph: Subgraph, whole: GraphEntry, lone: GraphEntry) -> LayerGraph:
+def _between(graph: Subgraph, whole: GraphEntry, lone: GraphEntry) -> Subgraph:
     """The part of a slice's graph that lies between the ports of `lone`."""
     ends = []
     for ports, outer in ((lone.inputs, whole.inputs), (lone.outputs, whole.outputs)):
         names = {port.stage: name for name, port in outer.items()}
         ends.append({names.get(port.stage, port.stage): name for name, port in ports.items()})
-    return _find_stages(graph.between(*ends), lone)
+    return graph.between(*ends)
 
 
-def _find_stages(graph: Subgraph, ports: GraphEntry) -> LayerGraph:
+def _find_stages(graph: Subgraph, ports: GraphEntry, stages: Description) -> LayerGraph:
     results: dict[str, str] = {}
     reads: dict[str, list[str]] = {}
     sources = {"x": [ports.inputs["x"].stage]}
     for node in graph.model.graph.node:
         read = list(dict.fromkeys(stage for name in node.input for stage in sources.get(name, ())))
         for name in node.output:
-            sources[name], stage = read, _stage_in(name, ports)
+            sources[name], stage = read, _stage_in(name, ports, stages)
             if read and stage and stage not in results:
                 sources[name], results[stage], reads[stage] = [stage], name, read
     return LayerGraph(graph, results, reads)
 
 
-def _stage_in(name: str, ports: GraphEntry) -> str | None:
+def _stage_in(name: str, ports: GraphEntry, stages: Description) -> str | None:
     """The stage whose result a tensor can be."""
     if name in ports.outputs:
         return ports.outputs[name].stage
     # Beside a QDQ graph's integer tensors lie float ones, marked by an @. Masked scores have no meaning outside a
     # graph, and count as a part of the probabilities.
-    if "@" in name or name.endswith(".masked_scores"):
-        return None
     stage, _, part = name.partition("/")
-    return stage if not part or stage.endswith("_cache") else None
+    if "@" in name or stage not in stages or stages[stage].range == "masked_scores":
+        return None
+    return stage if not part or stages[stage].range == "cache" else None

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from runtime.encoding import Array
-from runtime.errors import SparkportError
+from sparkport.runtime.bundle.encoding import Array
+from sparkport.runtime.errors import SparkportError
 
 
 def write_dump(path: Path, values: Array) -> None:

@@ -7,16 +7,17 @@ from pathlib import Path
 
 import numpy as np
 
-from runtime.backends.base import Backend
-from runtime.encoding import Array, Tensors
-from runtime.graph import Graph
-from runtime.manifest import Role, Slice
-from runtime.state import SliceState, Step
-from validate.stages.codec import Codec
-from validate.stages.cutting import FED, LayerGraph, LayerGraphs
-from validate.stages.prompt import Schedule
-from validate.stages.subgraph import Subgraph
-from validate.stages.trace import Trace
+from sparkport.runtime.backends.base import Backend
+from sparkport.runtime.bundle.encoding import Array, Tensors
+from sparkport.runtime.bundle.graph import Graph
+from sparkport.runtime.bundle.manifest import GraphKey, Slice
+from sparkport.runtime.generate.state import SliceState, Step
+from sparkport.runtime.generate.teacher_forcing import walk
+from sparkport.validate.stages.codec import Codec
+from sparkport.validate.stages.cutting import FED, LayerGraph, LayerGraphs
+from sparkport.validate.stages.prompt import Schedule
+from sparkport.validate.stages.subgraph import Subgraph
+from sparkport.validate.stages.trace import Trace
 
 
 class GraphRung:
@@ -24,8 +25,8 @@ class GraphRung:
         self._layers, self.backend, self.device, self.tokens = layers, backend, backend.device, tokens
         self.bundle = bundle = layers.bundle
         self.origin = int(bundle.manifest.first_token is not None)
-        self.steps = [Step(bundle, *step) for step in schedule(bundle, self.origin, len(tokens) - self.origin)]
-        self.roles = list(dict.fromkeys(step.role for step in self.steps))
+        self.steps = schedule(bundle, self.origin, len(tokens) - self.origin)
+        self.keys = list(dict.fromkeys(step.key for step in self.steps))
 
     def embed(self) -> Array:
         return self.bundle.embed(self.tokens[self.origin :])
@@ -42,7 +43,7 @@ class GraphRung:
 
     def run_slice(self, part: Slice, inputs: Sequence[Array]) -> list[Array]:
         """The bundle's own graphs, context binaries included."""
-        graphs = {role: self.bundle.graph(part, role) for role in self.roles}
+        graphs = {key: self.bundle.graph(part, key) for key in self.keys}
         try:
             return [self._output(part, run) for run in self._walk(part, graphs, inputs)]
         finally:
@@ -52,7 +53,7 @@ class GraphRung:
     def run_layer(self, layer: int, inputs: Sequence[Array]) -> list[Array]:
         """One layer, without taps."""
         part = self.codec(layer).part
-        with self.staged({role: whole.graph for role, whole in self.graphs(layer).items()}) as graphs:
+        with self.staged({key: whole.graph for key, whole in self.graphs(layer).items()}) as graphs:
             return [self._output(part, run) for run in self._walk(part, graphs, inputs)]
 
     def trace(self, layer: int, x: Array, stages: Collection[str] | None = None) -> Trace:
@@ -60,29 +61,29 @@ class GraphRung:
         wanted = [stage for stage in self.reads(layer) if stages is None or stage in stages]
         ports = codec.part.graphs["decode"].outputs
         entries = [name for name, port in ports.items() if port.stage in wanted]
-        cuts = {role: whole.cut(wanted, ports=entries) for role, whole in wholes.items()}
+        cuts = {key: whole.cut(wanted, ports=entries) for key, whole in wholes.items()}
         with self.staged(cuts) as graphs:
-            [run] = self._walk(codec.part, graphs, [x], cuts[self.roles[0]].inputs)
+            [run] = self._walk(codec.part, graphs, [x], cuts[self.keys[0]].inputs)
         return self._decode(layer, wanted, run, {})
 
     def isolate(self, layer: int, x: Array, given: Trace) -> Trace:
         """Each stage computed from the `given` values of those that it reads. All steps go as one batch."""
         wanted = [stage for stage in self.reads(layer) if stage in given]
         run: list[Tensors] = []
-        for role in self.roles:
-            cut, batch = self.fed_graph(layer, x, given, wanted, role, wanted)
-            with self.staged({role: cut}) as graphs:
-                run += self.backend.run(graphs[role], batch)
+        for key in self.keys:
+            cut, batch = self.fed_graph(layer, x, given, wanted, key, wanted)
+            with self.staged({key: cut}) as graphs:
+                run += self.backend.run(graphs[key], batch)
         return self._decode(layer, wanted, run, given)
 
     def fed_graph(
-        self, layer: int, x: Array, given: Trace, stages: Collection[str], role: Role, fed: Collection[str]
+        self, layer: int, x: Array, given: Trace, stages: Collection[str], key: GraphKey, fed: Collection[str]
     ) -> tuple[Subgraph, list[Tensors]]:
-        """A graph of `stages` that takes the stages `fed` as inputs, and its inputs at each of the role's steps."""
-        codec, whole = self.codec(layer), self.graphs(layer)[role]
+        """A graph of `stages` that takes the stages `fed` as inputs, and its inputs at each of that key's steps."""
+        codec, whole = self.codec(layer), self.graphs(layer)[key]
         graph = whole.cut(stages, fed)
         codes, batch = self._codes(codec.part, x), []
-        for step in (step for step in self.steps if step.role == role):
+        for step in (step for step in self.steps if step.key == key):
             feeds = self._given_cache(codec.part, given, step).feeds(step, self._rows(codes, step))
             for name, shape in graph.inputs.items():
                 if name.endswith(FED):
@@ -92,28 +93,28 @@ class GraphRung:
 
     def reads(self, layer: int) -> dict[str, list[str]]:
         """The layer's stages in order, and the stages that each is computed from."""
-        return self.graphs(layer)[self.roles[0]].reads
+        return self.graphs(layer)[self.keys[0]].reads
 
     def codec(self, layer: int) -> Codec:
-        return Codec(self.bundle, self._layers.lone_slice(layer), len(self.tokens))
+        return Codec(self.bundle, self._layers.lone_slice(layer), self._layers.stages(layer), len(self.tokens))
 
-    def graphs(self, layer: int) -> dict[Role, LayerGraph]:
-        return {role: self._layers.graph(layer, role) for role in self.roles}
+    def graphs(self, layer: int) -> dict[GraphKey, LayerGraph]:
+        return {key: self._layers.graph(layer, key) for key in self.keys}
 
     def _walk(
-        self, part: Slice, graphs: dict[Role, Graph], inputs: Sequence[Array], taken: Collection[str] | None = None
+        self, part: Slice, graphs: dict[GraphKey, Graph], inputs: Sequence[Array], taken: Collection[str] | None = None
     ) -> list[list[Tensors]]:
         """For each input, the outputs of each step, with the cache kept as the runtime keeps it."""
-        states, codes = [SliceState(self.bundle, part) for _ in inputs], [self._codes(part, x) for x in inputs]
-        runs: list[list[Tensors]] = [[] for _ in inputs]
-        for step in self.steps:
-            batch = [state.feeds(step, self._rows(x, step)) for state, x in zip(states, codes, strict=True)]
-            batch = [{name: feeds[name] for name in taken or feeds} for feeds in batch]
-            ports = part.graphs[step.role].outputs.items()
+
+        def run(step: Step, batch: list[Tensors]) -> list[Tensors]:
+            ports = part.graphs[step.key.name].outputs.items()
             unused = {name: np.zeros(port.shape, np.uint8) for name, port in ports if port.stage.endswith("_cache")}
-            for state, run, outputs in zip(states, runs, self.backend.run(graphs[step.role], batch), strict=True):
-                state.store(step, unused | outputs, step.count)
-                run.append(outputs)
+            batch = [{name: feeds[name] for name in taken or feeds} for feeds in batch]
+            return [unused | outputs for outputs in self.backend.run(graphs[step.key], batch)]
+
+        runs: list[list[Tensors]] = [[] for _ in inputs]
+        for i, _, outputs in walk(self.bundle, part, self.steps, [self._codes(part, x) for x in inputs], run):
+            runs[i].append(outputs)
         return runs
 
     def _given_cache(self, part: Slice, given: Trace, step: Step) -> SliceState:
@@ -134,23 +135,25 @@ class GraphRung:
 
     def _output(self, part: Slice, run: list[Tensors]) -> Array:
         name, port = next(iter(part.graphs["decode"].outputs.items()))
-        codec = Codec(self.bundle, part, len(self.tokens))
-        return np.concatenate([codec.decode(port.stage, s, o[name], {}) for s, o in zip(self.steps, run, strict=True)])
+        rows = [
+            outputs[name].reshape(step.width, -1)[: step.count] for step, outputs in zip(self.steps, run, strict=True)
+        ]
+        return np.concatenate([self.bundle.to_checkpoint(part, port.stage, codes) for codes in rows])
 
     def _decode(self, layer: int, stages: Sequence[str], run: list[Tensors], given: Trace) -> Trace:
         codec, wholes, trace = self.codec(layer), self.graphs(layer), Trace()
         for stage in stages:
             pieces = [
-                codec.decode(stage, step, outputs[wholes[step.role].results[stage]], given or trace)
+                codec.decode(stage, step, outputs[wholes[step.key].results[stage]], given or trace)
                 for step, outputs in zip(self.steps, run, strict=True)
             ]
             trace[stage] = np.concatenate(pieces, axis=-2)
         return trace
 
     @contextmanager
-    def staged(self, graphs: dict[Role, Subgraph]) -> Iterator[dict[Role, Graph]]:
+    def staged(self, graphs: dict[GraphKey, Subgraph]) -> Iterator[dict[GraphKey, Graph]]:
         with tempfile.TemporaryDirectory(prefix="sparkport-") as folder, ExitStack() as loaded:
-            staged = {role: graph.save(Path(folder, f"{role}.onnx")) for role, graph in graphs.items()}
+            staged = {key: graph.save(Path(folder, f"{key.name}.onnx")) for key, graph in graphs.items()}
             for graph in staged.values():
                 loaded.callback(self.backend.release, graph)
             yield staged

@@ -4,11 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
-from runtime.encoding import Array
-from runtime.errors import SparkportError
-from runtime.schema import Record
-from validate.result import Result
-from validate.stored import read_result
+from sparkport.runtime.bundle.encoding import Array
+from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.schema import Record
+from sparkport.validate.result import Result, read_result
 
 _OFFSET_BASIS = 0xCBF29CE484222325
 _PRIME = np.uint64(0x100000001B3)

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from runtime.encoding import Array
-from runtime.errors import SparkportError
-from runtime.progress import track
-from runtime.signature import input_stage
-from validate.stages.graph_rung import GraphRung
-from validate.stages.rungs import Rung
+from sparkport.runtime.bundle.encoding import Array
+from sparkport.runtime.bundle.signature import input_stage
+from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.progress import track
+from sparkport.validate.stages.graph_rung import GraphRung
+from sparkport.validate.stages.rungs import Rung
 
 
 @dataclass(frozen=True)

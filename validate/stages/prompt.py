@@ -3,31 +3,30 @@
 from collections.abc import Callable
 from itertools import cycle, islice
 
-from runtime.bundle import Bundle
-from runtime.errors import SparkportError
-from runtime.manifest import Role
-from runtime.state import plan_steps
-from validate.parity import held_out_corpus
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.generate.state import Step, plan_steps
+from sparkport.validate.parity import held_out_corpus
 
-Schedule = Callable[[Bundle, int, int], list[tuple[Role, int, int]]]
-"""From a bundle, a first position and a count of tokens to (role, start, count) steps."""
+Schedule = Callable[[Bundle, int, int], list[Step]]
+"""From a bundle, a first position and a count of tokens to the steps that they take."""
 
 TOKENS = 48
 _PAST_WINDOW = 16
 _DECODED = 4
 
 
-def every_graph(bundle: Bundle, start: int, count: int) -> list[tuple[Role, int, int]]:
+def every_graph(bundle: Bundle, start: int, count: int) -> list[Step]:
     """Prefill, then a draft, then decode: a fault may lie in only one of them."""
-    widths, stop = bundle.settings.widths, start + count
-    if "prefill" not in widths:
+    keys, stop, chunk = bundle.keys, start + count, bundle.settings.chunk
+    if chunk is None:
         return plan_steps(bundle, start, count, prefill=False)
     decoded = min(_DECODED, -(-count // 3))
-    drafted = min(widths.get("draft", 0), count // 3)
-    edge, chunk = stop - decoded - drafted, widths["prefill"]
-    steps: list[tuple[Role, int, int]] = [("prefill", at, min(chunk, edge - at)) for at in range(start, edge, chunk)]
+    drafted = min(bundle.settings.draft or 0, count // 3)
+    edge = stop - decoded - drafted
+    steps = [Step(bundle, keys["prefill"], at, min(chunk, edge - at)) for at in range(start, edge, chunk)]
     if drafted:
-        steps.append(("draft", edge, drafted))
+        steps.append(Step(bundle, keys["draft"], edge, drafted))
     return steps + plan_steps(bundle, stop - decoded, decoded, prefill=False)
 
 
@@ -40,11 +39,11 @@ def choose_tokens(bundle: Bundle, prompt: str | None, count: int | None, default
     """The prompt as it is, with no chat template, or else held-out text. A fixed first token goes in front."""
     if prompt is None:
         count = count or min(default, bundle.settings.context)
-        text = held_out_corpus((), bundle.vocabulary, bundle.spec.vocab, count).parts[-1]
-        first = bundle.vocabulary.first_token if bundle.vocabulary else None
+        text = held_out_corpus((), bundle.tokenizer, bundle.spec.vocab, count).parts[-1]
+        first = bundle.first_token
         tokens = list(islice(cycle(text if first is None else [first, *text]), count))
     else:
-        tokens = bundle.require_vocabulary().encode(prompt, special=True)
+        tokens = bundle.require_tokenizer().encode(prompt, special=True)
     tokens = bundle.with_first_token(tokens)[:count]
     if tokens == bundle.with_first_token([]):
         raise SparkportError("There is no token to trace. Give the prompt some text, or raise --tokens.")

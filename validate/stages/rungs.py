@@ -4,12 +4,16 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from models.reference import Reference
-from runtime.backends.base import Device
-from runtime.encoding import Array
-from runtime.manifest import Slice
-from runtime.signature import input_stage
-from validate.stages.trace import Trace, seen_scores, with_copies
+from sparkport.export.graph import describe
+from sparkport.export.ops import Form
+from sparkport.models.reference import Reference
+from sparkport.runtime.backends.base import Device
+from sparkport.runtime.bundle.encoding import Array
+from sparkport.runtime.bundle.manifest import Slice
+from sparkport.runtime.bundle.signature import input_stage
+from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.npu.chips import find_chip
+from sparkport.validate.stages.trace import Trace, seen_scores, with_copies
 
 REFERENCES = ("reference", "bf16")
 _LADDER = (*REFERENCES, "float", "cpu", "qnn")
@@ -18,6 +22,14 @@ _LADDER = (*REFERENCES, "float", "cpu", "qnn")
 def height(name: str) -> int:
     """How far a rung is from the reference. Devices are furthest."""
     return _LADDER.index(name) if name in _LADDER else len(_LADDER)
+
+
+def check_rungs(soc: str | None, *names: str) -> None:
+    if soc:
+        find_chip(soc)
+    for name in names:
+        if name not in _LADDER and "://" not in name:
+            raise SparkportError(f"Unknown rung {name!r}. Use reference, bf16, float, cpu, qnn or a device's address.")
 
 
 class Rung(Protocol):
@@ -58,7 +70,8 @@ class ReferenceRung:
             return self.reference.head_stages(x, bf16=self.bf16)
         found = self.reference.stages(layer, x, bf16=self.bf16)
         found["scores"] = seen_scores(spec, layer, found["scores"])
-        return with_copies(spec, layer, {f"layer{layer}.{kind}": values for kind, values in found.items()})
+        every_copy = describe(spec, layer, Form(balance_keys=True, mix_product=True))
+        return with_copies(every_copy, {f"layer{layer}.{kind}": values for kind, values in found.items()})
 
 
 def output_stage(layer: int, layers: int) -> str:

@@ -8,7 +8,7 @@ from typing import Self
 import onnx
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
-from runtime.graph import Graph
+from sparkport.runtime.bundle.graph import Graph
 
 _ALIGNMENT = 64
 

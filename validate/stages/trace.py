@@ -6,20 +6,11 @@ probabilities have one key for each position from 0, and a score that the model 
 
 import numpy as np
 
-from runtime.encoding import Array
-from runtime.spec import Spec
+from sparkport.export.description import Description, Stage
+from sparkport.runtime.bundle.encoding import Array
+from sparkport.runtime.bundle.spec import Spec
 
 Trace = dict[str, Array]
-
-BY_KEY = ("scores", "attn_probs")
-_BY_QUERY_HEAD = ("q_norm", "q_rope", "q_scaled", "q_mixed", *BY_KEY, "attn_out", "attn_gated")
-_BY_KV_HEAD = ("k_norm", "k_rope", "k_centred", "k_scaled", "k_mixed", "k_cache", "v_cache")
-# A graph has these stages only to change a basis or an encoding.
-_COPIES = {
-    "q_rope": ("q_scaled", "q_mixed"),
-    "k_rope": ("k_centred", "k_scaled", "k_mixed", "k_cache"),
-    "mlp_product": ("mlp_mixed",),
-}
 
 
 def kind_of(stage: str) -> str:
@@ -27,23 +18,22 @@ def kind_of(stage: str) -> str:
     return stage.rpartition(".")[2]
 
 
-def layout(spec: Spec, stage: str, positions: int) -> tuple[int, ...]:
-    if kind_of(stage) in _BY_QUERY_HEAD:
-        return spec.heads, positions, -1
-    return (spec.kv_heads, positions, -1) if kind_of(stage) in _BY_KV_HEAD else (positions, -1)
+def layout(stage: Stage, positions: int) -> tuple[int, ...]:
+    return (stage.heads, positions, -1) if stage.heads else (positions, -1)
 
 
 def last_rows(trace: Trace, count: int) -> Trace:
     return {stage: values[..., -count:, :] for stage, values in trace.items()}
 
 
-def with_copies(spec: Spec, layer: int, trace: Trace) -> Trace:
-    """Add the stages that only some graphs have, where the trace lacks them."""
-    if layer == spec.layers:
-        return trace
-    values = trace[f"layer{layer}.v_proj"]
-    copies = {f"layer{layer}.{copy}": trace[f"layer{layer}.{kind}"] for kind in _COPIES for copy in _COPIES[kind]}
-    copies[f"layer{layer}.v_cache"] = values.reshape(len(values), spec.kv_heads, -1).transpose(1, 0, 2)
+def with_copies(stages: Description, trace: Trace) -> Trace:
+    """Add the stages that a graph has only to change a basis or an encoding, where the trace lacks them."""
+    copies = {}
+    for stage in stages.values():
+        if stage.copy_of in trace:
+            values = copies[stage.name] = trace[stage.copy_of]
+            if stage.heads and values.ndim == 2:
+                copies[stage.name] = values.reshape(len(values), stage.heads, -1).transpose(1, 0, 2)
     return copies | trace
 
 

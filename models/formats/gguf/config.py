@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import ConfigDict, Field, PositiveFloat
 
-from models.architectures.base import FIX, Keys
-from models.formats.gguf.store import ROPE_DIVISORS, GgufStore
-from runtime.errors import SparkportError
-from runtime.spec import Width
+from sparkport.models.architectures.base import FIX, Keys
+from sparkport.models.formats.gguf.reader import ROPE_DIVISORS, GgufReader
+from sparkport.runtime.bundle.spec import Width
+from sparkport.runtime.errors import SparkportError
 
 _LLAMA3_CONTEXT = 8192
 
@@ -42,16 +42,16 @@ class _Metadata(Keys):
     vocab_size: int | None = None
 
 
-def read_config(store: GgufStore) -> dict[str, Any]:
-    model_type = store.family.model_type
+def read_config(reader: GgufReader) -> dict[str, Any]:
+    model_type = reader.family.model_type
     prefix = f"{model_type}."
-    own = {key.removeprefix(prefix): value for key, value in store.metadata.items() if key.startswith(prefix)}
-    keys = _Metadata.parse(own, f"The metadata of {store.where}", FIX)
-    if "token_embd.weight" not in store.entries:
-        raise SparkportError(f"{store.where} has no token_embd.weight, so it holds no model. Pass the whole model.")
+    own = {key.removeprefix(prefix): value for key, value in reader.metadata.items() if key.startswith(prefix)}
+    keys = _Metadata.parse(own, f"The metadata of {reader.where}", FIX)
+    if "token_embd.weight" not in reader.entries:
+        raise SparkportError(f"{reader.where} has no token_embd.weight, so it holds no model. Pass the whole model.")
     head_dim = keys.attention__key_length or keys.embedding_length // keys.attention__head_count
     if keys.attention__value_length not in (None, head_dim) or not head_dim:
-        raise SparkportError(f"{store.where} has keys and values of different or no length. {FIX}")
+        raise SparkportError(f"{reader.where} has keys and values of different or no length. {FIX}")
     config = {
         "model_type": model_type,
         "hidden_size": keys.embedding_length,
@@ -60,19 +60,19 @@ def read_config(store: GgufStore) -> dict[str, Any]:
         "num_attention_heads": keys.attention__head_count,
         "num_key_value_heads": keys.attention__head_count_kv or keys.attention__head_count,
         "head_dim": head_dim,
-        "vocab_size": store.entries["token_embd.weight"].shape[0],
+        "vocab_size": reader.entries["token_embd.weight"].shape[0],
         "rms_norm_eps": keys.attention__layer_norm_rms_epsilon,
         "max_position_embeddings": keys.context_length,
-        "tie_word_embeddings": "output.weight" not in store.entries,
-        "bos_token_id": store.metadata.get("tokenizer.ggml.bos_token_id"),
-        "eos_token_id": store.metadata.get("tokenizer.ggml.eos_token_id"),
+        "tie_word_embeddings": "output.weight" not in reader.entries,
+        "bos_token_id": reader.metadata.get("tokenizer.ggml.bos_token_id"),
+        "eos_token_id": reader.metadata.get("tokenizer.ggml.eos_token_id"),
     }
-    return config | (_spark if model_type == "spark2_5" else _llama)(store, keys, head_dim)
+    return config | (_spark if model_type == "spark2_5" else _llama)(reader, keys, head_dim)
 
 
-def _spark(store: GgufStore, keys: _Metadata, head_dim: int) -> dict[str, Any]:
-    if ROPE_DIVISORS in store.entries or keys.attention__sliding_window_pattern is None:
-        raise SparkportError(f"{store.where} has {ROPE_DIVISORS}, or no sliding_window_pattern. {FIX}")
+def _spark(reader: GgufReader, keys: _Metadata, head_dim: int) -> dict[str, Any]:
+    if ROPE_DIVISORS in reader.entries or keys.attention__sliding_window_pattern is None:
+        raise SparkportError(f"{reader.where} has {ROPE_DIVISORS}, or no sliding_window_pattern. {FIX}")
 
     def rope(theta: float | None, dims: int | None) -> dict[str, Any]:
         factor = dims / head_dim if dims else None
@@ -95,17 +95,17 @@ def _spark(store: GgufStore, keys: _Metadata, head_dim: int) -> dict[str, Any]:
     }
 
 
-def _llama(store: GgufStore, keys: _Metadata, head_dim: int) -> dict[str, Any]:
+def _llama(reader: GgufReader, keys: _Metadata, head_dim: int) -> dict[str, Any]:
     if keys.rope__dimension_count not in (None, head_dim) or keys.attention__sliding_window:
-        raise SparkportError(f"{store.where} has a partial rotary or a sliding window, unlike its architecture. {FIX}")
+        raise SparkportError(f"{reader.where} has a partial rotary or a sliding window, unlike its architecture. {FIX}")
     theta = keys.rope__freq_base or 10000.0
     rope = {"rope_type": "default", "rope_theta": theta}
-    if ROPE_DIVISORS in store.entries:
-        tensor = store.decoded(ROPE_DIVISORS)
+    if ROPE_DIVISORS in reader.entries:
+        tensor = reader.decoded(ROPE_DIVISORS)
         fits = tensor.shape == (head_dim // 2,) and head_dim % 2 == 0 and head_dim > 2
         scaling = _llama3_scaling(tensor.read(range(head_dim // 2)).astype(np.float64), theta) if fits else None
         if scaling is None:
-            raise SparkportError(f"{store.where} scales its rotary frequencies in a way other than Llama 3's. {FIX}")
+            raise SparkportError(f"{reader.where} scales its rotary frequencies in a way other than Llama 3's. {FIX}")
         rope |= scaling
     return {"hidden_act": "silu", "rope_parameters": rope}
 

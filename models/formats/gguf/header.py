@@ -12,8 +12,8 @@ from typing import Any, BinaryIO
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFReader, GGUFValueType
 
-from models.formats.store import MAX_TENSOR_ELEMENTS, Shape, truncated
-from runtime.errors import SparkportError
+from sparkport.models.formats.reader import MAX_TENSOR_ELEMENTS, Shape, truncated
+from sparkport.runtime.errors import SparkportError
 
 MAX_ENTRIES = 1 << 16
 MAX_ARRAY = 1 << 23

@@ -3,15 +3,16 @@
 from dataclasses import dataclass
 from typing import Any
 
+import tokenizers
 from gguf import TokenType
 from pydantic import ConfigDict
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers, processors
 from tokenizers.models import BPE
 
-from runtime.errors import SparkportError
-from runtime.progress import note
-from runtime.schema import Record
-from runtime.vocabulary import ChatFormat, Vocabulary
+from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.generate.tokenizer import ChatFormat, Tokenizer
+from sparkport.runtime.progress import note
+from sparkport.runtime.schema import Record
 
 _FIX = "Pass the model's Hugging Face folder."
 _SPACE = "▁"
@@ -67,7 +68,7 @@ class _Keys(Record):
         return token if token is not None and 0 <= token < len(self.tokens) else None
 
 
-def read_vocabulary(metadata: dict[str, Any], where: str) -> Vocabulary | None:
+def read_tokenizer(metadata: dict[str, Any], where: str) -> Tokenizer | None:
     own = {key.removeprefix("tokenizer.").removeprefix("ggml."): value for key, value in metadata.items()}
     if "tokens" not in own or own.get("model") in ("none", "no_vocab"):
         return None
@@ -91,15 +92,15 @@ def read_vocabulary(metadata: dict[str, Any], where: str) -> Vocabulary | None:
         raise SparkportError(f"The tokenizer in {where} is damaged: {error}. {_FIX}") from None
     ends = (eos, keys.known(keys.eot_token_id), keys.known(keys.eom_token_id), *map(ids.get, _ENDS))
     stop = tuple(dict.fromkeys(token for token in ends if token is not None))
-    return Vocabulary(tokenizer.to_str(), ChatFormat(template=keys.chat_template, bos=bos, eos=eos, stop=stop))
+    return Tokenizer(tokenizer.to_str(), ChatFormat(template=keys.chat_template, bos=bos, eos=eos, stop=stop))
 
 
-def _byte_level(keys: _Keys, ids: dict[str, int]) -> Tokenizer:
+def _byte_level(keys: _Keys, ids: dict[str, int]) -> tokenizers.Tokenizer:
     splitting = _SPLITTINGS[keys.pre]
     merges = [(left, right) for left, right in (merge.split(" ") for merge in keys.merges)]
     if lost := next((pair for pair in merges if "".join(pair) not in ids), None):
         raise ValueError(f"the merge {lost} gives no token")  # tokenizers would panic
-    tokenizer = Tokenizer(BPE(ids, merges, ignore_merges=splitting.whole_words))
+    tokenizer = tokenizers.Tokenizer(BPE(ids, merges, ignore_merges=splitting.whole_words))
     if splitting.nfc:
         tokenizer.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
@@ -109,13 +110,13 @@ def _byte_level(keys: _Keys, ids: dict[str, int]) -> Tokenizer:
     return tokenizer
 
 
-def _sentencepiece(keys: _Keys, ids: dict[str, int]) -> Tokenizer:
+def _sentencepiece(keys: _Keys, ids: dict[str, int]) -> tokenizers.Tokenizer:
     """SentencePiece joins the pair whose result scores best, so every way to cut a token in two is a merge."""
     ranked = sorted(zip(keys.tokens, keys.scores, strict=True), key=lambda scored: -scored[1])
     cuts = ((token[:cut], token[cut:]) for token, _ in ranked for cut in range(1, min(len(token), 256)))
     merges = [(left, right) for left, right in cuts if left in ids and right in ids]
     unknown = keys.tokens[keys.known(keys.unknown_token_id) or 0]
-    tokenizer = Tokenizer(BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+    tokenizer = tokenizers.Tokenizer(BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     prefix = [normalizers.Prepend(_SPACE)] if keys.add_space_prefix else []
     tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", len(prefix))]
@@ -123,7 +124,7 @@ def _sentencepiece(keys: _Keys, ids: dict[str, int]) -> Tokenizer:
     return tokenizer
 
 
-def _add_tokens(tokenizer: Tokenizer, keys: _Keys, first: int | None, last: int | None) -> None:
+def _add_tokens(tokenizer: tokenizers.Tokenizer, keys: _Keys, first: int | None, last: int | None) -> None:
     whole = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
     tokenizer.add_tokens(
         [

@@ -8,18 +8,18 @@ from pathlib import Path
 
 import numpy as np
 
-from runtime.backends.adb.phone import HOME, Phone
-from runtime.backends.adb.sdk import GET_IT, VIEWER, find_sdk
-from runtime.backends.base import Device, Timing
-from runtime.backends.common.batch import BatchBackend
-from runtime.backends.common.binary import ContextBinary, Slot, compiler_version
-from runtime.backends.common.content import file_key
-from runtime.backends.common.identity import confirm_chip, release_of
-from runtime.backends.common.logs import Event, op_cycles, profile_events
-from runtime.chips import Chip
-from runtime.encoding import Array, Tensors
-from runtime.errors import BackendError
-from runtime.files import key_of
+from sparkport.runtime.backends.adb.phone import HOME, Phone
+from sparkport.runtime.backends.adb.sdk import GET_IT, VIEWER, find_sdk
+from sparkport.runtime.backends.base import Device, Timing
+from sparkport.runtime.backends.common.batch import BatchBackend
+from sparkport.runtime.backends.common.binary import ContextBinary, Slot, compiler_version
+from sparkport.runtime.backends.common.content import file_key
+from sparkport.runtime.backends.common.identity import confirm_chip, release_of
+from sparkport.runtime.backends.common.logs import Event, op_cycles, profile_events
+from sparkport.runtime.bundle.encoding import Array, Tensors
+from sparkport.runtime.errors import BackendError
+from sparkport.runtime.files import key_of
+from sparkport.runtime.npu.chips import Chip
 
 _QUESTIONS = {
     "chip": "getprop ro.soc.model",

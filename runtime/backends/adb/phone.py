@@ -7,9 +7,9 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from runtime.backends.common.limits import LONGER, time_limit
-from runtime.backends.common.logs import diagnose
-from runtime.errors import BackendError
+from sparkport.runtime.backends.common.limits import LONGER, time_limit
+from sparkport.runtime.backends.common.logs import diagnose
+from sparkport.runtime.errors import BackendError
 
 HOME = "/data/local/tmp/sparkport"
 _GRACE_SECONDS = 5

@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from runtime.chips import Chip
-from runtime.errors import BackendError
-from runtime.text import read_text
+from sparkport.runtime.errors import BackendError
+from sparkport.runtime.npu.chips import Chip
+from sparkport.runtime.text import read_text
 
 GET_IT = "Download the Qualcomm AI Runtime (QAIRT) SDK, and set QAIRT_SDK_ROOT to the folder that holds sdk.yaml."
 VIEWER = "qnn-profile-viewer"

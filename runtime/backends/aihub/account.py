@@ -8,9 +8,9 @@ from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
-from runtime.errors import BackendError, SparkportError
-from runtime.files import cache_entry, key_of, write_text
-from runtime.progress import note
+from sparkport.runtime.errors import BackendError, SparkportError
+from sparkport.runtime.files import cache_entry, key_of, write_text
+from sparkport.runtime.progress import note
 
 _RECORD_VERSION = 1
 

@@ -10,19 +10,19 @@ from typing import Any
 import numpy as np
 import onnx
 
-from runtime.backends.aihub.account import Account, ask_to_upload
-from runtime.backends.base import Device, OpCost, Timing
-from runtime.backends.common.batch import BatchBackend
-from runtime.backends.common.binary import ContextBinary, compiler_version
-from runtime.backends.common.content import file_key
-from runtime.backends.common.identity import confirm_chip, release_of
-from runtime.backends.common.limits import time_limit
-from runtime.backends.common.logs import diagnose
-from runtime.backends.common.resume import feeds_key
-from runtime.chips import Chip
-from runtime.encoding import Tensors
-from runtime.errors import BackendError, SparkportError
-from runtime.progress import note
+from sparkport.runtime.backends.aihub.account import Account, ask_to_upload
+from sparkport.runtime.backends.base import Device, OpCost, Timing
+from sparkport.runtime.backends.common.batch import BatchBackend
+from sparkport.runtime.backends.common.binary import ContextBinary, compiler_version
+from sparkport.runtime.backends.common.content import file_key
+from sparkport.runtime.backends.common.identity import confirm_chip, release_of
+from sparkport.runtime.backends.common.limits import time_limit
+from sparkport.runtime.backends.common.logs import diagnose
+from sparkport.runtime.backends.common.resume import feeds_key
+from sparkport.runtime.bundle.encoding import Tensors
+from sparkport.runtime.errors import BackendError, SparkportError
+from sparkport.runtime.npu.chips import Chip
+from sparkport.runtime.progress import note
 
 _QUEUE_SECONDS = 3600
 _IR_VERSION, _OPSET = 10, 21

@@ -4,14 +4,14 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
-from runtime.backends.base import Backend, Device, EngineLike, Timing
-from runtime.backends.common.binary import ContextBinary, context_binary
-from runtime.backends.common.resume import KeptResults
-from runtime.bundle import Bundle
-from runtime.chips import Chip
-from runtime.encoding import Tensors
-from runtime.errors import BackendError, SparkportError
-from runtime.graph import Graph
+from sparkport.runtime.backends.base import Backend, Device, EngineLike, Timing
+from sparkport.runtime.backends.common.binary import ContextBinary, context_binary
+from sparkport.runtime.backends.common.resume import KeptResults
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.bundle.encoding import Tensors
+from sparkport.runtime.bundle.graph import Graph
+from sparkport.runtime.errors import BackendError, SparkportError
+from sparkport.runtime.npu.chips import Chip
 
 
 class BatchBackend(Backend):
@@ -48,11 +48,6 @@ class BatchBackend(Backend):
 
     def close(self) -> None:
         self._kept.close()
-
-    def __exit__(self, *raised: object) -> None:
-        if raised[0] is KeyboardInterrupt:
-            self._kept.keep()
-        self.close()
 
     def _binary(self, graph: Graph) -> ContextBinary:
         return context_binary(graph, self._chip, str(self.device.qnn_version))

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 import onnx
 
-from runtime.backends.common.content import graph_key
-from runtime.backends.common.identity import release_of
-from runtime.backends.qnn import QnnBackend, qnn_installed
-from runtime.chips import Chip
-from runtime.errors import BackendError
-from runtime.files import cache_entry, key_of, replacing
-from runtime.graph import Graph
+from sparkport.runtime.backends.common.content import graph_key
+from sparkport.runtime.backends.common.identity import release_of
+from sparkport.runtime.backends.qnn import QnnBackend, qnn_installed
+from sparkport.runtime.bundle.graph import Graph
+from sparkport.runtime.errors import BackendError
+from sparkport.runtime.files import cache_entry, key_of, replacing
+from sparkport.runtime.npu.chips import Chip
 
 
 @dataclass(frozen=True)

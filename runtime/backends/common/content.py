@@ -3,8 +3,8 @@
 from functools import lru_cache
 from pathlib import Path
 
-from runtime.files import file_sha256, key_of
-from runtime.graph import Graph
+from sparkport.runtime.bundle.graph import Graph
+from sparkport.runtime.files import file_sha256, key_of
 
 
 def file_key(path: Path) -> str:

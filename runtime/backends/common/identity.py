@@ -2,11 +2,11 @@
 
 import re
 
-from runtime.backends.base import Device
-from runtime.chips import CHIPS, Chip, find_chip
-from runtime.errors import BackendError
-from runtime.graph import Graph, Precompiled
-from runtime.progress import note
+from sparkport.runtime.backends.base import Device
+from sparkport.runtime.bundle.graph import Graph, Precompiled
+from sparkport.runtime.errors import BackendError
+from sparkport.runtime.npu.chips import CHIPS, Chip, find_chip
+from sparkport.runtime.progress import note
 
 # What Windows and Linux call the chips whose part numbers they do not give.
 _OTHER_NAMES = {

@@ -2,7 +2,7 @@
 
 import os
 
-from runtime.errors import SparkportError
+from sparkport.runtime.errors import SparkportError
 
 LONGER = "If it is only slow, raise SPARKPORT_TIMEOUT (seconds)."
 _LONGEST = 1_000_000

@@ -4,7 +4,7 @@ import csv
 import re
 from dataclasses import dataclass
 
-from runtime.backends.base import OpCost
+from sparkport.runtime.backends.base import OpCost
 
 _KNOWN_FAILURES = {
     r"no space left|disk quota exceeded": "The device is full. Free some space on it.",

@@ -1,6 +1,7 @@
 """Keep a device's results as they arrive, so that a run that was cut off can go on from them."""
 
 import hashlib
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -8,14 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-from runtime.backends.base import Backend
-from runtime.backends.common.content import graph_key
-from runtime.backends.worker import wire
-from runtime.encoding import Tensors
-from runtime.errors import BackendError
-from runtime.files import cache_entry, key_of, replacing
-from runtime.graph import Graph
-from runtime.progress import note
+from sparkport.runtime.backends.base import Backend
+from sparkport.runtime.backends.common.content import graph_key
+from sparkport.runtime.backends.worker import wire
+from sparkport.runtime.bundle.encoding import Tensors
+from sparkport.runtime.bundle.graph import Graph
+from sparkport.runtime.errors import BackendError
+from sparkport.runtime.files import cache_entry, key_of, replacing
+from sparkport.runtime.progress import note
 
 
 def feeds_key(feeds: Tensors) -> str:
@@ -30,7 +31,12 @@ class KeptResults:
         self._device = backend.device
         self._used: set[Path] = set()
         self._resumed = False
-        self.close = weakref.finalize(self, _forget, self._used)
+        self._forget = weakref.finalize(self, _forget, self._used)
+
+    def close(self) -> None:
+        if isinstance(sys.exception(), KeyboardInterrupt):
+            self.keep()
+        self._forget()
 
     def run(
         self, graph: Graph, batch: Sequence[Tensors], compute: Callable[[Sequence[Tensors]], Iterable[Tensors]]
@@ -57,7 +63,7 @@ class KeptResults:
 
     def keep(self) -> None:
         """The run did not end well, so its results outlive it."""
-        self.close.detach()
+        self._forget.detach()
 
     def _earlier(self, files: list[Path]) -> Iterator[tuple[int, Tensors]]:
         for index, path in enumerate(files):

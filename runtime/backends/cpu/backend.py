@@ -10,12 +10,12 @@ import onnx
 import onnxruntime as ort
 import psutil
 
-from runtime.backends.base import Backend, Device, OpCost
-from runtime.backends.cpu.folding import FoldedWeights
-from runtime.backends.cpu.session import cpu_session, run_session
-from runtime.encoding import Tensors
-from runtime.errors import BackendError
-from runtime.graph import Graph
+from sparkport.runtime.backends.base import Backend, Device, OpCost
+from sparkport.runtime.backends.cpu.folding import FoldedWeights
+from sparkport.runtime.backends.cpu.session import cpu_session, run_session
+from sparkport.runtime.bundle.encoding import Tensors
+from sparkport.runtime.bundle.graph import Graph
+from sparkport.runtime.errors import BackendError
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from weakref import WeakValueDictionary
 import onnx
 from onnx import helper
 
-from runtime.backends.cpu.session import cpu_session, run_session
-from runtime.encoding import Array, Tensors
+from sparkport.runtime.backends.cpu.session import cpu_session, run_session
+from sparkport.runtime.bundle.encoding import Array, Tensors
 
 
 class FoldedWeights:

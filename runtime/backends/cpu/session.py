@@ -5,7 +5,7 @@ from pathlib import Path
 
 import onnxruntime as ort
 
-from runtime.encoding import Tensors
+from sparkport.runtime.bundle.encoding import Tensors
 
 
 def cpu_session(

@@ -8,16 +8,16 @@ from pathlib import Path
 
 import numpy as np
 
-from runtime.backends.common.content import file_key
-from runtime.backends.common.identity import loadable_binary
-from runtime.backends.common.resume import KeptResults
-from runtime.backends.ssh.connection import connect
-from runtime.backends.worker.client import WorkerBackend
-from runtime.bundle import MANIFEST, Bundle, write_manifest
-from runtime.chips import Chip
-from runtime.encoding import Tensors
-from runtime.graph import Graph
-from runtime.progress import track
+from sparkport.runtime.backends.common.content import file_key
+from sparkport.runtime.backends.common.identity import loadable_binary
+from sparkport.runtime.backends.common.resume import KeptResults
+from sparkport.runtime.backends.ssh.connection import connect
+from sparkport.runtime.backends.worker.client import WorkerBackend
+from sparkport.runtime.bundle.bundle import MANIFEST, Bundle, write_manifest
+from sparkport.runtime.bundle.encoding import Tensors
+from sparkport.runtime.bundle.graph import Graph
+from sparkport.runtime.npu.chips import Chip
+from sparkport.runtime.progress import track
 
 _PIECE_BYTES = 8 << 20
 
@@ -37,11 +37,6 @@ class SshBackend(WorkerBackend):
         self._kept.close()
         super().close()
 
-    def __exit__(self, *raised: object) -> None:
-        if raised[0] is KeyboardInterrupt:
-            self._kept.keep()
-        self.close()
-
     def _place_graph(self, graph: Graph) -> Graph:
         if binary := loadable_binary(graph, self.device):
             folder = self._send({file.name: file for file in (binary.loader, binary.binary)})
@@ -52,7 +47,7 @@ class SshBackend(WorkerBackend):
     def _place_bundle(self, bundle: Bundle) -> str:
         """Without the binaries that this device cannot load."""
         manifest = bundle.manifest
-        graphs = (bundle.graph(part, role) for part in manifest.slices for role in part.graphs)
+        graphs = (graph for part in manifest.slices for graph in bundle.graphs(part))
         loadable = {binary.binary for graph in graphs if (binary := loadable_binary(graph, self.device))}
         binaries = tuple(binary for binary in manifest.binaries if bundle.folder / binary.file in loadable)
         unused = {name for b in manifest.binaries if b not in binaries for name in (b.file, *b.graphs.values())}

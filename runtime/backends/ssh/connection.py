@@ -13,18 +13,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from runtime.backends.common.limits import time_limit
-from runtime.backends.ssh import supervisor
-from runtime.backends.worker import wire
-from runtime.backends.worker.connection import Connection
-from runtime.errors import BackendError, SparkportError
+from sparkport.runtime.backends.common.limits import time_limit
+from sparkport.runtime.backends.ssh import supervisor
+from sparkport.runtime.backends.worker import wire
+from sparkport.runtime.backends.worker.connection import Connection
+from sparkport.runtime.errors import BackendError, SparkportError
+from sparkport.runtime.files import PACKAGE
 
 NEEDS = (
     "jinja2>=3.1.6",
     "numpy>=2",
     "onnxruntime>=1.24",
     "onnxruntime-qnn>=2.7",
-    "pydantic>=2.9",
+    "pydantic>=2.12",
     "rich>=14.1",
     "safetensors>=0.5",
     "tokenizers>=0.22",
@@ -106,12 +107,11 @@ def _ssh(address: str) -> list[str]:
 
 def _program(limit: int) -> bytes:
     """The supervisor, and a call of it that carries this package."""
-    root, runtime = Path(__file__).parents[3], io.BytesIO()
+    runtime = io.BytesIO()
     with zipfile.ZipFile(runtime, "w") as archive:
-        for file in sorted((root / "runtime").rglob("*.py")):
-            archive.writestr(
-                zipfile.ZipInfo(file.relative_to(root).as_posix()), file.read_bytes(), zipfile.ZIP_DEFLATED
-            )
+        for file in [PACKAGE / "__init__.py", *sorted((PACKAGE / "runtime").rglob("*.py"))]:
+            entry = zipfile.ZipInfo(file.relative_to(PACKAGE.parent).as_posix())
+            archive.writestr(entry, file.read_bytes(), zipfile.ZIP_DEFLATED)
     name = f"runtime-{hashlib.sha256(runtime.getvalue()).hexdigest()[:16]}.zip"
     parent, python = os.environ.get("SPARKPORT_SSH_DIR") or "~", os.environ.get("SPARKPORT_SSH_PYTHON", "")
     arguments = (parent, python, name, runtime.getvalue(), list(NEEDS), limit)

@@ -29,7 +29,7 @@ def lacks(name, least):
 missing = [need for need in sys.argv[2:] if lacks(*need.split(">="))]
 if missing:
     sys.exit(sys.argv[1] + ", ".join(missing))
-from runtime.backends.worker.service import serve
+from sparkport.runtime.backends.worker.service import serve
 serve()
 """
 

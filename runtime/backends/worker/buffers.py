@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from runtime.encoding import Array, Tensors
+from sparkport.runtime.bundle.encoding import Array, Tensors
 
 
 def shared_memory(npu: Any) -> ort.OrtMemoryInfo | None:

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from runtime.backends.base import Backend, Device, EngineLike, Timing
-from runtime.backends.worker.connection import Connection
-from runtime.bundle import Bundle
-from runtime.chips import Chip
-from runtime.encoding import Array, Tensors
-from runtime.engine import Rows
-from runtime.graph import Graph
+from sparkport.runtime.backends.base import Backend, Device, EngineLike, Timing
+from sparkport.runtime.backends.worker.connection import Connection
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.bundle.encoding import Array, Tensors
+from sparkport.runtime.bundle.graph import Graph
+from sparkport.runtime.generate.engine import Rows
+from sparkport.runtime.npu.chips import Chip
 
 
 class WorkerBackend(Backend):

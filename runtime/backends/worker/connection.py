@@ -14,10 +14,10 @@ from typing import IO, Any
 
 import psutil
 
-from runtime.backends.common.limits import LONGER, time_limit
-from runtime.backends.common.logs import diagnose
-from runtime.backends.worker import wire
-from runtime.errors import BackendError, SparkportError
+from sparkport.runtime.backends.common.limits import LONGER, time_limit
+from sparkport.runtime.backends.common.logs import diagnose
+from sparkport.runtime.backends.worker import wire
+from sparkport.runtime.errors import BackendError, SparkportError
 
 _EXIT_SECONDS = 5
 

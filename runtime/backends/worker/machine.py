@@ -4,10 +4,10 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from runtime.backends.base import Where
-from runtime.backends.common.identity import confirm_chip
-from runtime.chips import EMULATED_CHIP, Chip
-from runtime.errors import BackendError
+from sparkport.runtime.backends.base import Where
+from sparkport.runtime.backends.common.identity import confirm_chip
+from sparkport.runtime.errors import BackendError
+from sparkport.runtime.npu.chips import EMULATED_CHIP, Chip
 
 _NO_NPU = {
     "win-amd64": "With an x86-64 Python on Windows, QNN only compiles. On a Snapdragon, install the ARM64 Python; "

@@ -7,28 +7,31 @@ import time
 from pathlib import Path
 from typing import IO, Any
 
-from runtime.backends.base import EngineLike
-from runtime.backends.worker import store, wire
-from runtime.bundle import Bundle
-from runtime.chips import Chip, find_chip
-from runtime.encoding import Tensors
-from runtime.errors import BackendError, SparkportError
-from runtime.graph import Graph, Precompiled
+from pydantic import TypeAdapter
+
+from sparkport.runtime.backends.base import EngineLike
+from sparkport.runtime.backends.worker import uploads, wire
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.bundle.encoding import Tensors
+from sparkport.runtime.bundle.graph import Graph
+from sparkport.runtime.errors import BackendError, SparkportError
+from sparkport.runtime.npu.chips import Chip, find_chip
 
 _SECONDS_BETWEEN_SIGNS = 0.25
+_graph = TypeAdapter(Graph).validate_python
 
 
 class Service:
-    held = staticmethod(store.held)
-    append = staticmethod(store.append)
-    assemble = staticmethod(store.assemble)
+    held = staticmethod(uploads.held)
+    append = staticmethod(uploads.append)
+    assemble = staticmethod(uploads.assemble)
 
     def __init__(self, replies: IO[bytes]) -> None:
         self._replies, self._last_sign = replies, 0.0
         self._engines: list[EngineLike] = []
 
     def open(self, name: str, soc: str | None, compile_only: bool, provider: dict[str, str]) -> list[Any]:
-        from runtime.backends.worker.sessions import HtpBackend
+        from sparkport.runtime.backends.worker.sessions import HtpBackend
 
         self._backend = HtpBackend(name, find_chip(soc) if soc else None, compile_only, provider, self._show_progress)
         return [self._backend.device.model_dump(), self._backend.details]
@@ -43,7 +46,7 @@ class Service:
         return self._backend.timing(_graph(graph), feeds, runs, ops).model_dump()
 
     def compile(self, models: list[str], loaders: list[str], chip: dict[str, Any], provider: dict[str, str]) -> None:
-        from runtime.backends.htp import compile_graphs
+        from sparkport.runtime.backends.htp import compile_graphs
 
         compile_graphs([Path(m) for m in models], [Path(name) for name in loaders], Chip(**chip), provider)
 
@@ -59,13 +62,6 @@ class Service:
         if time.monotonic() - self._last_sign > _SECONDS_BETWEEN_SIGNS:
             wire.send(self._replies, {"working": True})
             self._last_sign = time.monotonic()
-
-
-def _graph(fields: dict[str, Any]) -> Graph:
-    binaries = tuple(
-        Precompiled(**b | {"loader": Path(b["loader"]), "binary": Path(b["binary"])}) for b in fields["binaries"]
-    )
-    return Graph(Path(fields["path"]), tuple(map(Path, fields["data"])), fields["key"], binaries)
 
 
 def _answer(service: Service, method: str, arguments: list[Any]) -> dict[str, Any]:

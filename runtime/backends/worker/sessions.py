@@ -11,18 +11,18 @@ from pathlib import Path
 
 import onnxruntime as ort
 
-from runtime.backends import htp
-from runtime.backends.base import Backend, Device, EngineLike, OpCost, Timing, Where
-from runtime.backends.common.identity import loadable_binary
-from runtime.backends.common.logs import op_cycles, profile_events
-from runtime.backends.cpu.session import run_session
-from runtime.backends.worker.buffers import BoundSession, shared_memory
-from runtime.backends.worker.machine import chip_description, identify
-from runtime.bundle import Bundle
-from runtime.chips import EMULATED_CHIP, Chip
-from runtime.encoding import Tensors
-from runtime.files import cache_entry, key_of, replacing
-from runtime.graph import Graph
+from sparkport.runtime.backends import htp
+from sparkport.runtime.backends.base import Backend, Device, EngineLike, OpCost, Timing, Where
+from sparkport.runtime.backends.common.identity import loadable_binary
+from sparkport.runtime.backends.common.logs import op_cycles, profile_events
+from sparkport.runtime.backends.cpu.session import run_session
+from sparkport.runtime.backends.worker.buffers import BoundSession, shared_memory
+from sparkport.runtime.backends.worker.machine import chip_description, identify
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.bundle.encoding import Tensors
+from sparkport.runtime.bundle.graph import Graph
+from sparkport.runtime.files import cache_entry, key_of, replacing
+from sparkport.runtime.npu.chips import EMULATED_CHIP, Chip
 
 Runner = Callable[[Tensors], Tensors]
 _BURST = {"htp_performance_mode": "burst", "rpc_control_latency": "100"}
@@ -64,7 +64,7 @@ class HtpBackend(Backend):
     def engine(self, bundle: Bundle) -> EngineLike:
         """The graphs of one binary hold its weights once only if they are loaded together, and stay together."""
         for part in bundle.manifest.slices if self.device.where == "hardware" and not self._provider else ():
-            for graph in (bundle.graph(part, role) for role in part.graphs):
+            for graph in bundle.graphs(part):
                 binary = loadable_binary(graph, self.device)
                 if binary and binary.shared and graph not in self._resident:
                     self._progress()

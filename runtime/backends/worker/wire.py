@@ -7,7 +7,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from runtime.encoding import Array
+from sparkport.runtime.bundle.encoding import Array
 
 _HEADER = struct.Struct("<4sI")
 _MAGIC = b"SPK1"

@@ -1,0 +1,1 @@
+"""What calibration runs on: texts, windows of tokens, and captured activations."""

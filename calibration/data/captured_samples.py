@@ -1,0 +1,113 @@
+"""Captured activations as calibration samples."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from sparkport.calibration.data.capture import VERSION, VERSION_KEY, capture_key
+from sparkport.calibration.data.npz import Npz
+from sparkport.calibration.data.samples import Samples, whole
+from sparkport.calibration.data.spool import Spool
+from sparkport.export.ops import Form
+from sparkport.export.weights import Weights
+from sparkport.runtime.bundle.encoding import Array, Tensors
+from sparkport.runtime.bundle.manifest import Calibration, Settings
+from sparkport.runtime.bundle.signature import Geometry, Signature
+from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.files import file_sha256
+from sparkport.runtime.generate.cache import MASKED
+from sparkport.runtime.schema import check_version
+
+_HELD_OUT_SHARE = 8
+_MASKING = -50.0
+# A capture from a bf16 run replays to about 1%; the neighbouring layer is off by far more.
+_REPLAY_ERROR = 0.1
+
+
+class CapturedSamples(Samples):
+    """Files of either layout are read as ring: a rolled window is the same slots behind one that is dropped."""
+
+    def __init__(self, paths: Sequence[Path], weights: Weights, settings: Settings) -> None:
+        self._weights, self._layers = weights, settings.layer_range
+        self.geometry, self.tokens = Geometry(weights.spec, settings.context, "ring"), 1
+        self._signature = Signature(self.geometry, self._layers)
+        self._shapes = {name: port.shape for name, port in self._signature.inputs().items()}
+        self._shapes["hidden_out"] = self._shapes["x"]
+        self._files = [Npz(path.expanduser()) for path in paths]
+        self._counts = [self._count(file) for file in self._files]
+        total = sum(self._counts)
+        spare = total // _HELD_OUT_SHARE
+        self.fitted, self.held_out = range(total - spare), range(total - spare, total)
+        self._order = np.argsort(np.arange(total) % _HELD_OUT_SHARE == _HELD_OUT_SHARE - 1, kind="stable").argsort()
+        self.record = Calibration(source=", ".join(path.name for path in paths), tokens=len(self.fitted))
+        self.key = [file_sha256(file.path) for file in self._files]
+
+    def start(self, spool: Spool, layer: int) -> None:
+        self._spool, first = spool, 0
+        for file, count in zip(self._files, self._counts, strict=True):
+            numbers = self._order[first : first + count].tolist()
+            for name in self._shapes:
+                key = self._key(file, name)
+                stored = file.shape(key)[-len(self._shapes[name]) :]
+                for sample, values in zip(numbers, file.samples(key, stored), strict=True):
+                    spool["start" if name == "x" else name, sample] = self._checked(file, name, values)
+            self._replay(file, numbers[0])
+            first += count
+
+    def context_inputs(self, sample: int, layer: int) -> Tensors:
+        kind, index = self.geometry.spec.kinds[layer], layer - self._layers.start
+        feeds = {f"{table}_{kind}": self._spool[f"{table}_{kind}", sample] for table in ("cos", "sin", "mask")}
+        visible = self.cached(feeds, layer)[:, None]
+        return feeds | {f"{side}_cache_0": self._spool[f"{side}_cache_{index}", sample] * visible for side in "kv"}
+
+    def _key(self, file: Npz, name: str) -> str:
+        key = name if name in file.keys else capture_key(name, self._signature)
+        if key not in file.keys:
+            raise self._foreign(file, f"it has no array {key}")
+        return key
+
+    def _count(self, file: Npz) -> int:
+        if VERSION_KEY in file.keys:
+            check_version(file.path, int(next(file.samples(VERSION_KEY, ()))), VERSION)
+        if f"k_cache_{len(self._layers)}" in file.keys:
+            raise self._foreign(file, "it holds more layers")
+        counts = set()
+        for name, shape in self._shapes.items():
+            key = self._key(file, name)
+            found = file.shape(key)
+            rolled = (*shape[:2], shape[2] + 1, *shape[3:]) if self._is_window(name) else shape
+            if found[-len(shape) :] not in (shape, rolled) or len(found) > len(shape) + 1:
+                raise self._foreign(file, f"{key} has shape {list(found)}, and one sample should be {list(shape)}")
+            counts.add(found[0] if len(found) > len(shape) else 1)
+        if len(counts) > 1 or 0 in counts:
+            raise self._foreign(file, f"its arrays have {' or '.join(map(str, sorted(counts)))} samples")
+        return counts.pop()
+
+    def _is_window(self, name: str) -> bool:
+        return "_cache_" in name and self.geometry.spec.kinds[self._layers[int(name.split("_")[-1])]] == "sw"
+
+    def _checked(self, file: Npz, name: str, values: Array) -> Array:
+        if name.startswith("mask_"):
+            values = np.where(values < _MASKING, MASKED, values)
+        if not np.isfinite(values).all():
+            raise SparkportError(f"{self._key(file, name)} in {file.path} holds NaN or infinity. Capture it again.")
+        return values[:, :, -self._shapes[name][2] :] if self._is_window(name) else values
+
+    def _replay(self, file: Npz, sample: int) -> None:
+        x = hidden = self._spool["start", sample]
+        for layer in self._layers:
+            feeds = self._weights.layer(layer) | self.context_inputs(sample, layer) | {"x": hidden}
+            hidden = whole(self.layer_graph(layer, Form())).run(feeds.__getitem__)["hidden"]
+        expected = self._spool["hidden_out", sample]
+        # Against what the layers add: the residual stream alone would pass for any of them.
+        if not np.linalg.norm(hidden - expected) <= _REPLAY_ERROR * np.linalg.norm(expected - x):
+            raise self._foreign(file, "running its inputs through them does not give its hidden_out")
+
+    def _foreign(self, file: Npz, reason: str) -> SparkportError:
+        layers, context = f"{self._layers.start}:{self._layers.stop}", self.geometry.context
+        return SparkportError(
+            f"{file.path} is not a capture of this bundle's layers {layers} at context {context}: {reason}. "
+            f"Export the layers and context that it was made for, or run "
+            f"`sparkport capture --layers {layers} --context {context}` on the same model."
+        )

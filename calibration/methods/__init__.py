@@ -1,0 +1,1 @@
+"""The methods that make a model easier to round, one file each."""

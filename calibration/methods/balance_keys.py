@@ -1,0 +1,21 @@
+"""`balance_keys`: centre the keys, even out their channels and heads, and rotate them and the queries alike."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from sparkport.calibration.methods.rotate import rotation, signs
+from sparkport.calibration.methods.statistics import Statistics, floored, rms
+from sparkport.runtime.bundle.basis import Basis
+
+
+def query_and_key_bases(statistics: Statistics) -> tuple[Basis, Basis]:
+    """A key channel's rounding error counts as much as the queries use that channel."""
+    mean = statistics.key_mean
+    heads, _, size = mean.shape
+    spread = floored(np.sqrt(np.maximum(statistics.key_rms**2 - mean**2, 0)))
+    use = floored(rms(statistics.query_rms.reshape(heads, -1, size), 1))
+    scale = np.sqrt(use / spread) * signs(size)
+    scale /= rms(spread * scale, 2)
+    inverse, turn = 1 / np.repeat(scale, len(statistics.query_rms) // heads, axis=0), rotation(size & -size)
+    return replace(turn, scale=inverse), replace(turn, offset=mean, scale=scale)

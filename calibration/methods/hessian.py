@@ -1,0 +1,65 @@
+"""`gptq` and `fit_outputs`: the Hessian of a matrix's inputs, and the least-squares fit that it allows."""
+
+from functools import cached_property
+
+import numpy as np
+from scipy.linalg import blas, cho_solve, cholesky
+
+from sparkport.runtime.bundle.encoding import Array
+
+_LEAST_DAMPING = 0.01
+# The fewer tokens there are for each input channel, the less their correlations are believed.
+_DAMPING = 0.6
+# A whole step towards the aim would also fit the accidents of the text. That goes most for a wanted output, which
+# holds errors of the residual stream that the inputs say little about.
+_STEP_TO_INPUTS, _STEP_TO_OUTPUTS = 0.8, 0.4
+
+
+class Hessian:
+    def __init__(self) -> None:
+        self._gram: Array | None = None
+        self._drift: Array | None = None
+        self._shortfall: Array | None = None
+        self._tokens = 0
+
+    def add(self, inputs: Array) -> None:
+        """`inputs` [tokens, in] come from the layers as rounded so far."""
+        size = inputs.shape[1]
+        gram = np.zeros((size, size), np.float32, order="F") if self._gram is None else self._gram
+        self._gram = blas.ssyrk(1.0, inputs.T, 1.0, gram, lower=True, overwrite_c=True)
+        self._tokens += len(inputs)
+
+    def add_exact_inputs(self, inputs: Array, exact: Array) -> None:
+        """Aim at what the matrix gives for the float model's inputs."""
+        self._drift = _accumulate(self._drift, inputs, exact - inputs)
+
+    def add_wanted_outputs(self, inputs: Array, wanted: Array) -> None:
+        self._shortfall = _accumulate(self._shortfall, inputs, wanted)
+
+    def fitted(self, weight: Array) -> Array:
+        """The [in, out] matrix, moved part of the way to the one that best reaches the aim, if there is one."""
+        if self._drift is not None:
+            pull = _STEP_TO_INPUTS * (self._drift @ weight)
+        elif self._shortfall is not None:
+            pull = _STEP_TO_OUTPUTS * (self._shortfall - blas.ssymm(1.0, self._gram, weight, lower=True))
+        else:
+            return weight
+        return np.ascontiguousarray(weight + cho_solve((self._factor, True), pull, check_finite=False))
+
+    @cached_property
+    def feedback(self) -> Array:
+        return self._factor / np.diag(self._factor)
+
+    @cached_property
+    def _factor(self) -> Array:
+        assert self._gram is not None
+        damped, size = self._gram.copy(order="F"), len(self._gram)
+        damping = max(_LEAST_DAMPING, _DAMPING * size / self._tokens)
+        damped[np.diag_indices(size)] += damping * np.diag(damped).mean() + 1e-20
+        return cholesky(damped, lower=True, overwrite_a=True, check_finite=False)
+
+
+def _accumulate(total: Array | None, left: Array, right: Array) -> Array:
+    if total is None:
+        total = np.zeros((left.shape[1], right.shape[1]), np.float32, order="F")
+    return blas.sgemm(1.0, left.T, right.T, 1.0, total, trans_b=True, overwrite_c=True)

@@ -1,0 +1,96 @@
+"""Apply changes of basis to a layer. Each leaves its float output as it was, and makes its tensors easier to round."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+
+from sparkport.calibration.methods.balance_keys import query_and_key_bases
+from sparkport.calibration.methods.rotate import dense, fold_norm, read_through, rotation, signs
+from sparkport.calibration.methods.smooth import product_scale, value_scale
+from sparkport.calibration.methods.statistics import Statistics
+from sparkport.export.description import Description, Space, Stage
+from sparkport.runtime.bundle.basis import Basis
+from sparkport.runtime.bundle.encoding import Array, Tensors
+
+
+class Rebased:
+    """A layer's `weights` and the `bases` of its stages, both changed in place."""
+
+    def __init__(self, stages: Description, weights: Tensors, bases: dict[str, Basis]) -> None:
+        self._stages, self.weights, self.bases = stages, weights, bases
+
+    def apply(self, methods: Collection[str], statistics: Statistics, residual: Basis) -> None:
+        if "rotate" in methods or "smooth" in methods:
+            self._values(methods, statistics)
+        if "mix_product" in methods or "smooth" in methods:
+            self._product(methods, statistics)
+        self._stream(residual)
+        if "balance_keys" in methods:
+            queries, keys = query_and_key_bases(statistics)
+            self._at_run_time("queries", queries)
+            self._at_run_time("keys", keys)
+
+    def _values(self, methods: Collection[str], statistics: Statistics) -> None:
+        """Attention mixes tokens and the gate scales whole heads, so both let a map within each head through."""
+        heads, _, size = statistics.value_rms.shape
+        scale = np.tile(signs(size), (heads, 1, 1))
+        if "smooth" in methods:
+            scale *= value_scale(statistics.value_rms, self._reader("values"), by_head="balance_keys" in methods)
+        turn = rotation(size) if "rotate" in methods else Basis()
+        for stage in self._stages.space("values"):
+            spread = np.repeat(scale, (stage.heads or heads) // heads, axis=0)
+            self._fold(stage, replace(turn, scale=spread if stage.heads else spread.ravel()))
+
+    def _product(self, methods: Collection[str], statistics: Statistics) -> None:
+        """A scale passes through the product by way of one factor. A rotation cannot, and is an op of its own."""
+        scale = signs(len(statistics.product_rms))
+        if "smooth" in methods:
+            scale *= product_scale(statistics.product_rms, self._reader("product"))
+        for stage in self._stages.space("product"):
+            turn = self._mix(stage, rotation(stage.weights[0].shape[0])) if stage.applies else Basis()
+            self._fold(stage, replace(turn, scale=scale))
+
+    def _stream(self, basis: Basis) -> None:
+        for stream in self._stages.space("stream"):
+            self.bases[stream.name] = basis
+            for norm in self._stages.readers(stream.name):
+                if norm.space != "stream" and basis.scale is not None:
+                    [gain] = norm.weights
+                    self.weights[gain.name], normed = fold_norm(self.weights[gain.name], basis)
+                    self._fold(norm, normed)
+        for stage in self._stages.values():
+            if stage.added_to:
+                self._fold(stage, basis)
+
+    def _at_run_time(self, space: Space, basis: Basis) -> None:
+        """The space's copies apply the basis, a part each."""
+        done = self.bases.get(self._stages.original(space).name, Basis())
+        for stage in self._stages.space(space):
+            if stage.applies == "rotation":
+                done = replace(self._mix(stage, basis), offset=done.offset, scale=done.scale)
+            elif stage.applies:
+                part = self.weights[stage.weights[0].name] = getattr(basis, stage.applies)
+                before = getattr(done, stage.applies)
+                done = replace(done, **{stage.applies: part if before is None else part * before})
+            if stage.copy_of:
+                self.bases[stage.name] = done
+
+    def _mix(self, stage: Stage, turn: Basis) -> Basis:
+        self.weights[stage.weights[0].name] = dense(turn, stage.weights[0].shape[0])
+        return turn
+
+    def _fold(self, stage: Stage, basis: Basis) -> None:
+        """Put the basis into the matrix that makes the stage, if one does, and take it out in those that read it."""
+        self.bases[stage.name] = basis
+        for weight in stage.weights if stage.matrix else ():
+            self.weights[weight.name] = basis.to_graph(self.weights[weight.name])
+        for name in self._matrices(stage):
+            self.weights[name] = read_through(basis, self.weights[name])
+
+    def _reader(self, space: Space) -> Array:
+        return self.weights[self._matrices(self._stages.space(space)[-1])[0]]
+
+    def _matrices(self, read: Stage) -> list[str]:
+        readers = self._stages.readers(read.name)
+        return [weight.name for stage in readers for weight in stage.weights if weight.role == "matrix"]

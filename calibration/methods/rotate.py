@@ -1,0 +1,63 @@
+"""`rotate` and `mix_product` (QuaRot): orthogonal maps of any size that spread every channel over all the others."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from math import gcd
+
+import numpy as np
+from scipy.linalg import hadamard
+
+from sparkport.export.graph import describe
+from sparkport.export.ops import Form
+from sparkport.runtime.bundle.basis import Basis
+from sparkport.runtime.bundle.encoding import Array
+from sparkport.runtime.bundle.spec import Spec
+
+_ZERO_GAIN = 1e-12
+
+
+def residual_basis(spec: Spec, methods: Collection[str]) -> Basis:
+    """The stream's rotation has to fold into all that is added to it, which only a matrix allows."""
+    stages = (stage for layer in range(spec.layers) for stage in describe(spec, layer, Form()).values())
+    if "rotate" in methods and all(stage.matrix for stage in stages if stage.added_to):
+        return replace(rotation(spec.hidden), scale=signs(spec.hidden))
+    return Basis()
+
+
+def fold_norm(gain: Array, residual: Basis) -> tuple[Array, Basis]:
+    """The norm's new weight and its output's basis. Only a norm without a gain commutes with a rotation."""
+    if residual.scale is None:
+        return gain, Basis()
+    divisor = np.where(gain == 0, np.float32(_ZERO_GAIN), gain)
+    return np.ones_like(gain), replace(residual, scale=residual.scale / divisor)
+
+
+def rotation(size: int) -> Basis:
+    """A Hadamard matrix for a power of two; any odd factor gets a Hartley matrix, which is nearly as flat."""
+    twos = size & -size
+    inner = gcd(twos, 1 << size.bit_length() // 2)
+    odd = size // twos
+    angles = 2 * np.pi * np.outer(np.arange(odd), np.arange(odd)) / odd
+    outer = np.kron(np.cos(angles) + np.sin(angles), hadamard(twos // inner)) / np.sqrt(size // inner)
+    return Basis(outer=outer.astype(np.float32), inner=(hadamard(inner) / np.sqrt(inner)).astype(np.float32))
+
+
+def signs(size: int) -> Array:
+    """Flipped at random first, so that no regular pattern lines up with a row of the rotation."""
+    return np.random.default_rng(size).choice(np.array([-1, 1], np.float32), size)
+
+
+def dense(basis: Basis, size: int) -> Array:
+    """The rotation alone, as a matrix."""
+    return Basis(outer=basis.outer, inner=basis.inner).to_graph(np.eye(size, dtype=np.float32))
+
+
+def read_through(basis: Basis, matrix: Array) -> Array:
+    """The [in, out] matrix that gives from the graph's tensor what `matrix` gives from the checkpoint's."""
+    if basis.scale is not None:
+        matrix = matrix / basis.scale.reshape(-1, 1)
+    if basis.outer is None or basis.inner is None:
+        return matrix
+    columns = matrix.shape[1]
+    turned = basis.inner.T @ matrix.reshape(-1, len(basis.inner), columns)
+    return (basis.outer.T @ turned.reshape(-1, len(basis.outer), len(basis.inner) * columns)).reshape(matrix.shape)

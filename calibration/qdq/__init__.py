@@ -1,0 +1,1 @@
+"""From float values to integers: ranges, rounded weights, and the QDQ graph."""

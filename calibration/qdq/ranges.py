@@ -1,0 +1,100 @@
+"""Where activation scales are chosen."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from sparkport.calibration.recipe import Recipe
+from sparkport.export.builder import MOVING_OPS, stage_of
+from sparkport.export.description import Description, Stage
+from sparkport.runtime.bundle.encoding import Array, Encoding
+from sparkport.runtime.generate.cache import MASKED
+
+# How many times the largest value seen a range holds, at 16 bits and at 8, where a bit is dearer.
+_HEADROOM = 2.0, 1.0
+_HEADROOM_OF_FEW = 4.0, 1.25
+_MANY_TOKENS = 1024
+# exp(-16) is a hundredth of the probabilities' step.
+_MASK_MARGIN = 16.0
+_SMALLEST_PEAK = 1e-6
+_UNIT = Encoding(dtype="uint16", scale=2.0**-16)
+
+
+@dataclass
+class Ranges:
+    """The largest magnitude that each stage has shown."""
+
+    peaks: dict[str, float] = field(default_factory=dict)
+
+    def observe_stage(self, stage: Stage, values: Array) -> None:
+        """Scores are read after the mask, which tells the ones that count."""
+        if stage.range == "masked_scores":
+            self.observe(stage.reads[0], values[values > MASKED / 2])
+        else:
+            self.observe(stage.name, values)
+
+    def observe(self, stage: str, values: Array) -> None:
+        if values.size:
+            peak = float(np.maximum(values.max(), -values.min()))
+            self.peaks[stage] = float(np.maximum(self.peaks.get(stage, 0.0), peak))
+
+
+def is_observed(stages: Description, value: ir.Value) -> bool:
+    """Whether its range comes from data."""
+    producer, stage = value.producer(), stages[stage_of(value)]
+    if producer is None or stage.range not in ("observed", "masked_scores", "cache"):
+        return False
+    # Of the ops that move data, only a join of different stages can hold anything new.
+    joined = producer.inputs if producer.op_type == "Concat" else ()
+    return producer.op_type not in MOVING_OPS or any(
+        part is not None and stage_of(part) != stage.name for part in joined
+    )
+
+
+def choose_encodings(
+    stages: Description, peaks: Mapping[str, float], recipe: Recipe, tokens: int, fixed: Mapping[str, Encoding]
+) -> dict[str, Encoding]:
+    """An encoding for every stage of a slice, after `tokens` tokens have shown their `peaks`."""
+    wide, narrow = _HEADROOM if tokens >= _MANY_TOKENS else _HEADROOM_OF_FEW
+
+    def reach(stage: str, headroom: float = wide) -> float:
+        return peaks[stage] * (recipe.headroom(stage) or headroom)
+
+    def choose(stage: Stage) -> Encoding:
+        match stage.range:
+            case "unit":
+                return _UNIT
+            case "rotary":
+                return symmetric(1.0)
+            case "mask":
+                # Deep enough to take any score below the floor of the masked scores, whatever its slot holds.
+                widest = max(reach(name) for name, other in stages.items() if other.range == "scores")
+                return spanning(-2 * (widest + _MASK_MARGIN), 0.0)
+            case "masked_scores":
+                return spanning(-reach(stage.reads[0]) - _MASK_MARGIN, reach(stage.reads[0]))
+            case "cache" if recipe.kv_bits == 8:
+                return symmetric(reach(stage.name, narrow), "uint8")
+            case "cache":  # as uint16, QNN would quietly narrow K and V to 8 bits
+                return symmetric(reach(stage.name), "int16")
+        return symmetric(reach(stage.name))
+
+    return {name: fixed.get(name) or choose(stage) for name, stage in stages.items()}
+
+
+def symmetric(peak: float, dtype: str = "uint16") -> Encoding:
+    codes = np.iinfo(dtype)
+    zero_point = (codes.min + codes.max + 1) // 2
+    scale = np.float32(max(peak, _SMALLEST_PEAK) / (codes.max - zero_point))
+    return Encoding.model_validate({"dtype": dtype, "scale": float(scale), "zero_point": zero_point})
+
+
+def spanning(low: float, high: float) -> Encoding:
+    scale = float(np.float32((high - low) / 65535))
+    return Encoding(dtype="uint16", scale=scale, zero_point=round(-low / scale))
+
+
+def constant_encoding(values: Array) -> Encoding:
+    low, high = float(values.min()), float(values.max())
+    return spanning(0.0, high) if low >= 0 and high > 0 else symmetric(max(-low, high))

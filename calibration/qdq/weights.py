@@ -1,0 +1,52 @@
+"""Put quantised weights into a slice's data file, under the names that the QDQ pass looks for."""
+
+from collections.abc import Sequence
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+
+from sparkport.calibration.qdq.ranges import constant_encoding
+from sparkport.calibration.qdq.rounding import Rounded, round_matrix
+from sparkport.export.writer import DataFile
+from sparkport.runtime.bundle.encoding import Array
+from sparkport.runtime.bundle.manifest import WeightFormat
+
+
+def matrix_stage(name: str) -> str:
+    """The name by which a recipe knows a matrix."""
+    return "head" if name.startswith("head.") else name.removesuffix(".weight")
+
+
+def zeros_name(shape: Sequence[int]) -> str:
+    """QNN knows LPBQ only with its zero points written out. Matrices of one shape share them."""
+    return f"zeros.{shape[0]}x{shape[1]}"
+
+
+class WeightPacker:
+    def __init__(self, data: DataFile) -> None:
+        self._data = data
+        self.formats: dict[str, WeightFormat] = {}
+
+    def matrix(self, name: str, rounded: Rounded) -> None:
+        """One of the model's own matrices."""
+        self.formats[name] = rounded.format
+        self._rounded(name, rounded)
+
+    def constant(self, name: str, values: Array, *, mix: bool = False) -> None:
+        """A norm's gain, a bias, or what a change of basis applies at run time."""
+        if mix:
+            self._rounded(name, round_matrix(values, 8))
+            return
+        encoding = constant_encoding(values)
+        self._data.add(name, encoding.encode(values))
+        for part, value in (("scale", np.float32(encoding.scale)), ("zero_point", np.uint16(encoding.zero_point))):
+            self._data.tensors[f"{name}.{part}"] = ir.tensor(np.array(value), name=f"{name}.{part}")
+
+    def _rounded(self, name: str, rounded: Rounded) -> None:
+        self._data.add(name, rounded.codes if rounded.blocks is None else rounded.codes.astype(ml_dtypes.int4))
+        self._data.add(f"{name}.scale", rounded.scale)
+        if rounded.blocks is not None:
+            self._data.add(f"{name}.blocks", rounded.blocks)
+            if (zeros := zeros_name(rounded.blocks.shape)) not in self._data.tensors:
+                self._data.add(zeros, np.zeros(rounded.blocks.shape, ml_dtypes.int4))

@@ -1,0 +1,68 @@
+"""What a graph says of its own stages and weights. Calibration, estimates and bisection read this, and not names."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import onnx_ir as ir
+
+Range = Literal["observed", "unit", "rotary", "mask", "scores", "masked_scores", "cache"]
+"""The rule for a stage's range: from data, [0, 1], [-1, 1], or one of attention's."""
+Space = Literal["stream", "queries", "keys", "values", "product"]
+"""The stages of one space can share a change of basis."""
+
+
+@dataclass
+class Weight:
+    """A `matrix` is the model's own, [in, out]; a `mix` is a rotation at run time; a `vector` works elementwise."""
+
+    name: str
+    shape: tuple[int, ...]
+    role: Literal["matrix", "mix", "vector"]
+
+
+@dataclass
+class Stage:
+    name: str
+    tensor: ir.Value
+    reads: list[str] = field(default_factory=list)
+    weights: list[Weight] = field(default_factory=list)
+    heads: int | None = None
+    """Its layout is [heads, positions, size], or else [positions, width]."""
+    by_key: bool = False
+    """Its last axis has an entry for each key."""
+    range: Range = "observed"
+    space: Space | None = None
+    copy_of: str | None = None
+    """The stage whose values it has, in another basis or encoding."""
+    applies: Literal["offset", "scale", "rotation"] | None = None
+    """The part of its space's basis that it applies at run time."""
+    added_to: tuple[str, str] | None = None
+    """The residual stream before and after this stage is added to it."""
+    heavy_tailed: bool = False
+    approximate: bool = False
+
+    @property
+    def matrix(self) -> bool:
+        return any(weight.role == "matrix" for weight in self.weights)
+
+
+class Description(dict[str, Stage]):
+    """The stages by name, in the order in which they are computed."""
+
+    @property
+    def weights(self) -> dict[str, Weight]:
+        return {weight.name: weight for stage in self.values() for weight in stage.weights}
+
+    def space(self, space: Space) -> list[Stage]:
+        return [stage for stage in self.values() if stage.space == space]
+
+    def original(self, space: Space) -> Stage:
+        """The last stage of the space that the model itself has."""
+        return [stage for stage in self.space(space) if not stage.copy_of][-1]
+
+    def readers(self, name: str) -> list[Stage]:
+        return [stage for stage in self.values() if name in stage.reads]
+
+
+class DescribedGraph(ir.Graph):
+    stages: Description

@@ -1,0 +1,68 @@
+"""The steps that both halves of a layer are made of."""
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from sparkport.export.builder import Builder, stage_of
+from sparkport.export.description import Space
+from sparkport.runtime.bundle.manifest import Gelu, Settings
+from sparkport.runtime.bundle.signature import Signature
+
+
+@dataclass(frozen=True)
+class Form:
+    """The choices that change a layer's ops."""
+
+    gelu: Gelu = "exact"
+    half: bool = False
+    balance_keys: bool = False
+    mix_product: bool = False
+    pad_rows: bool = False
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Form":
+        switches = {name: name in settings.methods for name in ("balance_keys", "mix_product")}
+        return cls(settings.gelu, settings.recipe == "fp16", pad_rows=settings.pad_rows, **switches)
+
+
+class Ops(Builder):
+    def __init__(self, signature: Signature, form: Form) -> None:
+        super().__init__(signature.inputs(), ir.DataType.FLOAT16 if form.half else ir.DataType.FLOAT)
+        self.signature, self.form, self.tokens = signature, form, signature.tokens
+        self.geometry, self.spec = signature.geometry, signature.geometry.spec
+
+    def within(self, space: Space, x: ir.Value) -> ir.Value:
+        self.describe(x, space=space)
+        return x
+
+    def copy(self, x: ir.Value, original: ir.Value, **facts: object) -> ir.Value:
+        """Say that `x` has the values of `original`, in another basis or encoding."""
+        source = self.stages[stage_of(original)]
+        self.describe(x, copy_of=source.copy_of or source.name, space=source.space, **facts)
+        return x
+
+    def add_to_stream(self, stage: str, x: ir.Value, branch: ir.Value) -> ir.Value:
+        total = self.within("stream", self.op("Add", stage, x, branch))
+        self.describe(branch, added_to=(stage_of(x), stage_of(total)))
+        return total
+
+    def norm(self, stage: str, x: ir.Value, width: int, *, gain: bool = True) -> ir.Value:
+        weight = self.weight(f"{stage}.weight", width) if gain else self.constant([1] * width, self.dtype)
+        return self.op("RMSNormalization", stage, x, weight, axis=-1, epsilon=self.spec.eps)
+
+    def project(self, stage: str, x: ir.Value, inputs: int, outputs: int, *, bias: bool = False) -> ir.Value:
+        matrix = self.weight(f"{stage}.weight", inputs, outputs, role="matrix")
+        product = self.op("MatMul", f"{stage}/product" if bias else stage, x, matrix)
+        return self.op("Add", stage, product, self.weight(f"{stage}.bias", outputs)) if bias else product
+
+    def activate(self, stage: str, x: ir.Value, function: str) -> ir.Value:
+        if function == "sigmoid":
+            return self.op("Sigmoid", stage, x)
+        if function == "gelu" and self.form.gelu != "sigmoid":
+            result = self.op("Gelu", stage, x, approximate="tanh" if self.form.gelu == "tanh" else "none")
+        else:
+            steep = self.op("Mul", f"{stage}_steep", x, self.constant([1.702], self.dtype)) if function == "gelu" else x
+            result = self.op("Mul", stage, x, self.op("Sigmoid", f"{stage}_sigmoid", steep))
+        self.describe(result, approximate=function == "gelu" and self.form.gelu != "exact")
+        return result

@@ -1,0 +1,139 @@
+"""The tensors of a GGUF file, or of a split one, as a Hugging Face checkpoint would hold them."""
+
+import re
+from collections import Counter
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+from gguf import GGMLQuantizationType, dequantize
+
+from sparkport.models.architectures import family_of
+from sparkport.models.files import Files
+from sparkport.models.formats.gguf.header import Entry, Header, read_header
+from sparkport.models.formats.reader import Shape, Tensor, file_tensor
+from sparkport.runtime.errors import SparkportError
+
+ROPE_DIVISORS = "rope_freqs.weight"
+
+_SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
+_FLOATS = {
+    GGMLQuantizationType.F32: np.dtype(np.float32),
+    GGMLQuantizationType.F16: np.dtype(np.float16),
+    GGMLQuantizationType.BF16: np.dtype(ml_dtypes.bfloat16),
+}
+_COMMON_NAMES = {
+    "token_embd": "embedding",
+    "output_norm": "final_norm",
+    "output": "head",
+    "attn_norm": "attn_norm",
+    "attn_q": "q_proj",
+    "attn_k": "k_proj",
+    "attn_v": "v_proj",
+    "attn_qkv": "q_proj",
+    "attn_q_norm": "q_norm",
+    "attn_k_norm": "k_norm",
+    "attn_gate": "g_proj",
+    "attn_output": "o_proj",
+    "ffn_norm": "mlp_norm",
+    "ffn_gate": "gate_proj",
+    "ffn_up": "up_proj",
+    "ffn_down": "down_proj",
+}
+_TENSOR = re.compile(rf"(?:blk\.(\d+)\.)?({'|'.join(_COMMON_NAMES)})\.(weight|bias)")
+
+
+class GgufReader:
+    def __init__(self, files: Files, filename: str) -> None:
+        self.where = f"{files.location}/{filename}"
+        self.name = split[1] if (split := _SPLIT.fullmatch(filename)) else re.sub(r"(?i)\.gguf$", "", filename)
+        parts = _read_parts(files, filename)
+        self.metadata = parts[0].metadata
+        self.entries = {name: entry for part in parts for name, entry in part.tensors.items()}
+        if self.metadata.get("general.type") == "adapter":
+            raise SparkportError(f"{self.where} is a LoRA adapter, not a whole model. Merge it into its base first.")
+        if self.metadata.get("split.tensors.count", len(self.entries)) != len(self.entries):
+            raise SparkportError(
+                f"{self.where} is part of a split model whose other parts do not match it. Keep them all in one "
+                "folder, named like model-00001-of-00003.gguf."
+            )
+        self.family = family_of(self.metadata.get("general.architecture"), self.where)
+        self._names = {self._hugging_face_name(name): name for name in self.entries if name != ROPE_DIVISORS}
+        kinds = Counter(entry.kind.name for entry in self.entries.values() if entry.kind not in _FLOATS)
+        self.quantised = f"GGUF {', '.join(kind for kind, _ in kinds.most_common())}" if kinds else None
+
+    def names(self) -> list[str]:
+        return list(self._names)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._names
+
+    def tensor(self, name: str, shape: Shape) -> Tensor:
+        tensor = self.decoded(self._names[name])
+        if self.family.model_type == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
+            heads = self.metadata["llama.attention.head_count"]
+            if name.endswith("k_proj.weight"):
+                heads = self.metadata.get("llama.attention.head_count_kv", heads)
+            return _unpermuted(tensor, shape[0] // heads)
+        return tensor
+
+    def decoded(self, gguf_name: str) -> Tensor:
+        entry = self.entries[gguf_name]
+        if entry.kind in _FLOATS:
+            return file_tensor(entry.path, entry.offset, entry.shape, _FLOATS[entry.kind])
+        return _dequantised(gguf_name, entry)
+
+    def _hugging_face_name(self, name: str) -> str:
+        match = _TENSOR.fullmatch(name)
+        if not match:
+            raise SparkportError(
+                f"{self.where} has a tensor, {name!r}, that is no part of {self.family.model_type} as sparkport "
+                "implements it. Pass a plain model of that architecture."
+            )
+        layer, module, parameter = match.groups()
+        prefix = f"model.layers.{layer}." if layer else ""
+        return f"{prefix}{self.family.modules[_COMMON_NAMES[module]]}.{parameter}"
+
+
+def _read_parts(files: Files, filename: str) -> list[Header]:
+    names = [filename]
+    if (split := _SPLIT.fullmatch(filename)) and int(split[3]):
+        names = [f"{split[1]}-{part + 1:05}-of-{split[3]}{split[4]}" for part in range(int(split[3]))]
+    parts = []
+    for name in names:
+        path = files.find(name)
+        if path is None:
+            raise SparkportError(f"{name} is missing from {files.location}. Check the name, or fetch it.")
+        parts.append(read_header(path))
+    return parts
+
+
+def _dequantised(name: str, entry: Entry) -> Tensor:
+    blocks = file_tensor(entry.path, entry.offset, entry.byte_shape, np.dtype(np.uint8))
+
+    def read(rows: range) -> np.ndarray:
+        with np.errstate(all="ignore"):  # the checkpoint refuses what is not finite
+            return dequantize(blocks.read(rows), entry.kind).astype(np.float32, copy=False)
+
+    try:
+        if len(entry.shape) != 2 or 0 in entry.shape:
+            raise NotImplementedError
+        read(range(1))
+    except NotImplementedError:
+        raise SparkportError(
+            f"{entry.path} stores {name} as {entry.kind.name} of shape {list(entry.shape)}, which the gguf package "
+            "cannot decode. Pass another quantisation of the model."
+        ) from None
+    return Tensor(entry.shape, np.dtype(np.float32), read)
+
+
+def _unpermuted(tensor: Tensor, head_dim: int) -> Tensor:
+    """llama.cpp rotates neighbouring rows, so its converter interleaves the two halves of each head."""
+
+    def read(rows: range) -> np.ndarray:
+        first = rows.start // head_dim * head_dim
+        heads = tensor.read(range(first, -(-rows.stop // head_dim) * head_dim))
+        halves = heads.reshape(-1, head_dim // 2, 2, heads.shape[1]).swapaxes(1, 2).reshape(heads.shape)
+        return halves[rows.start - first : rows.stop - first]
+
+    return replace(tensor, read=read)

@@ -1,0 +1,182 @@
+"""A bundle on disk: its manifest, graphs, embedding table and tokenizer."""
+
+import json
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from sparkport.runtime.bundle.basis import Basis
+from sparkport.runtime.bundle.encoding import Array, Encoding, Tensors
+from sparkport.runtime.bundle.graph import Graph, Precompiled
+from sparkport.runtime.bundle.manifest import FORMAT, VERSION, FileRecord, GraphKey, Manifest, Slice
+from sparkport.runtime.errors import DamagedBundle, SparkportError
+from sparkport.runtime.files import file_sha256, key_of, write_text
+from sparkport.runtime.generate.tokenizer import Tokenizer, first_token
+from sparkport.runtime.schema import check_version
+from sparkport.runtime.text import read_json, read_text
+
+MANIFEST = "manifest.json"
+
+
+def is_bundle(folder: Path) -> bool:
+    try:
+        data = read_json(folder / MANIFEST)
+    except SparkportError:
+        return False
+    return isinstance(data, dict) and data.get("format") == FORMAT
+
+
+def record_files(folder: Path, names: Iterable[str]) -> dict[str, FileRecord]:
+    return {name: FileRecord(sha256=file_sha256(folder / name), bytes=(folder / name).stat().st_size) for name in names}
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    write_text(folder / MANIFEST, manifest.model_dump_json(indent=1) + "\n")
+
+
+class Bundle:
+    """Opening checks the manifest and each file's size; a file's hash is checked when it is first used."""
+
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder).expanduser().resolve()
+        self.manifest = _read_manifest(self.folder)
+        self.spec, self.settings = self.manifest.spec, self.manifest.settings
+        self.geometry, self.keys = self.manifest.geometry, self.settings.graphs
+        self._checked: set[str] = set()
+        self._tables: dict[str, Tensors] = {}
+        self._graphs: dict[str, Graph] = {}
+        for name, record in self.manifest.files.items():
+            path = self.folder / name
+            if not path.resolve().is_relative_to(self.folder):
+                raise SparkportError(f"{path} is a link that points outside the bundle. Copy the file itself.")
+            if not path.is_file():
+                raise DamagedBundle(f"{path} is missing")
+            if (size := path.stat().st_size) != record.bytes:
+                raise DamagedBundle(f"{path} has {size} bytes, not {record.bytes}")
+
+    @cached_property
+    def sha256(self) -> str:
+        """The hash of the manifest, which holds the hash of every other file."""
+        return file_sha256(self.folder / MANIFEST)
+
+    def path(self, name: str) -> Path:
+        """A file of the bundle, known to be intact."""
+        path = self.folder / name
+        if name not in self._checked:
+            if file_sha256(path) != self.manifest.files[name].sha256:
+                raise DamagedBundle(f"{path} does not have its recorded hash")
+            self._checked.add(name)
+        return path
+
+    def graph(self, part: Slice, key: GraphKey) -> Graph:
+        file = part.graphs[key.name].file
+        if file not in self._graphs:
+            binaries = tuple(
+                Precompiled(b.soc, b.qnn_version, b.shared, self.path(b.graphs[file]), self.path(b.file))
+                for b in self.manifest.binaries
+                if file in b.graphs
+            )
+            content = key_of(*(self.manifest.files[name].sha256 for name in (file, part.weights)))
+            self._graphs[file] = Graph(self.path(file), (self.path(part.weights),), content, binaries)
+        return self._graphs[file]
+
+    def graphs(self, part: Slice) -> list[Graph]:
+        return [self.graph(part, key) for key in self.keys.values() if key.name in part.graphs]
+
+    def encoding(self, part: Slice, stage: str) -> Encoding:
+        return part.encodings.get(stage) or Encoding(dtype="float16" if self.settings.recipe == "fp16" else "float32")
+
+    def tables(self, part: Slice) -> Tensors:
+        """The slice's arrays for the host: the parts of its bases, and the fixed first token's results."""
+        if part.name not in self._tables:
+            self._tables[part.name] = safetensors.numpy.load_file(self.path(part.tables)) if part.tables else {}
+        return self._tables[part.name]
+
+    def table(self, part: Slice, name: str) -> Array:
+        if name not in self.tables(part):
+            raise DamagedBundle(f"slice {part.name} has no table {name}")
+        return self.tables(part)[name]
+
+    def basis(self, part: Slice, stage: str) -> Basis:
+        return Basis(**{str(field): self.table(part, key) for field, key in part.bases.get(stage, {}).items()})
+
+    def to_graph(self, part: Slice, stage: str, values: Array) -> Array:
+        """A stage's values in the checkpoint's basis, as the codes that the slice's graphs take."""
+        return self.encoding(part, stage).encode(self.basis(part, stage).to_graph(values))
+
+    def to_checkpoint(self, part: Slice, stage: str, codes: Array) -> Array:
+        return self.basis(part, stage).to_checkpoint(self.encoding(part, stage).decode(codes))
+
+    def require_whole(self) -> None:
+        if not self.manifest.whole:
+            start, stop = self.settings.layers
+            raise SparkportError(
+                f"{self.folder} holds layers {start}:{stop} of {self.spec.layers}"
+                f"{'' if self.settings.head else ' and no head'}, so it cannot turn tokens into logits. "
+                "Check it with `sparkport verify`, or make a whole model with `sparkport build`."
+            )
+
+    @cached_property
+    def embedding(self) -> Array:
+        """The table as stored, memory-mapped; bfloat16 shows as uint16."""
+        self.require_whole()
+        table = self.manifest.embedding
+        assert table is not None
+        dtype = np.dtype("uint16" if table.dtype == "bfloat16" else table.dtype)
+        if self.manifest.files[table.file].bytes != self.spec.vocab * self.spec.hidden * dtype.itemsize:
+            raise DamagedBundle(f"{table.file} does not fit the model's size")
+        return np.asarray(np.memmap(self.path(table.file), dtype, "r", shape=(self.spec.vocab, self.spec.hidden)))
+
+    def embed(self, tokens: Sequence[int]) -> Array:
+        rows = self.embedding[list(tokens)]
+        return (rows.astype(np.uint32) << 16).view(np.float32) if rows.dtype == np.uint16 else rows.astype(np.float32)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        name = self.manifest.tokenizer
+        return Tokenizer(read_text(self.path(name)), self.manifest.chat) if name else None
+
+    def require_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise SparkportError(
+                f"{self.folder} has no tokenizer, so it takes token ids and not text. "
+                "Build it from a checkpoint that has a tokenizer.json."
+            )
+        return self.tokenizer
+
+    @cached_property
+    def first_token(self) -> int | None:
+        stored = self.manifest.first_token
+        return first_token(self.tokenizer, None) if stored is None else stored
+
+    def with_first_token(self, tokens: Sequence[int]) -> list[int]:
+        first = self.manifest.first_token
+        return list(tokens) if first is None or list(tokens[:1]) == [first] else [first, *tokens]
+
+    def check_fits(self, tokens: int, what: str = "The input") -> None:
+        if tokens > self.settings.context:
+            raise SparkportError(
+                f"{what} has {tokens} tokens, but the bundle's context is {self.settings.context}. "
+                "Shorten it, or build with a larger --context."
+            )
+
+
+def _read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not path.is_file():
+        cause = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
+        raise SparkportError(f"{folder} is not a bundle: {cause}. Pass a folder that `sparkport build` wrote.")
+    try:
+        data = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise DamagedBundle(f"{path} is not valid JSON ({error})") from None
+    if not isinstance(data, dict) or data.get("format") != FORMAT:
+        raise SparkportError(f"{path} is not a sparkport manifest. Pass a folder that `sparkport build` wrote.")
+    check_version(folder, data.get("format_version"), VERSION)
+    try:
+        return Manifest.parse(data, str(path), "")
+    except SparkportError as error:
+        raise DamagedBundle(str(error).rstrip(". ")) from None

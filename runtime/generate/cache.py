@@ -1,0 +1,55 @@
+"""Which position each cache slot holds, which slots a token may see, and where new entries go."""
+
+import numpy as np
+
+from sparkport.runtime.bundle.encoding import Array, Tensors
+from sparkport.runtime.bundle.signature import Geometry
+from sparkport.runtime.bundle.spec import Kind
+from sparkport.runtime.generate.rotary import rotary_tables
+
+MASKED = np.float32(-1e30)
+
+
+def slot_positions(geometry: Geometry, kind: Kind, length: int) -> Array:
+    """The position in each slot after `length` tokens; negative where the slot is empty."""
+    slots = geometry.slots(kind)
+    if geometry.rolls(kind):
+        return np.arange(length - slots, length)
+    newest = length - 1
+    positions = np.arange(slots) + (newest - newest % slots)
+    positions[newest % slots + 1 :] -= slots
+    return positions
+
+
+def visible_keys(geometry: Geometry, kind: Kind, start: int, tokens: int) -> Array:
+    """[1, 1, tokens, keys]: the cache's slots, then the new tokens."""
+    queries = np.arange(start, start + tokens)
+    past = slot_positions(geometry, kind, start)[int(geometry.drops_oldest(kind, tokens)) :]
+    keys = np.concatenate([past, queries])
+    visible = (keys >= 0) & (keys <= queries[:, None])
+    if span := geometry.span(kind):
+        visible &= keys > queries[:, None] - span
+    return visible[None, None]
+
+
+def position_tables(geometry: Geometry, kind: Kind, start: int, tokens: int) -> Tensors:
+    """The float cos, sin and mask inputs for `tokens` tokens that follow `start` cached ones."""
+    cos, sin = rotary_tables(geometry.spec.rope[kind], np.arange(start, start + tokens))
+    mask = np.where(visible_keys(geometry, kind, start, tokens), np.float32(0), MASKED)
+    return {f"cos_{kind}": cos, f"sin_{kind}": sin, f"mask_{kind}": mask}
+
+
+def write_entries(cache: Array, entries: Array, start: int, *, roll: bool) -> None:
+    """Put the entries [1, heads, n, size] of positions start.. into `cache`, in place."""
+    slots, count = cache.shape[2], entries.shape[2]
+    if count > slots:
+        entries, start, count = entries[:, :, -slots:], start + count - slots, slots
+    if roll:
+        cache[:, :, : slots - count] = cache[:, :, count:]
+        cache[:, :, slots - count :] = entries
+        return
+    first = start % slots
+    fitting = min(count, slots - first)
+    cache[:, :, first : first + fitting] = entries[:, :, :fitting]
+    if fitting < count:
+        cache[:, :, : count - fitting] = entries[:, :, fitting:]

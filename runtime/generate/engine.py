@@ -1,0 +1,97 @@
+"""One sequence through a whole bundle, a step at a time. It lives in the process that runs the graphs."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import numpy as np
+
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.bundle.encoding import Array, Tensors
+from sparkport.runtime.bundle.graph import Graph
+from sparkport.runtime.generate.state import SliceState, Step, plan_steps
+
+Rows = Literal["none", "last", "all"]
+Run = Callable[[Graph, Sequence[Tensors]], list[Tensors]]
+
+
+class Engine:
+    """Logits come back as the head's codes, [rows, vocab]. The fixed first token is in the cache from the start."""
+
+    def __init__(self, bundle: Bundle, run: Run) -> None:
+        bundle.require_whole()
+        self._bundle, self._run = bundle, run
+        self._states = [SliceState(bundle, part) for part in bundle.manifest.slices if part.layer_range]
+        self._length = self._empty = int(bundle.manifest.first_token is not None)
+        self._pending: tuple[Step, list[Tensors]] | None = None
+        self._mark: tuple[int, list[tuple[Array, Array]]] = (self._empty, [])
+        first = bundle.manifest.slices[0]
+        self._entry = bundle.basis(first, "embedding"), bundle.encoding(first, "embedding")
+
+    def forward(self, tokens: Sequence[int], rows: Rows = "last", prefill: bool = True) -> Array:
+        """Add `tokens` to the sequence."""
+        origin, logits = self._length, []
+        steps = plan_steps(self._bundle, origin, len(tokens), prefill=prefill)
+        for step in steps:
+            wanted = rows if rows == "all" or step is steps[-1] else "none"
+            logits += self._step(step, tokens[step.start - origin :][: step.count], wanted)
+            self.accept(step.count)
+        if len(logits) == 1:
+            return logits[0]
+        return np.concatenate(logits) if logits else np.empty((0, self._bundle.spec.vocab), np.float32)
+
+    def check(self, tokens: Sequence[int]) -> Array:
+        """The logits after each token of a draft. Nothing enters the cache until `accept`."""
+        [step] = plan_steps(self._bundle, self._length, len(tokens))
+        return self._step(step, tokens, "all")[0]
+
+    def accept(self, count: int) -> None:
+        """Keep the first `count` tokens of the last step."""
+        assert self._pending is not None
+        step, outputs = self._pending
+        for state, produced in zip(self._states, outputs, strict=True):
+            state.store(step, produced, count)
+        self._length, self._pending = self._length + count, None
+
+    def mark(self) -> None:
+        """Remember the sliding windows as they are, so that `rewind` can come back here after they have moved on."""
+        context = self._bundle.settings.context
+        caches = [cache for state in self._states for cache in state.cache.values()]
+        sliding = [
+            cache for cache in caches if self._bundle.settings.cache_layout == "roll" or cache.shape[2] < context
+        ]
+        self._mark = self._length, [(cache, cache.copy()) for cache in sliding]
+
+    def rewind(self, length: int) -> int:
+        """Shorten the sequence to `length`, or to the nearest length below it that the cache can still give."""
+        geometry, (marked, copies) = self._bundle.geometry, self._mark
+        length = max(self._empty, min(length, self._length))
+        overwritten = "sw" in geometry.spec.kinds and (geometry.rolls("sw") or self._length > geometry.slots("sw"))
+        if length < marked:
+            marked, copies = self._mark = self._empty, []
+        if length < self._length and overwritten:
+            length = marked
+            for cache, copy in copies:
+                cache[...] = copy
+            if length == self._empty:
+                for state in self._states:
+                    state.reset()
+        self._length = length
+        return length
+
+    def _step(self, step: Step, tokens: Sequence[int], rows: Rows) -> list[Array]:
+        bundle, (basis, encoding) = self._bundle, self._entry
+        bundle.check_fits(self._length + len(tokens))
+        x, outputs = encoding.encode(basis.to_graph(bundle.embed(tokens)))[None], []
+        for state in self._states:
+            outputs += self._run(bundle.graph(state.part, step.key), [state.feeds(step, x)])
+            x = outputs[-1].get("hidden", x)
+        self._pending = step, outputs
+        if rows == "none":
+            return []
+        wanted = slice(0 if rows == "all" else step.count - 1, step.count)
+        head = bundle.manifest.slices[-1]
+        if head.layer_range:
+            return [outputs[-1]["logits"][wanted]]
+        if rows == "last":
+            return [self._run(bundle.graph(head, bundle.keys["decode"]), [{"x": x[:, wanted]}])[0]["logits"]]
+        return [self._run(bundle.graph(head, step.key), [{"x": x}])[0]["logits"][wanted]]

@@ -1,0 +1,1 @@
+"""The chips, and Qualcomm's compiler: context binaries and estimates."""

@@ -1,0 +1,154 @@
+"""What a bundle costs on the NPU, by the performance model in Qualcomm's compiler. No device is involved."""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from math import prod
+from pathlib import Path
+from typing import Literal
+
+from pydantic import ValidationError
+
+from sparkport.runtime.backends.common.logs import profile_events
+from sparkport.runtime.backends.qnn import QnnBackend
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.bundle.manifest import GraphKey, Role, Settings, Slice
+from sparkport.runtime.bundle.spec import Spec
+from sparkport.runtime.errors import BackendError
+from sparkport.runtime.files import write_text
+from sparkport.runtime.npu.chips import Chip
+from sparkport.runtime.progress import track
+from sparkport.runtime.schema import Record
+
+ESTIMATE_FILE = "estimate.json"
+
+# The compiler gives cycles for a few automotive and industrial chips only; this one has a phone's HTP 73.
+_MODELLED = Chip("SA8775P", ("SA8775",), 52, 73, 8)
+_ROWS = {
+    "cycles": ("Simulated (Accelerator exec cycles)",),
+    "read_bytes": ("Input Fill", "Intermediate Fill"),
+    "spill_bytes": ("Intermediate Spill",),
+}
+
+
+class Cost(Record):
+    """`floor_bytes` are the weights and the cache, which no graph can avoid reading."""
+
+    cycles: int
+    read_bytes: int
+    spill_bytes: int
+    floor_bytes: int
+
+
+class GraphCost(Cost):
+    graph: str
+    role: Role
+    tokens: int
+
+
+class Estimate(Record):
+    """`decode` is one token; `draft` one speculative pass; `prefill` one chunk, with the head on its last token."""
+
+    format_version: int = 1
+    where: Literal["estimated"] = "estimated"
+    model: str
+    random_weights: bool
+    bundle_sha256: str | None = None
+    soc_model: int = _MODELLED.soc_model
+    qnn_version: str | None
+    settings: Settings
+    graphs: tuple[GraphCost, ...]
+    decode: Cost
+    draft: Cost | None
+    prefill: Cost | None
+    decode_cycles_per_token: int
+    decode_read_over_floor: float
+    prefill_cycles_per_token: int | None
+
+
+def read_estimate(bundle: Bundle) -> Estimate | None:
+    """The estimate kept in the bundle's folder, if it is of the bundle as it is now."""
+    try:
+        estimate = Estimate.model_validate_json((bundle.folder / ESTIMATE_FILE).read_bytes())
+    except (OSError, ValidationError):
+        return None
+    return estimate if estimate.bundle_sha256 == bundle.sha256 else None
+
+
+def estimate_bundle(bundle: Bundle) -> Estimate:
+    """It is kept in the bundle's folder, for the report, where that can be written."""
+    source = bundle.manifest.source
+    estimate = estimate_slices(
+        bundle.spec,
+        bundle.settings,
+        bundle.manifest.slices,
+        lambda part, key: bundle.graph(part, key).path,
+        model=source.name,
+        random_weights=source.random,
+        bundle_sha256=bundle.sha256,
+    )
+    with suppress(PermissionError):
+        write_text(bundle.folder / ESTIMATE_FILE, estimate.model_dump_json(indent=1) + "\n")
+    return estimate
+
+
+def estimate_slices(
+    spec: Spec, settings: Settings, slices: Sequence[Slice], path: Callable[[Slice, GraphKey], Path], **fields: object
+) -> Estimate:
+    """Slices that differ only in their weights' values cost the same, and are compiled once."""
+    known: dict[object, dict[str, int]] = {}
+    graphs: dict[tuple[str, str], GraphCost] = {}
+    qnn_version = None
+    wanted = [(part, settings.graphs[name]) for part in slices for name in part.graphs]
+    for part, key in track(wanted, "Compiling graphs"):
+        bits = tuple(weight.bits for weight in part.quantised_weights.values())
+        shape = key, part.head, tuple((spec.kinds[layer], spec.sizes(layer)) for layer in part.layer_range), bits
+        if shape not in known:
+            with QnnBackend(compile_only=True) as backend:
+                known[shape], qnn_version = _simulate(backend, path(part, key)), backend.device.qnn_version
+        graphs[part.name, key.name] = GraphCost(
+            graph=part.graphs[key.name].file,
+            role=key.role,
+            tokens=key.tokens,
+            floor_bytes=_floor(spec, settings, part),
+            **known[shape],
+        )
+
+    def total(role: str) -> Cost:
+        costs = [graphs[part.name, "decode" if role == "prefill" and not part.layer_range else role] for part in slices]
+        return Cost(**{name: sum(getattr(cost, name) for cost in costs) for name in Cost.model_fields})
+
+    totals = {name: total(name) for name in settings.graphs}
+    return Estimate.model_validate(
+        {
+            "qnn_version": qnn_version,
+            "settings": settings,
+            "graphs": tuple(graphs.values()),
+            **{"draft": None, "prefill": None, **totals},
+            "decode_cycles_per_token": totals["decode"].cycles,
+            "decode_read_over_floor": round(totals["decode"].read_bytes / totals["decode"].floor_bytes, 4),
+            "prefill_cycles_per_token": settings.chunk and totals["prefill"].cycles // settings.chunk,
+            **fields,
+        }
+    )
+
+
+def _simulate(backend: QnnBackend, model: Path) -> dict[str, int]:
+    with tempfile.TemporaryDirectory(prefix="sparkport-") as scratch:
+        profile = Path(scratch, "profile.csv")
+        options = {"profiling_level": "detailed", "profiling_file_path": str(profile)}
+        backend.compile([model], [Path(scratch, "graph.onnx")], _MODELLED, options)
+        values = {event.name: event.value for event in profile_events(profile.read_text("utf-8"))}
+    try:
+        return {name: sum(int(values[row]) for row in rows) for name, rows in _ROWS.items()}
+    except KeyError as missing:
+        raise BackendError(f"QNN's profile has no {missing}. Estimates need onnxruntime-qnn 2.7 on x86-64.") from None
+
+
+def _floor(spec: Spec, settings: Settings, part: Slice) -> int:
+    caches = [port for name, port in part.graphs["decode"].inputs.items() if "_cache_" in name]
+    cache = sum(prod(port.shape) for port in caches) * (1 if settings.kv_bits == 8 else 2)
+    if part.quantised_weights:
+        return cache + sum(weight.bytes for weight in part.quantised_weights.values())
+    shapes = [spec.layer_shapes(layer) for layer in part.layer_range] + [spec.head_shapes()] * part.head
+    return cache + 2 * sum(prod(shape) for tensors in shapes for shape in tensors.values())  # floats run as fp16

@@ -1,0 +1,68 @@
+"""What the functions take, and the check that each call passes first."""
+
+from collections.abc import Callable, Sequence
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, ParamSpec, TypeVar, overload
+
+from pydantic import ConfigDict, Field, ValidationError, validate_call, with_config
+from typing_extensions import TypedDict
+
+from sparkport.models.checkpoint import Source
+from sparkport.runtime.errors import SparkportError, explained
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+File = str | Path
+Files = File | Sequence[File] | None
+Names = str | Sequence[str] | None
+Count = Annotated[int, Field(ge=1)]
+
+
+@with_config(ConfigDict(extra="forbid"))
+class SourceFlags(TypedDict, total=False):
+    """The keywords that name a source model."""
+
+    model: File | None
+    config: File | None
+    weights: File | None
+    trust_remote_code: bool
+
+
+def public(function: Callable[P, R]) -> Callable[P, R]:
+    checked = validate_call(function)
+
+    @wraps(function)
+    def call(*arguments: P.args, **keywords: P.kwargs) -> R:
+        try:
+            with explained():
+                return checked(*arguments, **keywords)
+        except ValidationError as error:
+            if error.title != function.__name__:  # it is not about the arguments
+                raise
+            fault = error.errors()[0]
+            raise SparkportError(f"{error.title}, argument {fault['loc'][0]}: {fault['msg']}. Correct it.") from None
+
+    return call
+
+
+def source_of(flags: SourceFlags) -> Source:
+    return Source.model_validate({name: str(v) if isinstance(v, Path) else v for name, v in flags.items()})
+
+
+@overload
+def path(given: File) -> Path: ...
+@overload
+def path(given: None) -> None: ...
+def path(given: File | None) -> Path | None:
+    """A shell leaves `~` alone after `=`, in quotes, and on Windows."""
+    return None if given is None else Path(given).expanduser()
+
+
+def paths(given: Files) -> list[Path]:
+    return [path(file) for file in ([given] if isinstance(given, File) else given or ())]
+
+
+def names(given: Names) -> list[str]:
+    return [given] if isinstance(given, str) else list(given or ())

@@ -1,0 +1,51 @@
+"""From flags to a recipe and a bundle's settings."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from sparkport.api.arguments import File, Names, names
+from sparkport.calibration.recipe import Recipe, load_recipe
+from sparkport.runtime.bundle.manifest import Settings
+from sparkport.runtime.bundle.spec import Spec
+from sparkport.runtime.npu.chips import Chip
+
+
+def choose_recipe(
+    name: File,
+    chip: Chip | None,
+    kv_bits: int | None = None,
+    quick: bool = False,
+    without: Names = None,
+    with_: Names = None,
+    tokens: int | None = None,
+) -> Recipe:
+    """The flags overrule the recipe's file."""
+    recipe = load_recipe(str(name))
+    recipe = recipe.replace(kv_bits=kv_bits or recipe.kv_bits, tokens=tokens or recipe.tokens)
+    if quick and recipe.quantised:
+        recipe = recipe.quick()
+    return recipe.switched(names(with_), True).switched(names(without), False).for_chip(chip)
+
+
+def choose_settings(spec: Spec, layers: str, lm_head: bool | None, **fields: Any) -> Settings:
+    chosen = spec.parse_layers(layers)
+    head = chosen.stop == spec.layers if lm_head is None else lm_head
+    return Settings.parse(
+        {"layers": (chosen.start, chosen.stop), "head": head, **fields}, "Settings", "Correct the flag."
+    )
+
+
+def with_recipe(settings: Settings, recipe: Recipe) -> Settings:
+    methods = recipe.active_methods() if recipe.quantised else ()
+    return settings.replace(recipe=recipe.base, kv_bits=recipe.kv_bits, methods=methods, pad_rows=recipe.pad_rows)
+
+
+def default_out(name: str, spec: Spec, settings: Settings) -> Path:
+    layers = "all" if len(settings.layer_range) == spec.layers else "{}-{}".format(*settings.layers)
+    return Path("out", re.sub(r"[^\w.-]+", "-", f"{name}-{layers}-{settings.recipe}"))
+
+
+def graph_widths(chunk: int, draft: int) -> dict[str, int | None]:
+    """A draft graph is of use only if it is wider than decode and narrower than prefill."""
+    return {"chunk": chunk, "draft": draft if 1 < draft < chunk else None}

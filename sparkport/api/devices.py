@@ -1,0 +1,40 @@
+"""Try a back end, or a port of the host."""
+
+from sparkport.api.arguments import Count, File, path, public
+from sparkport.runtime.backends.choice import backend_for
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.validate.bench import Benchmark, time_bundle
+from sparkport.validate.doctor import Diagnosis, diagnose
+from sparkport.validate.examples import Examples, write_examples
+
+
+@public
+def bench(
+    bundle: File,
+    *,
+    backend: str = "cpu",
+    soc: str | None = None,
+    runs: Count = 20,
+    prompt_tokens: Count | None = None,
+    ops: bool = False,
+) -> Benchmark:
+    """Time a bundle: loading, the first token, prefill, decode and each slice."""
+    opened = Bundle(bundle)
+    with backend_for(opened, backend, soc) as running:
+        return time_bundle(opened, running, runs, prompt_tokens, ops)
+
+
+@public
+def doctor(*, backend: str | None = None, soc: str | None = None) -> Diagnosis:
+    """What this machine or a back end can do, and how to fix what fails."""
+    return diagnose(backend, soc)
+
+
+@public
+def examples(bundle: File, *, out: File = "examples", prompt: str = "Hello", backend: str = "cpu") -> Examples:
+    """Write every graph's inputs and outputs for a prompt, to check a port of the host against."""
+    opened = Bundle(bundle)
+    opened.require_whole()
+    tokens = opened.tokenizer.encode_chat([{"role": "user", "content": prompt}]) if opened.tokenizer else [3, 4, 5]
+    with backend_for(opened, backend) as running:
+        return write_examples(opened, running, tokens, path(out))

@@ -1,0 +1,62 @@
+"""One page about a bundle."""
+
+from pathlib import Path
+from typing import Unpack
+
+from sparkport.api.arguments import File, SourceFlags, path, public, source_of
+from sparkport.api.debugging import bisect
+from sparkport.runtime.bundle.bundle import MANIFEST, Bundle
+from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.files import check_writable, write_text
+from sparkport.runtime.schema import Record
+from sparkport.validate.bisect.findings import Bisection
+from sparkport.validate.gate.contents import check_files
+from sparkport.validate.gate.expected import Expected
+from sparkport.validate.gate.record import VALIDATION, Validation
+from sparkport.validate.report.page import render, verdict
+from sparkport.validate.report.samples import sample_text
+from sparkport.validate.result import read_result
+from sparkport.validate.source import source_for
+
+
+class Report(Record):
+    report: Path
+    verdict: str
+    reason: str
+
+
+@public
+def report(
+    bundle: File,
+    *,
+    out: File = "report.html",
+    bisection: File | None = None,
+    prompt: str | None = None,
+    backend: str = "cpu",
+    soc: str | None = None,
+    **source: Unpack[SourceFlags],
+) -> Report:
+    """Write one HTML page: the gate's verdict, the error of every layer and stage, generated text and sizes."""
+    opened, out = Bundle(bundle), path(out)
+    check_writable(out)
+    if out.resolve() in {opened.folder / name for name in (*opened.manifest.files, MANIFEST, VALIDATION)}:
+        raise SparkportError(f"{out} is a file of the bundle. Choose another --out.")
+    if prompt is not None:
+        opened.require_whole()
+        opened.require_tokenizer()
+    gated = opened.folder / VALIDATION
+    validation = read_result(Validation, gated, "Run `sparkport gate` again.") if gated.exists() else None
+    current = validation if validation and validation.bundle_sha256 == opened.sha256 else None
+    found = read_result(Bisection, path(bisection), "Write it with `sparkport bisect --out`.") if bisection else None
+    if found and found.bundle_sha256 != opened.sha256:
+        raise SparkportError(f"{bisection} is of another bundle, or of this one before it changed. Run bisect again.")
+
+    files, cases = check_files(opened), current.cases if current else []
+    if files.passed:
+        expected = Expected(opened, source_for(opened, source_of(source)))
+        if prompt is not None or not (cases or found):
+            cases = [*sample_text(opened, expected, prompt), *cases]
+        found = found or bisect(bundle, backend=backend, soc=soc, narrow=False, **source)
+    said = verdict(opened, validation, None if files.passed else files.detail, found)
+    write_text(out, render(opened, said, current, found, cases))
+    return Report(report=out, verdict=said.word, reason=said.reason)

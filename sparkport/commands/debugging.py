@@ -1,0 +1,136 @@
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from typer import Argument, Exit, Option
+
+from sparkport.commands import options as o
+from sparkport.commands.app import call, command
+from sparkport.commands.output import show
+
+if TYPE_CHECKING:
+    from sparkport.validate.bisect.findings import Bisection, Errors, StageRow
+
+Prompt = Annotated[str | None, Option(help="The text to trace, with no chat template. By default held-out text.")]
+
+
+@command("bisect", "Check", "soc source")
+def bisect(
+    bundle: o.BundleFolder,
+    backend: Annotated[str, Option(help="The rung to judge: float, cpu, qnn or a device.")] = "cpu",
+    against: Annotated[
+        str | None, Option(help="reference, float, cpu, qnn or a device. By default reference for cpu, else cpu.")
+    ] = None,
+    prompt: Prompt = None,
+    tokens: Annotated[int | None, Option(min=1, help="By default 48, or enough to move a sliding window.")] = None,
+    narrow: Annotated[
+        bool | None,
+        Option("--narrow/--all", help="Open only what disagrees. The default for a model of many slices off the CPU."),
+    ] = None,
+    bf16: Annotated[bool, Option("--bf16", help="Also show the error that a bf16 run has anyway.")] = False,
+    verbose: Annotated[bool, Option("--verbose", help="Print the stages of every layer.")] = False,
+    save: Annotated[Path | None, Option(help="A new folder for the smallest failing graph.")] = None,
+    out: Annotated[Path | None, Option(help="Also write the JSON result here.")] = None,
+    json: o.Json = False,
+    **flags: Any,
+) -> None:
+    """Find the first stage at which a back end, or the bundle itself, goes wrong."""
+    result = call("bisect", locals(), "verbose")
+    show(result, _lines(result, verbose), json)
+    if result.fault:
+        raise Exit(1)
+
+
+def _lines(result: "Bisection", verbose: bool) -> Iterator[str]:
+    yield f"{result.label()} against {result.against.backend}, {result.tokens} tokens. Errors are SNRs in dB."
+    yield f"\n{'slice':24}    own  accumulated"
+    yield from (_errors(row.name, row) for row in result.slices)
+    if result.layers:
+        yield f"\n{'layer':24}    own  accumulated  weakest stage"
+    for layer in result.layers:
+        weakest = min(layer.stages, key=lambda row: row.margin, default=None)
+        yield _errors(layer.name, layer) + (f"  {weakest.stage} {_decibels(weakest.own_db)}" if weakest else "")
+    tables = [[result.entry], *(layer.stages for layer in result.layers)]
+    shown = [row for rows in tables if verbose or result.first_bad_stage in [r.stage for r in rows] for row in rows]
+    if not shown and result.layers:
+        shown = min(tables[1:], key=lambda rows: min((row.margin for row in rows), default=float("inf")))
+    if shown:
+        bf16 = "   bf16" * any(row.bf16_db is not None for row in shown)
+        yield f"\n{'stage':24}    own  accumulated  limit  clipped  range used{bf16}"
+        yield from map(_stage, shown)
+    yield ""
+    if result.unconfirmed:
+        yield f"Wrong only when cut out or tapped, so not held against it: {', '.join(result.unconfirmed)}"
+    if result.fault is None:
+        yield "No stage is at fault."
+        return
+    yield from (f"First bad stage: {result.fault.stage}", result.fault.what, result.fault.advice)
+    if result.saved:
+        yield f"Wrote the smallest failing graph and its inputs to {result.saved}"
+
+
+def _stage(row: "StageRow") -> str:
+    ranges = f"{row.clipped:9.2%}{row.range_used:12.1%}" if row.clipped is not None else f"{'-':>9}{'-':>12}"
+    bf16 = "" if row.bf16_db is None else f"{row.bf16_db:7.1f}"
+    return f"{_errors(row.stage, row)}{row.limit_db:7g}{ranges}{bf16}" + f"  <- {row.graph}" * row.bad
+
+
+def _errors(name: str, row: "Errors") -> str:
+    return f"{name:24}{_decibels(row.own_db):>7}{_decibels(row.accumulated_db):>13}"
+
+
+def _decibels(value: float | None) -> str:
+    from sparkport.validate.metrics import SNR_CEILING_DB
+
+    return "NaN" if value is None else "equal" if value >= SNR_CEILING_DB else f"{value:.1f}"
+
+
+HashFile = Annotated[Path, Argument(help="A file from `stages --hashes`.")]
+
+
+@command("stages", "Check", "soc source")
+def stages(
+    bundle: o.BundleFolder,
+    stage: Annotated[list[str] | None, Option(help="A name such as layer3.q_rope, with * for any part.")] = None,
+    plan: Annotated[bool, Option("--plan", help="List what would be computed, and stop.")] = False,
+    hashes: Annotated[Path | None, Option(help="Write a hash for each stage and position.")] = None,
+    dump: Annotated[Path | None, Option(help="A new folder, for a file a stage.")] = None,
+    format: Annotated[Literal["npy", "f32"], Option("--format", help="f32 is raw little-endian float32.")] = "npy",
+    layers: Annotated[str | None, Option(help="A:B; the head goes with the last layer. By default all.")] = None,
+    input: Annotated[Path | None, Option("--input", help="The input of the first of --layers.")] = None,
+    backend: Annotated[str, Option(help="reference, bf16, float, cpu, qnn or a device.")] = "cpu",
+    prompt: Prompt = None,
+    tokens: Annotated[int | None, Option(min=1, help="By default 48.")] = None,
+    prefill: Annotated[bool, Option("--prefill/--decode", help="The graphs that the tokens go through.")] = True,
+    json: o.Json = False,
+    **flags: Any,
+) -> None:
+    """Compute chosen stages on any rung, and hash or dump them."""
+    result = call("stages", locals())
+    if plan:
+        return show(result, result.computed, json)
+    lines = [
+        f"{result.label()}: positions {result.first_position} to {len(result.tokens) - 1}, "
+        f"{len(result.computed)} stages computed",
+        *(f"  {name} {list(shape)}" for name, shape in result.shapes.items()),
+        *(f"Wrote {path}" for path in (result.hashes, result.dump) if path),
+    ]
+    return show(result, lines, json)
+
+
+@command("diff-hashes", "Check")
+def diff_hashes(first: HashFile, second: HashFile, json: o.Json = False) -> None:
+    """Find the first stage and position at which two runs of `stages --hashes` differ."""
+    result = call("diff_hashes", locals())
+    if found := result.first_difference:
+        lines = [
+            f"First difference: {found.stage} at position {found.position} ({' against '.join(found.hashes)})",
+            f"{result.differing} of {result.compared} hashes differ",
+        ]
+    else:
+        lines = [f"All {result.compared} hashes are equal"]
+    if result.unshared_stages:
+        lines.append(f"{len(result.unshared_stages)} stages are in only one of the files")
+    show(result, lines, json)
+    if found:
+        raise Exit(1)

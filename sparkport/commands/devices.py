@@ -1,0 +1,74 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Exit, Option
+
+from sparkport.commands import options as o
+from sparkport.commands.app import call, command
+from sparkport.commands.output import show
+
+_OPS_SHOWN = 5
+_PLACES = {"cpu": "the CPU, not an NPU", "emulated": "emulated: not a device's speed", "hardware": "hardware"}
+
+
+@command("bench", "Check", "backend soc")
+def bench(
+    bundle: o.BundleFolder,
+    runs: Annotated[int, Option(min=1, max=10_000, help="Timed runs of each graph, after one to warm up.")] = 20,
+    prompt_tokens: Annotated[int | None, Option(min=1, help="By default one prefill chunk, at most 128.")] = None,
+    ops: Annotated[bool, Option("--ops", help="Also profile each op.")] = False,
+    json: o.Json = False,
+    **flags: Any,
+) -> None:
+    """Time a bundle: loading, the first token, prefill, decode and each slice."""
+    result = call("bench", locals())
+    place = _PLACES[result.where]
+    lines = [
+        f"{result.model} {result.recipe}{' (random weights)' * result.random_weights} on {result.backend}"
+        f"{f', {result.soc}' if result.soc else ''} [{place}]",
+        f"{'slice':<16}{'graph':<9}{'tokens':>6}{'load ms':>11}{'median ms':>11}{'p95 ms':>11}",
+    ]
+    for graph in result.graphs:
+        times = (
+            f"{1000 * seconds:>11.2f}" for seconds in (graph.load_seconds, graph.median_seconds, graph.p95_seconds)
+        )
+        lines.append(f"{graph.slice:<16}{graph.role:<9}{graph.tokens:>6}{''.join(times)}")
+        lines += [f"    {op.cost:>14,.0f} {op.unit}  {op.name}" for op in graph.ops[:_OPS_SHOWN]]
+    lines.append(f"Loading {result.load_seconds:.2f} s [{place}]")
+    if result.first_token_seconds is not None:
+        lines.append(
+            f"First token {1000 * result.first_token_seconds:.1f} ms for a prompt of {result.prompt_tokens}, "
+            f"prefill {result.prefill_tokens_per_second:.1f} tokens/s, "
+            f"decode {result.decode_tokens_per_second:.2f} tokens/s [{place}]"
+        )
+    if result.rates_from == "graphs":
+        lines.append("This route cannot generate: the rates add up the graphs' medians, without the host's share.")
+    show(result, lines, json)
+
+
+@command("doctor", "Check", "soc")
+def doctor(
+    backend: Annotated[str | None, Option(help="Check this back end, and not this machine.")] = None,
+    json: o.Json = False,
+    **flags: Any,
+) -> None:
+    """Show what this machine or a back end can do, and how to fix what fails."""
+    result = call("doctor", locals())
+    versions = ", ".join(f"{name} {version}" for name, version in result.versions.items() if version)
+    lines = [f"{check.status:<7}{check.name}: {check.detail}" for check in result.checks]
+    show(result, [f"{result.platform}: {versions}", *lines], json)
+    if not result.ok:
+        raise Exit(1)
+
+
+@command("examples", "Run", "backend")
+def examples(
+    bundle: o.BundleFolder,
+    out: Annotated[Path, Option(help="A new folder for the files.")] = Path("examples"),
+    prompt: Annotated[str, Option(help="The question to ask.")] = "Hello",
+    json: o.Json = False,
+    **flags: Any,
+) -> None:
+    """Write every graph's inputs and outputs for a prompt, to check a port of the host against."""
+    result = call("examples", locals())
+    show(result, [f"Wrote {len(result.calls)} graph calls ({result.where}); see {out / 'examples.json'}"], json)

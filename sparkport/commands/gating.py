@@ -1,0 +1,39 @@
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Exit, Option
+
+from sparkport.commands import options as o
+from sparkport.commands.app import call, command
+from sparkport.commands.output import show
+
+if TYPE_CHECKING:
+    from sparkport.validate.gate.record import Validation
+
+
+@command("gate", "Check", "text backend soc reference save_reference source")
+def gate(
+    bundle: Annotated[Path, Argument(metavar="BUNDLE", help="A bundle, or with --source a packed checkpoint.")],
+    source: Annotated[str | None, Option(help="The original of an MLX or compressed-tensors checkpoint.")] = None,
+    cases: Annotated[Path | None, Option(help="Chat cases in place of the built-in ones.")] = None,
+    windows: Annotated[int | None, Option(min=1, help="By default 8.")] = None,
+    window_tokens: Annotated[int | None, Option(min=3, help="By default 256, or the context if shorter.")] = None,
+    json: o.Json = False,
+    **flags: Any,
+) -> None:
+    """Run the checks before publishing, and write validation.json into the folder."""
+    result = call("gate", locals())
+    show(result, [*_lines(result), f"Wrote {bundle / 'validation.json'}"], json)
+    if not result.complete:
+        raise Exit(1)
+
+
+def _lines(result: "Validation") -> Iterator[str]:
+    yield result.label()
+    for check in result.checks:
+        yield f"  {'ok' if check.passed else 'FAILED':6}  {check.name:17}  {check.detail}"
+    for row in result.cases:
+        answer = " ".join(row.final_answer.split())
+        yield f"          {row.name}: {row.status.replace('_', ' ')}, {row.output_tokens} tokens, {answer[-60:]!r}"
+    yield "Passed." if result.complete else "Not passed."

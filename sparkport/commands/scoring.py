@@ -1,0 +1,61 @@
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Argument, Option
+
+from sparkport.commands import options as o
+from sparkport.commands.app import call, command
+from sparkport.commands.output import fail_with, kv_line, show
+
+
+@command("eval", "Check", "text backend soc reference save_reference source")
+def evaluate(
+    bundle: o.BundleFolder,
+    windows: Annotated[int | None, Option(min=1, help="By default 8.")] = None,
+    window_tokens: Annotated[int | None, Option(min=3, help="By default 256, or the context if shorter.")] = None,
+    max_kl: Annotated[float | None, Option(help="Exit 1 above this mean KL.")] = None,
+    min_snr: Annotated[float | None, Option(help="Exit 1 below this many dB.")] = None,
+    json: o.Json = False,
+    **flags: Any,
+) -> None:
+    """Score a bundle on held-out text against fp32 transformers: KL, top-1, perplexity and SNR."""
+    result = call("evaluate", locals())
+    lines = [
+        f"{result.label()}: {result.windows} windows of {result.window_tokens} tokens ({result.text})",
+        f"KL {result.kl:.5f} ± {result.kl_stderr:.5f}, 99th percentile {result.kl_p99:.5f}",
+        f"Top-1 agreement {result.top1:.1%}, logits SNR {result.snr_db:.1f} dB",
+        f"Perplexity {result.ppl:.3f} against {result.reference_ppl:.3f}: ratio {result.ppl_ratio:.4f}",
+    ]
+    if result.clipped is not None:
+        worst = "".join(f"; {stage} {count}" for stage, count in result.clipped_stages.items())
+        lines.append(f"Clipped {result.clipped:,} of {result.clipped_of:,} values in the {result.clipped_in}{worst}")
+    show(result, lines, json)
+    fail_with(result.failure)
+
+
+@command("verify", "Check", "lm_head text backend soc reference save_reference source")
+def verify(
+    folder: Annotated[Path | None, Argument(metavar="[BUNDLE]", help="The same as --bundle.")] = None,
+    bundle: Annotated[Path | None, Option(help="A bundle. Without it, a float export of the model is checked.")] = None,
+    layers: Annotated[str | None, Option(help="all (the default), A:B, sliding or full.")] = None,
+    context: Annotated[int | None, Option(min=1, help="The prompt's length; by default 1024.")] = None,
+    cache_layout: Annotated[Literal["auto", "ring", "roll"] | None, Option(help="By default auto.")] = None,
+    gelu: Annotated[Literal["exact", "tanh", "sigmoid"] | None, Option(help="By default exact.")] = None,
+    min_snr: Annotated[float | None, Option(help="Exit 1 below this many dB.")] = None,
+    out: Annotated[Path, Option(help="The JSON report.")] = Path("export_parity.json"),
+    json: o.Json = False,
+    **flags: Any,
+) -> None:
+    """Compare the next token's logits with fp32 transformers, on the reference's KV cache."""
+    bundle = bundle or folder
+    result = call("verify", locals(), "folder")
+    lines = [
+        f"{result.label()}, after {result.context} tokens",
+        f"Logits SNR {result.logits_snr_db:.1f} dB, largest difference {result.max_abs_diff:.3g}",
+        f"Top token {result.export_top1}, the reference's {result.ref_top1}; "
+        f"the top five {'agree' if result.top5_agree else 'differ'}",
+        kv_line(result.kv_bytes),
+        f"Wrote {out}",
+    ]
+    show(result, lines, json)
+    fail_with(result.failure)

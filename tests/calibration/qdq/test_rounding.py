@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+
+from sparkport.calibration.methods.hessian import Hessian
+from sparkport.calibration.qdq.rounding import round_matrix
+from sparkport.validate.metrics import snr_db
+
+RANDOM = np.random.default_rng(0)
+WEIGHT = RANDOM.standard_normal((128, 48), np.float32)
+MIXING = RANDOM.standard_normal((128, 128), np.float32) * np.geomspace(1, 0.01, 128, dtype=np.float32)[:, None]
+SEEN, UNSEEN = (RANDOM.standard_normal((rows, 128), np.float32) @ MIXING for rows in (4096, 512))
+
+
+def moments_of(inputs):
+    hessian = Hessian()
+    for batch in np.split(inputs, 4):
+        hessian.add(batch)
+    return hessian
+
+
+def test_eight_bits_round_to_within_half_a_step():
+    rounded = round_matrix(WEIGHT, 8)
+    assert np.abs(rounded.codes).max() == 127 and (np.abs(rounded.values() - WEIGHT) <= rounded.scale * 0.5001).all()
+
+
+def test_four_bits_have_the_form_that_the_npu_takes():
+    rounded = round_matrix(WEIGHT, 4)
+    assert (rounded.codes.min(), rounded.codes.max()) == (-8, 7) and snr_db(WEIGHT, rounded.values()) > 20
+    assert rounded.blocks.shape == (4, 48) and rounded.blocks.min() >= 1 and rounded.blocks.max() == 16
+    assert 8 * rounded.format.bytes / WEIGHT.size == 4 + 8 / 32 + 32 / 128
+    assert round_matrix(WEIGHT[:40], 4).format.bits == 8
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_gptq_beats_plain_rounding_on_inputs_that_it_did_not_see(bits):
+    plain, fitted = (round_matrix(WEIGHT, bits, feedback) for feedback in (None, moments_of(SEEN).feedback))
+    assert snr_db(UNSEEN @ WEIGHT, UNSEEN @ fitted.values()) > snr_db(UNSEEN @ WEIGHT, UNSEEN @ plain.values()) + 4
+
+
+@pytest.mark.parametrize(("aim", "step"), [("inputs", 0.8), ("outputs", 0.4)])
+def test_fitting_takes_back_its_share_of_a_drift_of_the_inputs(aim, step):
+    drift = np.eye(128, dtype=np.float32) + 0.01 * np.random.default_rng(1).standard_normal((128, 128), np.float32)
+    hessian = moments_of(SEEN @ drift)
+    if aim == "inputs":
+        hessian.add_exact_inputs(SEEN @ drift, SEEN)
+    else:
+        hessian.add_wanted_outputs(SEEN @ drift, SEEN @ WEIGHT)
+    before, after = (snr_db(UNSEEN @ WEIGHT, UNSEEN @ drift @ weight) for weight in (WEIGHT, hessian.fitted(WEIGHT)))
+    assert 10 ** ((before - after) / 20) == pytest.approx(1 - step, abs=0.05)
+
+
+def test_zero_weights_and_dead_inputs_stay_finite():
+    rounded = round_matrix(np.zeros((32, 4), np.float32), 4, moments_of(np.zeros((8, 32), np.float32)).feedback)
+    assert not rounded.values().any() and (rounded.scale > 0).all()

@@ -1,0 +1,66 @@
+"""Inputs and outputs of every graph for a real prompt, to check a port of the host's side against."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from sparkport.runtime.backends.base import Backend, Device
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.bundle.encoding import Tensors
+from sparkport.runtime.bundle.graph import Graph
+from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.files import check_new_folder, replacing
+from sparkport.runtime.generate.engine import Engine
+from sparkport.runtime.schema import Record
+
+
+class RawTensor(Record):
+    file: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class Call(Record):
+    graph: str
+    inputs: dict[str, RawTensor]
+    outputs: dict[str, RawTensor]
+
+
+class Examples(Device):
+    format_version: int = 1
+    prompt: list[int]
+    answer: list[int]
+    calls: list[Call]
+
+
+def write_examples(bundle: Bundle, backend: Backend, prompt: Sequence[int], out: Path) -> Examples:
+    """The prompt and then one decoded token: each call's tensors as raw little-endian files, and their index."""
+    check_new_folder(out)
+    tokens, calls = bundle.with_first_token(prompt), list[Call]()
+    bundle.check_fits(len(tokens) + 1, "The prompt with one more token")
+    fed = tokens[bundle.manifest.first_token is not None :]
+    if not fed:
+        raise SparkportError("The prompt is empty. Give it some text.")
+    with replacing(out) as folder:
+        folder.mkdir()
+
+        def write(tensors: Tensors, side: str) -> dict[str, RawTensor]:
+            index = {}
+            for name, array in tensors.items():
+                file = f"{len(calls):03}_{side}_{name}.raw"
+                array.tofile(folder / file)
+                index[name] = RawTensor(file=file, dtype=array.dtype.name, shape=array.shape)
+            return index
+
+        def recording(graph: Graph, batch: Sequence[Tensors]) -> list[Tensors]:
+            [outputs] = backend.run(graph, batch)
+            calls.append(Call(graph=graph.path.name, inputs=write(batch[0], "in"), outputs=write(outputs, "out")))
+            return [outputs]
+
+        engine = Engine(bundle, recording)
+        answer = int(engine.forward(fed).argmax())
+        answers = [answer, int(engine.forward([answer]).argmax())]
+        examples = Examples(**backend.device.model_dump(), prompt=tokens, answer=answers, calls=calls)
+        (folder / "examples.json").write_text(examples.model_dump_json(indent=1), "utf-8")
+        if out.exists():
+            out.rmdir()
+    return examples
