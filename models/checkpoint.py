@@ -28,6 +28,8 @@ class Source(Record):
     model: str | None = None
     config: str | None = None
     weights: str | None = None
+    revision: str | None = None
+    adapter: str | None = None
     trust_remote_code: bool = False
 
     @property

@@ -38,6 +38,8 @@ class Provenance(Record):
     model: str | None = None
     config: str | None = None
     weights: str | None = None
+    revision: str | None = None
+    adapter: str | None = None
     sha256: str
     random: bool = False
     quantised: str | None = None
@@ -148,6 +150,7 @@ class Binary(Record):
     qnn_version: str
     file: FileName
     shared: bool
+    vtcm_mb: int = 4
     graphs: dict[FileName, FileName]
 
 

@@ -27,6 +27,8 @@ class SourceFlags(TypedDict, total=False):
     model: File | None
     config: File | None
     weights: File | None
+    revision: str | None
+    adapter: File | None
     trust_remote_code: bool
 
 

@@ -25,6 +25,8 @@ SOURCE = {
     "model": _source(str, "A Hugging Face id, a folder or a .gguf file."),
     "config": _source(Path, "A config.json. Without --weights, the weights are random."),
     "weights": _source(Path, "The folder of weights for --config."),
+    "revision": _source(str, "A branch, tag or commit of a Hugging Face repository."),
+    "adapter": _source(str, "A PEFT LoRA, merged as the weights are read."),
     "trust_remote_code": _source(bool, "Run the checkpoint's own code as the reference.", "--trust-remote-code"),
 }
 SHARED = SOURCE | {
