@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, model_validator
 
+from sparkport.runtime.bundle.rope import LongScaling, Rope
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.schema import Record
 
@@ -18,32 +19,46 @@ Kind = Literal["sw", "full"]
 """A layer's attention, sliding-window or full, spelled as in the graphs' input names."""
 
 Width = Annotated[int, Field(gt=0, le=MAX_WIDTH)]
-
+OptionalWidth = Annotated[int, Field(ge=0, le=MAX_WIDTH)]
+Shapes = dict[str, tuple[int, ...]]
 
 # Hashes of format 1 cover these even at their defaults.
 _FIRST_DEFAULTS: dict[str, Any] = {"window": None, "attn_gate": None, "qk_norm": False, "qkv_bias": False, "tied": True}
 
 
-class Llama3Scaling(Record):
-    factor: PositiveFloat
-    low_freq_factor: PositiveFloat
-    high_freq_factor: PositiveFloat
-    original_context: Annotated[int, Field(gt=0)]
+class Experts(Record):
+    """Each token goes through the `chosen` of `count` MLPs to which the router gives the highest logits."""
 
+    count: Width
+    chosen: Width
+    width: Width
+    renormalised: bool = True
+    """Their weights are the softmax of the chosen logits; if not, their shares of the softmax of all."""
+    own_norms: bool = False
+    """Gemma's form, beside a dense MLP. With x the stream, the router reads `router_norm`(x) / sqrt(hidden), the
+    weights are multiplied by `expert_scale`, and the branch is
+    `dense_post_norm`(mlp(`mlp_norm`(x))) + `experts_post_norm`(experts(`experts_norm`(x)))."""
 
-class Rope(Record):
-    dims: Width
-    theta: PositiveFloat
-    scaling: Llama3Scaling | None = None
+    @model_validator(mode="after")
+    def _enough(self) -> Self:
+        if self.chosen > self.count:
+            raise ValueError(f"cannot choose {self.chosen} of {self.count} experts")
+        return self
 
 
 class Sizes(Record):
     """Of one layer."""
 
-    mlp: Width
+    mlp: OptionalWidth
     heads: Width
     kv_heads: Width
     head_dim: Width
+    experts: Experts | None = None
+    rotary: bool = True
+    k_as_v: bool = False
+    """There is no v_proj: V starts as the output of k_proj, before its norm and rotation."""
+    kv_from: Annotated[int, Field(ge=0)] | None = None
+    """The earlier layer whose K and V this one reads, having none of its own."""
 
     @property
     def group(self) -> int:
@@ -56,7 +71,7 @@ class Spec(Record):
 
     architecture: str
     hidden: Width
-    mlp: Width
+    mlp: OptionalWidth
     heads: Width
     kv_heads: Width
     head_dim: Width
@@ -65,18 +80,39 @@ class Spec(Record):
     kinds: Annotated[tuple[Kind, ...], Field(min_length=1, max_length=MAX_LAYERS)]
     window: Annotated[int, Field(ge=2)] | None = None
     rope: dict[Kind, Rope]
-    activation: Literal["gelu", "silu"]
+    activation: Literal["gelu", "gelu_tanh", "silu"]
     attn_gate: Literal["sigmoid", "silu"] | None = None
     qk_norm: bool = False
     qkv_bias: bool = False
     tied: bool = True
     resized: dict[int, Sizes] = {}
+    experts: Experts | None = None
+    embedding_scale: PositiveFloat = 1.0
+    score_scale: PositiveFloat | None = None
+    """None is 1 / sqrt(head_dim)."""
+    branch_scale: PositiveFloat = 1.0
+    """Multiplies attention and the MLP as they are added to the stream."""
+    logit_scale: PositiveFloat = 1.0
+    logit_cap: PositiveFloat | None = None
+    """Logits become cap * tanh(logits / cap)."""
+    norm_offset: bool = False
+    """Every norm's gain is 1 + its weight."""
+    post_norms: bool = False
+    """Attention and the MLP are normed before they are added to the stream."""
+    v_norm: bool = False
+    """Each head of V is normed, with no gain."""
+    layer_scalar: bool = False
+    """Each layer's whole output is multiplied by a stored number."""
+    side: Width | None = None
+    """The width of the input that each layer takes from the token itself. Those of all layers, side by side, are
+    (`side_table`[token] * sqrt(side) + `side_proj_norm`(`side_proj`(scaled embedding) / sqrt(hidden))) / sqrt(2)."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if "sw" in self.kinds and self.window is None:
             raise ValueError("there are sliding layers but no window")
-        for kind, sizes in {(kind, self.sizes(layer)) for layer, kind in enumerate(self.kinds)}:
+        for layer, kind in enumerate(self.kinds):
+            sizes = self.sizes(layer)
             if sizes.heads % sizes.kv_heads:
                 raise ValueError(f"{sizes.heads} query heads cannot share {sizes.kv_heads} KV heads evenly")
             if kind not in self.rope:
@@ -84,7 +120,17 @@ class Spec(Record):
             dims = self.rope[kind].dims
             if dims % 2 or dims > sizes.head_dim:
                 raise ValueError(f"cannot rotate {dims} dimensions of a head of {sizes.head_dim}")
+            if not sizes.mlp and not sizes.experts:
+                raise ValueError(f"layer {layer} has neither an MLP nor experts")
+            if sizes.kv_from is not None and not self._can_share(sizes.kv_from, layer):
+                raise ValueError(f"layer {layer} cannot read the K and V of layer {sizes.kv_from}")
         return self
+
+    def _can_share(self, owner: int, reader: int) -> bool:
+        if owner >= reader or self.kinds[owner] != self.kinds[reader]:
+            return False
+        theirs, ours = self.sizes(owner), self.sizes(reader)
+        return theirs.kv_from is None and (theirs.kv_heads, theirs.head_dim) == (ours.kv_heads, ours.head_dim)
 
     @property
     def layers(self) -> int:
@@ -92,8 +138,17 @@ class Spec(Record):
 
     def sizes(self, layer: int) -> Sizes:
         return self.resized.get(layer) or Sizes(
-            mlp=self.mlp, heads=self.heads, kv_heads=self.kv_heads, head_dim=self.head_dim
+            mlp=self.mlp, heads=self.heads, kv_heads=self.kv_heads, head_dim=self.head_dim, experts=self.experts
         )
+
+    def check_context(self, context: int) -> None:
+        """Refuse a context in which no cache can give what transformers computes."""
+        for rope in self.rope.values():
+            if isinstance(rope.scaling, LongScaling) and context > (limit := rope.scaling.original_context):
+                raise SparkportError(
+                    f"Past {limit:,} tokens this model's LongRoPE changes the angles of every earlier token too, "
+                    f"which a KV cache cannot follow, so {context:,} tokens are too many. Use at most {limit:,}."
+                )
 
     def parse_layers(self, text: str, flag: str = "--layers") -> range:
         """`all`, `A:B`, or `sliding` or `full` for the first layer of that type."""
@@ -120,28 +175,56 @@ class Spec(Record):
         fields["rope"] = {kind: {"scaling": None, **rope} for kind, rope in fields["rope"].items()}
         return json.dumps(fields, sort_keys=True)
 
-    def layer_shapes(self, layer: int) -> dict[str, tuple[int, ...]]:
-        """A layer's tensors under their common names. Matrices are [out, in]."""
-        sizes = self.sizes(layer)
+    def layer_shapes(self, layer: int) -> Shapes:
+        """A layer's tensors under their common names. Matrices are [out, in]; experts' rows follow one another."""
+        sizes, gain = self.sizes(layer), (self.hidden,)
+        shapes = self._attention_shapes(sizes) | self._mlp_shapes(sizes)
+        if self.post_norms:
+            shapes |= {"attn_post_norm.weight": gain, "mlp_post_norm.weight": gain}
+        if self.side:
+            shapes |= {"side_gate.weight": (self.side, self.hidden), "side_up.weight": (self.hidden, self.side)}
+            shapes["side_norm.weight"] = gain
+        if self.layer_scalar:
+            shapes["layer_scalar.weight"] = (1,)
+        return {f"layer{layer}.{name}": shape for name, shape in shapes.items()}
+
+    def head_shapes(self) -> Shapes:
+        return {"final_norm.weight": (self.hidden,), "head.weight": (self.vocab, self.hidden)}
+
+    def side_shapes(self) -> Shapes:
+        """What makes the side inputs; nothing, in a model that has none."""
+        if not self.side:
+            return {}
+        width = self.layers * self.side
+        matrices: Shapes = {"side_table.weight": (self.vocab, width), "side_proj.weight": (width, self.hidden)}
+        return matrices | {"side_proj_norm.weight": (self.side,)}
+
+    def _attention_shapes(self, sizes: Sizes) -> Shapes:
         q, kv = sizes.heads * sizes.head_dim, sizes.kv_heads * sizes.head_dim
-        shapes: dict[str, tuple[int, ...]] = {
-            "attn_norm.weight": (self.hidden,),
-            "q_proj.weight": (q, self.hidden),
-            "k_proj.weight": (kv, self.hidden),
-            "v_proj.weight": (kv, self.hidden),
-            "o_proj.weight": (self.hidden, q),
-            "mlp_norm.weight": (self.hidden,),
-            "gate_proj.weight": (sizes.mlp, self.hidden),
-            "up_proj.weight": (sizes.mlp, self.hidden),
-            "down_proj.weight": (self.hidden, sizes.mlp),
-        }
+        rows = {"q": q} if sizes.kv_from is not None else {"q": q, "k": kv} | ({} if sizes.k_as_v else {"v": kv})
+        shapes: Shapes = {"attn_norm.weight": (self.hidden,)}
+        shapes |= {f"{name}_proj.weight": (count, self.hidden) for name, count in rows.items()}
+        shapes["o_proj.weight"] = (self.hidden, q)
         if self.attn_gate:
             shapes["g_proj.weight"] = (sizes.heads, self.hidden)
         if self.qk_norm:
-            shapes |= {"q_norm.weight": (sizes.head_dim,), "k_norm.weight": (sizes.head_dim,)}
+            shapes |= {f"{name}_norm.weight": (sizes.head_dim,) for name in rows if name != "v"}
         if self.qkv_bias:
-            shapes |= {"q_proj.bias": (q,), "k_proj.bias": (kv,), "v_proj.bias": (kv,)}
-        return {f"layer{layer}.{name}": shape for name, shape in shapes.items()}
+            shapes |= {f"{name}_proj.bias": (count,) for name, count in rows.items()}
+        return shapes
 
-    def head_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {"final_norm.weight": (self.hidden,), "head.weight": (self.vocab, self.hidden)}
+    def _mlp_shapes(self, sizes: Sizes) -> Shapes:
+        shapes: Shapes = {"mlp_norm.weight": (self.hidden,)}
+        if sizes.mlp:
+            shapes |= dict.fromkeys(("gate_proj.weight", "up_proj.weight"), (sizes.mlp, self.hidden))
+            shapes["down_proj.weight"] = (self.hidden, sizes.mlp)
+        if experts := sizes.experts:
+            shapes["router.weight"] = (experts.count, self.hidden)
+            wide = (experts.count * experts.width, self.hidden)
+            shapes |= {"expert_gate.weight": wide, "expert_up.weight": wide}
+            shapes["expert_down.weight"] = (experts.count * self.hidden, experts.width)
+            if experts.own_norms:
+                norms = ("router_norm", "experts_norm", "experts_post_norm", "dense_post_norm")
+                shapes |= {f"{name}.weight": (self.hidden,) for name in norms}
+                shapes["expert_scale.weight"] = (experts.count,)
+        return shapes

@@ -5,23 +5,33 @@ from functools import cache
 import numpy as np
 
 from sparkport.runtime.bundle.encoding import Array
-from sparkport.runtime.bundle.spec import Rope
+from sparkport.runtime.bundle.rope import LinearScaling, Llama3Scaling, LongScaling, Rope, YarnScaling
 
 
 def rotary_tables(rope: Rope, positions: Array) -> tuple[Array, Array]:
     """cos and sin, each [1, 1, tokens, dims]: the dims/2 angles, twice."""
     # The angles are float32 products, as in training; exact ones drift from those with the position.
-    angles = positions.astype(np.float32)[:, None] * _frequencies(rope)
-    return np.cos(angles)[None, None], np.sin(angles)[None, None]
+    angles = (positions.astype(np.float32)[:, None] * _frequencies(rope))[None, None]
+    return np.cos(angles) * rope.amplitude, np.sin(angles) * rope.amplitude
 
 
 @cache
 def _frequencies(rope: Rope) -> Array:
     exponents = np.arange(0, rope.dims, 2, dtype=np.float32) / np.float32(rope.dims)
-    frequencies = 1 / (rope.theta ** exponents.astype(np.float64)).astype(np.float32)
-    if scaling := rope.scaling:
-        turns = scaling.original_context * frequencies / (2 * np.pi)
-        kept = (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)
-        kept = kept.clip(0, 1)
-        frequencies = frequencies * kept + frequencies / scaling.factor * (1 - kept)
+    periods = (rope.theta ** exponents.astype(np.float64)).astype(np.float32)
+    frequencies = 1 / periods
+    match rope.scaling:
+        case Llama3Scaling(factor=factor, low_freq_factor=low, high_freq_factor=high, original_context=context):
+            turns = context * frequencies / (2 * np.pi)
+            kept = ((turns - low) / (high - low)).clip(0, 1)
+            frequencies = frequencies * kept + frequencies / factor * (1 - kept)
+        case LinearScaling(factor=factor):
+            frequencies = frequencies / factor
+        case YarnScaling(factor=factor, ramp=(first, last)):
+            kept = 1 - ((np.arange(len(periods), dtype=np.float32) - first) / (last - first)).clip(0, 1)
+            frequencies = frequencies * kept + 1 / (factor * periods) * (1 - kept)
+        case LongScaling(factors=factors):
+            frequencies = 1 / (np.array(factors, np.float32) * periods)
+    if rope.turning:
+        frequencies[rope.turning :] = 0
     return np.tile(frequencies.astype(np.float32), 2)

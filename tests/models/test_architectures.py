@@ -5,7 +5,7 @@ import pytest
 
 from sparkport.models.checkpoint import Source
 from sparkport.models.source import open_checkpoint
-from sparkport.runtime.bundle.spec import Llama3Scaling, Rope
+from sparkport.runtime.bundle.rope import Llama3Scaling, Rope
 from sparkport.runtime.errors import SparkportError
 from tests.models.editing import LLAMA3, edit_json
 from tests.tiny import SHARED, needs_shared, write_checkpoint

@@ -1,0 +1,53 @@
+"""How a model turns positions into angles. `generate/rotary.py` makes the tables."""
+
+from typing import Literal, Self
+
+from pydantic import PositiveFloat, PositiveInt, model_validator
+
+from sparkport.runtime.schema import Record
+
+
+class Llama3Scaling(Record):
+    factor: PositiveFloat
+    low_freq_factor: PositiveFloat
+    high_freq_factor: PositiveFloat
+    original_context: PositiveInt
+
+
+class LinearScaling(Record):
+    type: Literal["linear"]
+    factor: PositiveFloat
+
+
+class YarnScaling(Record):
+    """Pairs up to `ramp[0]` keep their frequency, those from `ramp[1]` on are slowed by `factor`, and the rest mix."""
+
+    type: Literal["yarn"]
+    factor: PositiveFloat
+    ramp: tuple[float, float]
+
+
+class LongScaling(Record):
+    """LongRoPE's short factors, one for each pair. They hold for sequences of up to `original_context` tokens."""
+
+    type: Literal["longrope"]
+    factors: tuple[PositiveFloat, ...]
+    original_context: PositiveInt
+
+
+class Rope(Record):
+    """Pair i is a head's dimensions i and i + dims/2. Before scaling, it turns by theta^(-2i/dims) a position."""
+
+    dims: PositiveInt
+    theta: PositiveFloat
+    scaling: Llama3Scaling | LinearScaling | YarnScaling | LongScaling | None = None
+    turning: PositiveInt | None = None
+    """Only this many pairs turn, if not all. The tables give the others cos 1 and sin 0."""
+    amplitude: PositiveFloat = 1.0
+    """A scaling's attention factor, by which both tables are multiplied."""
+
+    @model_validator(mode="after")
+    def _a_factor_for_each_pair(self) -> Self:
+        if isinstance(self.scaling, LongScaling) and len(self.scaling.factors) != self.dims // 2:
+            raise ValueError(f"LongRoPE has {len(self.scaling.factors)} factors for {self.dims // 2} pairs")
+        return self
