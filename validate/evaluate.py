@@ -86,8 +86,6 @@ def score_windows(bundle: Bundle, backend: Backend, saved: SavedReference, windo
     if saved.header.kind != "eval":
         raise SparkportError(f"{saved.path} was saved by `verify` and has one token. Save one with `eval`.")
     cut = saved["windows"][:windows]
-    if cut[0].tolist() != bundle.with_first_token(cut[0].tolist()):
-        raise SparkportError(f"{saved.path} does not start with this bundle's first token. Save it from this bundle.")
     passages = _passages(bundle)
     shared = passages.intersection(saved.header.passages) | find_passages(cut[:, 1:].ravel().tolist(), passages)
     calibration_text = len(shared) >= min(2, len(passages)) > 0  # one passage alone may be boilerplate

@@ -10,6 +10,7 @@ from sparkport.runtime.bundle.graph import Graph
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.files import check_new_folder, replacing
 from sparkport.runtime.generate.engine import Engine
+from sparkport.runtime.generate.session import Session
 from sparkport.runtime.schema import Record
 
 
@@ -35,10 +36,9 @@ class Examples(Device):
 def write_examples(bundle: Bundle, backend: Backend, prompt: Sequence[int], out: Path) -> Examples:
     """The prompt and then one decoded token: each call's tensors as raw little-endian files, and their index."""
     check_new_folder(out)
-    tokens, calls = bundle.with_first_token(prompt), list[Call]()
+    tokens, calls = list(prompt), list[Call]()
     bundle.check_fits(len(tokens) + 1, "The prompt with one more token")
-    fed = tokens[bundle.manifest.first_token is not None :]
-    if not fed:
+    if not tokens:
         raise SparkportError("The prompt is empty. Give it some text.")
     with replacing(out) as folder:
         folder.mkdir()
@@ -56,9 +56,9 @@ def write_examples(bundle: Bundle, backend: Backend, prompt: Sequence[int], out:
             calls.append(Call(graph=graph.path.name, inputs=write(batch[0], "in"), outputs=write(outputs, "out")))
             return [outputs]
 
-        engine = Engine(bundle, recording)
-        answer = int(engine.forward(fed).argmax())
-        answers = [answer, int(engine.forward([answer]).argmax())]
+        session = Session(bundle, Engine(bundle, recording))
+        answer = int(session.extend(tokens).argmax())
+        answers = [answer, int(session.extend([answer]).argmax())]
         examples = Examples(**backend.device.model_dump(), prompt=tokens, answer=answers, calls=calls)
         (folder / "examples.json").write_text(examples.model_dump_json(indent=1), "utf-8")
         if out.exists():

@@ -117,8 +117,6 @@ def verify_saved(bundle: Bundle, backend: Backend, saved: SavedReference) -> Par
     if saved.header.kind == "verify":
         return verify_step(bundle, backend, Prompted(saved))
     tokens = saved["windows"][0].tolist()
-    if tokens != bundle.with_first_token(tokens):
-        raise SparkportError(f"{saved.path} does not start with this bundle's first token. Save it from this bundle.")
     [logits] = forced_logits(bundle, backend, [tokens])
     parity = _compare(bundle, backend, saved["logits.0"][-1], logits[-1])
     return parity.replace(context=len(tokens) - 1, cache_from="bundle")

@@ -152,9 +152,11 @@ class Bundle:
         stored = self.manifest.first_token
         return first_token(self.tokenizer, None) if stored is None else stored
 
-    def with_first_token(self, tokens: Sequence[int]) -> list[int]:
-        first = self.manifest.first_token
-        return list(tokens) if first is None or list(tokens[:1]) == [first] else [first, *tokens]
+    def logits(self, codes: Array) -> Array:
+        return self.encoding(self.manifest.slices[-1], "logits").decode(codes)
+
+    def logit_codes(self, logits: Array) -> Array:
+        return self.encoding(self.manifest.slices[-1], "logits").encode(logits)
 
     def check_fits(self, tokens: int, what: str = "The input") -> None:
         if tokens > self.settings.context:

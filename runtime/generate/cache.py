@@ -1,5 +1,7 @@
 """Which position each cache slot holds, which slots a token may see, and where new entries go."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from sparkport.runtime.bundle.encoding import Array, Tensors
@@ -21,14 +23,24 @@ def slot_positions(geometry: Geometry, kind: Kind, length: int) -> Array:
     return positions
 
 
-def visible_keys(geometry: Geometry, kind: Kind, start: int, tokens: int) -> Array:
-    """[1, 1, tokens, keys]: the cache's slots, then the new tokens."""
-    queries = np.arange(start, start + tokens)
+def ancestry(parents: Sequence[int], tokens: int) -> Array:
+    """[tokens, tokens]: which new tokens each follows, itself included. Those past `parents` are padding."""
+    follows = np.eye(tokens, dtype=bool)
+    for row, parent in enumerate(parents):
+        if parent >= 0:
+            follows[row] |= follows[parent]
+    return follows
+
+
+def visible_keys(geometry: Geometry, kind: Kind, start: int, tokens: int, follows: Array | None = None) -> Array:
+    """[1, 1, tokens, keys]: the cache's slots, then the new tokens, which are in a row unless `follows` is a tree."""
+    queries = start + (np.arange(tokens) if follows is None else follows.sum(1) - 1)
     past = slot_positions(geometry, kind, start)[int(geometry.drops_oldest(kind, tokens)) :]
     keys = np.concatenate([past, queries])
-    visible = (keys >= 0) & (keys <= queries[:, None])
-    if span := geometry.span(kind):
-        visible &= keys > queries[:, None] - span
+    span = geometry.span(kind)
+    visible = np.empty((tokens, len(keys)), bool)
+    visible[:] = keys >= (np.maximum(0, queries[:, None] - span + 1) if span else 0)
+    visible[:, len(past) :] &= np.tri(tokens, dtype=bool) if follows is None else follows
     return visible[None, None]
 
 

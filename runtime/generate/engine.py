@@ -1,6 +1,7 @@
 """One sequence through a whole bundle, a step at a time. It lives in the process that runs the graphs."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -8,24 +9,32 @@ import numpy as np
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array, Tensors
 from sparkport.runtime.bundle.graph import Graph
-from sparkport.runtime.generate.state import SliceState, Step, plan_steps
+from sparkport.runtime.generate.state import SliceState, Step, plan_steps, stored_entries
 
 Rows = Literal["none", "last", "all"]
 Run = Callable[[Graph, Sequence[Tensors]], list[Tensors]]
 
 
 class Engine:
-    """Logits come back as the head's codes, [rows, vocab]. The fixed first token is in the cache from the start."""
+    """Logits come back as the head's codes, [rows, vocab]. It starts with the stored first token, if any."""
 
     def __init__(self, bundle: Bundle, run: Run) -> None:
         bundle.require_whole()
         self._bundle, self._run = bundle, run
         self._states = [SliceState(bundle, part) for part in bundle.manifest.slices if part.layer_range]
+        self._opening = {stage: v for state in self._states for stage, v in stored_entries(bundle, state.part).items()}
         self._length = self._empty = int(bundle.manifest.first_token is not None)
         self._pending: tuple[Step, list[Tensors]] | None = None
         self._mark: tuple[int, list[tuple[Array, Array]]] = (self._empty, [])
         first = bundle.manifest.slices[0]
         self._entry = bundle.basis(first, "embedding"), bundle.encoding(first, "embedding")
+
+    def restart(self, opening: Tensors) -> None:
+        """Begin another sequence, with the entries of its opening."""
+        self._opening, self._length = opening, next((entries.shape[1] for entries in opening.values()), 0)
+        self._empty, self._mark = self._length, (self._length, [])
+        for state in self._states:
+            state.restart(opening)
 
     def forward(self, tokens: Sequence[int], rows: Rows = "last", prefill: bool = True) -> Array:
         """Add `tokens` to the sequence."""
@@ -34,23 +43,23 @@ class Engine:
         for step in steps:
             wanted = rows if rows == "all" or step is steps[-1] else "none"
             logits += self._step(step, tokens[step.start - origin :][: step.count], wanted)
-            self.accept(step.count)
+            self.accept(range(step.count))
         if len(logits) == 1:
             return logits[0]
         return np.concatenate(logits) if logits else np.empty((0, self._bundle.spec.vocab), np.float32)
 
-    def check(self, tokens: Sequence[int]) -> Array:
+    def check(self, tokens: Sequence[int], parents: Sequence[int] | None = None) -> Array:
         """The logits after each token of a draft. Nothing enters the cache until `accept`."""
         [step] = plan_steps(self._bundle, self._length, len(tokens))
-        return self._step(step, tokens, "all")[0]
+        return self._step(replace(step, parents=parents), tokens, "all")[0]
 
-    def accept(self, count: int) -> None:
-        """Keep the first `count` tokens of the last step."""
+    def accept(self, rows: Sequence[int]) -> None:
+        """Keep these tokens of the last step."""
         assert self._pending is not None
         step, outputs = self._pending
         for state, produced in zip(self._states, outputs, strict=True):
-            state.store(step, produced, count)
-        self._length, self._pending = self._length + count, None
+            state.store(step, produced, rows)
+        self._length, self._pending = self._length + len(rows), None
 
     def mark(self) -> None:
         """Remember the sliding windows as they are, so that `rewind` can come back here after they have moved on."""
@@ -74,7 +83,7 @@ class Engine:
                 cache[...] = copy
             if length == self._empty:
                 for state in self._states:
-                    state.reset()
+                    state.restart(self._opening)
         self._length = length
         return length
 

@@ -8,12 +8,13 @@ from typing import Literal, Self
 
 import numpy as np
 
-from sparkport.runtime.backends.base import Backend, EngineLike, Where
+from sparkport.runtime.backends.base import Backend, Where
 from sparkport.runtime.bundle.bundle import Bundle
-from sparkport.runtime.bundle.encoding import Array
+from sparkport.runtime.bundle.encoding import Array, Encoding
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.generate.drafting import Drafter
 from sparkport.runtime.generate.sampling import Sampler, Sampling
+from sparkport.runtime.generate.session import Session
 from sparkport.runtime.generate.teacher_forcing import forced_logits
 from sparkport.runtime.generate.tokenizer import Message
 
@@ -50,15 +51,13 @@ class Model:
     def __init__(self, bundle: Bundle, backend: Backend) -> None:
         self.bundle, self._backend = bundle, backend
         self.last: Generation | None = None
-        self._started = backend.engine(bundle) if backend.interactive else None
-        self._head = bundle.manifest.slices[-1]
-        self._encoding = bundle.encoding(self._head, "logits")
-        self._cached: list[int] = bundle.with_first_token([])
+        self._started = Session(bundle, backend.engine(bundle)) if backend.interactive else None
         self._turn = 0
 
     @property
-    def _engine(self) -> EngineLike:
-        return self._started or self._backend.engine(self.bundle)  # a route that only takes batches refuses
+    def _session(self) -> Session:
+        # A route that only takes batches refuses.
+        return self._started or Session(self.bundle, self._backend.engine(self.bundle))
 
     def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Token ids, with whatever the model's tokenizer adds by default, and with no chat template."""
@@ -70,19 +69,11 @@ class Model:
 
     def logits(self, token_ids: Iterable[int], prefill: bool = True) -> Array:
         """float32 [len(token_ids), vocab], from an empty cache."""
-        given = self._checked(token_ids)
-        tokens = self.bundle.with_first_token(given)
-        self.bundle.check_fits(len(tokens))
+        tokens = self._checked(token_ids)
         if not self._backend.interactive and prefill:
-            [logits] = forced_logits(self.bundle, self._backend, [tokens])
-            return logits[len(tokens) - len(given) :]
+            return forced_logits(self.bundle, self._backend, [tokens])[0]
         self._rewind(0)
-        fixed = len(self._cached)
-        logits = self._encoding.decode(self._engine.forward(tokens[fixed:], "all", prefill))
-        self._cached = tokens
-        if fixed and len(tokens) == len(given):
-            return np.concatenate([self.bundle.table(self._head, "first_logits")[None], logits])
-        return logits
+        return self._session.extend(tokens, "all", prefill)
 
     def generate(
         self,
@@ -113,7 +104,7 @@ class Model:
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
             tokens = tokenizer.encode_chat(messages, thinking=thinking)
             settled = tokenizer.encode_chat(messages, reply=False, thinking=thinking)
-        settled_tokens = _shared_length(*map(self.bundle.with_first_token, (tokens, settled)))
+        settled_tokens = _shared_length(tokens, settled)
         produced = self.generate_tokens(tokens, max_tokens, sampling, speculate=speculate, settled=settled_tokens)
         decode = tokenizer.stream()
         return (piece for token in produced if token not in tokenizer.chat.stop and (piece := decode(token)))
@@ -128,14 +119,14 @@ class Model:
         settled: int = 0,
     ) -> Iterator[int]:
         """Stream token ids, the stop token included. The next prompt is expected to repeat the first `settled`."""
-        tokens = self.bundle.with_first_token(self._checked(prompt))
+        tokens = self._checked(prompt)
         if not tokens:
             raise SparkportError("The prompt is empty. Give it some text.")
         if max_tokens is not None and max_tokens < 1:
             raise SparkportError(f"max_tokens is {max_tokens}. Ask for at least 1.")
         self.bundle.check_fits(len(tokens), "The prompt")
-        _ = self._engine  # refuse now, and not at the first token
-        return self._generate(tokens, max_tokens, Sampler(sampling or Sampling(), self._encoding), speculate, settled)
+        _ = self._session  # refuse now, and not at the first token
+        return self._generate(tokens, max_tokens, Sampler(sampling or Sampling(), Encoding()), speculate, settled)
 
     def close(self) -> None:
         self._backend.close()
@@ -170,41 +161,35 @@ class Model:
             if turn != self._turn:
                 raise SparkportError("The model was used again in the middle of a generation. Finish one first.")
             started = time.perf_counter()
-            room = min(settings.draft or 1, settings.context - len(self._cached)) - 1
-            draft = drafter.draft(room) if speculate else []
+            draft = drafter.draft(self._session.room - 1) if speculate else []
             fresh = self._advance(fresh[-1], draft, pick)
             report.decode_seconds += time.perf_counter() - started
             report.draft_passes += bool(draft)
             report.decode_passes += not draft
 
     def _prefill(self, prompt: list[int], settled: int, report: Generation) -> Array:
-        self._rewind(_shared_length(self._cached, prompt[:-1]))
-        report.reused_tokens = len(self._cached)
-        if self._cached == prompt:
-            return self._encoding.encode(self.bundle.table(self._head, "first_logits"))
+        session = self._session
+        self._rewind(_shared_length(session.tokens, prompt[:-1]))
+        report.reused_tokens = len(session.tokens)
         # A template may rewrite the last turn later, and a window that has moved on cannot be taken back.
-        if "sw" in self.bundle.spec.kinds and len(self._cached) < settled < len(prompt):
-            self._engine.forward(prompt[len(self._cached) : settled], "none")
-            self._engine.mark()
-            self._cached = prompt[:settled]
-        logits = self._engine.forward(prompt[len(self._cached) :], "last")
-        self._cached = list(prompt)
-        return np.asarray(logits[0])
+        if "sw" in self.bundle.spec.kinds and len(session.tokens) < settled < len(prompt):
+            session.extend(prompt[len(session.tokens) : settled], "none")
+            session.mark()
+        return np.asarray(session.extend(prompt[len(session.tokens) :])[0])
 
     def _advance(self, token: int, draft: list[int], pick: Sampler) -> list[int]:
         """One pass: the token after `token`, and one more for each guess of the draft that proves right."""
-        fresh = []
-        for row, guess in zip(self._engine.check([token, *draft]), [*draft, None], strict=True):
-            fresh.append(pick(row))
+        session, fresh = self._session, []
+        for row, guess in zip(session.check([token, *draft]), [*draft, None], strict=True):
+            fresh.append(pick(session.logits(row)))
             if fresh[-1] != guess or guess in self.bundle.manifest.chat.stop:
                 break
-        self._engine.accept(len(fresh))
-        self._cached += [token, *fresh[:-1]]
+        session.accept(range(len(fresh)))
         return fresh
 
     def _rewind(self, length: int) -> None:
         self._turn += 1
-        del self._cached[self._engine.rewind(length) :]
+        self._session.rewind(length)
 
     def _checked(self, token_ids: Iterable[int]) -> list[int]:
         try:

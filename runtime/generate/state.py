@@ -1,5 +1,6 @@
 """One sequence's KV cache on one slice, kept as the graphs' own integers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -10,7 +11,7 @@ from sparkport.runtime.bundle.encoding import Array, Encoding, Tensors
 from sparkport.runtime.bundle.manifest import GraphKey, Slice
 from sparkport.runtime.bundle.signature import Signature
 from sparkport.runtime.bundle.spec import Kind, Rope
-from sparkport.runtime.generate.cache import MASKED, visible_keys, write_entries
+from sparkport.runtime.generate.cache import MASKED, ancestry, visible_keys, write_entries
 from sparkport.runtime.generate.rotary import rotary_tables
 
 _BLOCK = 64
@@ -24,6 +25,8 @@ class Step:
     key: GraphKey
     start: int
     count: int
+    parents: Sequence[int] | None = None
+    """For a tree of tokens, the row that each follows."""
     _tables: dict[Kind, Tensors] = field(default_factory=dict)
 
     @property
@@ -36,10 +39,12 @@ class Step:
             bundle, (block, row) = self.bundle, divmod(self.start, _BLOCK)
             cos, sin, mask = f"cos_{kind}", f"sin_{kind}", f"mask_{kind}"
             angles = _rotary_codes(bundle.spec.rope[kind], bundle.encoding(part, cos), block, self.width)
-            visible = visible_keys(bundle.geometry, kind, self.start, self.width)
+            follows = None if self.parents is None else ancestry(self.parents, self.width)
+            rows = slice(row, row + self.width) if follows is None else row + follows.sum(1) - 1
+            visible = visible_keys(bundle.geometry, kind, self.start, self.width, follows)
             self._tables[kind] = {
-                cos: angles[0][:, :, row : row + self.width],
-                sin: angles[1][:, :, row : row + self.width],
+                cos: angles[0][:, :, rows],
+                sin: angles[1][:, :, rows],
                 mask: np.where(visible, *_mask_codes(bundle.encoding(part, mask))),
             }
         return self._tables[kind]
@@ -69,8 +74,15 @@ def plan_steps(bundle: Bundle, start: int, count: int, *, prefill: bool = True) 
     return steps
 
 
+def stored_entries(bundle: Bundle, part: Slice) -> Tensors:
+    """The stored first token's K and V in a slice, by stage."""
+    layers = part.layer_range if bundle.manifest.first_token is not None else ()
+    return {f"layer{i}.{side}_cache": bundle.table(part, f"layer{i}.first_{side}") for i in layers for side in "kv"}
+
+
 class SliceState:
-    def __init__(self, bundle: Bundle, part: Slice) -> None:
+    def __init__(self, bundle: Bundle, part: Slice, opening: Tensors | None = None) -> None:
+        """It starts with the entries of an `opening`: by default the stored first token's."""
         self.bundle, self.part = bundle, part
         self.kinds = Signature(bundle.geometry, part.layer_range).kinds
         self.cache: Tensors = {}
@@ -82,14 +94,12 @@ class SliceState:
                 encoding = bundle.encoding(part, port.stage)
                 cache = self.cache[f"{side}_cache_{index}"] = np.full(port.shape, encoding.zero_point, encoding.dtype)
                 self._writes.append((f"{side}_new_{index}", cache, bundle.geometry.rolls(bundle.spec.kinds[layer])))
-        self.reset()
+        self.restart(stored_entries(bundle, part) if opening is None else opening)
 
-    def reset(self) -> None:
-        """Go back to holding the fixed first token alone. Other slots keep their codes, behind the mask."""
-        if self.bundle.manifest.first_token is not None:
-            for layer in self.part.layer_range:
-                first = (self.bundle.table(self.part, f"layer{layer}.first_{side}") for side in "kv")
-                self.load(layer, *first)
+    def restart(self, opening: Tensors) -> None:
+        """Hold these entries alone. Other slots keep their codes, behind the mask."""
+        for layer in self.part.layer_range if opening else ():
+            self.load(layer, *(opening[f"layer{layer}.{side}_cache"] for side in "kv"))
 
     def load(self, layer: int, keys: Array, values: Array) -> None:
         """Take a layer's keys and values [heads, positions from 0, size], in the checkpoint's basis."""
@@ -104,11 +114,12 @@ class SliceState:
             feeds |= step.tables(self.part, kind)
         return feeds | self.cache
 
-    def store(self, step: Step, outputs: Tensors, count: int) -> None:
-        """Keep the keys and values of the step's first `count` tokens."""
+    def store(self, step: Step, outputs: Tensors, rows: int | Sequence[int]) -> None:
+        """Keep the keys and values of these rows of the step, or of its first so many."""
+        kept = slice(rows) if isinstance(rows, int) else list(rows)
         for name, cache, roll in self._writes:
             if step.width > 1:
-                write_entries(cache, outputs[name][:, :, :count], step.start, roll=roll)
+                write_entries(cache, outputs[name][:, :, kept], step.start, roll=roll)
             elif roll:
                 cache[...] = outputs[name]
             else:  # every layer of every decoded token comes this way, so it is one assignment

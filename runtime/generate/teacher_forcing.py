@@ -8,69 +8,90 @@ from sparkport.runtime.backends.base import Backend
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array, Tensors
 from sparkport.runtime.bundle.manifest import Slice
+from sparkport.runtime.generate.opening import Opener, Opening
 from sparkport.runtime.generate.state import SliceState, Step, plan_steps
 from sparkport.runtime.progress import track
 
+Schedule = Callable[[Bundle, int, int], list[Step]]
+"""From a bundle, a first position and a count of tokens to the steps that they take, one after another."""
 Run = Callable[[Step, list[Tensors]], list[Tensors]]
 
 # Bounds the caches and logits in memory, and the size of a job on a device.
-_BATCH_BYTES = 1 << 29
+_BATCH_BYTES = 1 << 27
+_JOB_BYTES = 1 << 29
 
 
-def forced_logits(bundle: Bundle, backend: Backend, sequences: Sequence[Sequence[int]]) -> Iterator[Array]:
-    """For each sequence, float32 [tokens, vocab]. A fixed first token must be in front already."""
+def one_graph(bundle: Bundle, start: int, count: int) -> list[Step]:
+    """Loading a second graph costs more than the padding."""
+    steps = plan_steps(bundle, start, count)
+    return [Step(bundle, steps[0].key, step.start, step.count) for step in steps]
+
+
+def forced_logits(
+    bundle: Bundle, backend: Backend, sequences: Sequence[Sequence[int]], schedule: Schedule = one_graph
+) -> list[Array]:
+    """For each sequence, float32 [tokens, vocab]."""
+    results = [np.empty((len(tokens), bundle.spec.vocab), np.float32) for tokens in sequences]
+    for i, start, logits in forced_blocks(bundle, backend, sequences, schedule):
+        results[i][start : start + len(logits)] = logits
+    return results
+
+
+def forced_blocks(
+    bundle: Bundle, backend: Backend, sequences: Sequence[Sequence[int]], schedule: Schedule = one_graph
+) -> Iterator[tuple[int, int, Array]]:
+    """The logits a step at a time: the sequence's number, the first position, and float32 [tokens, vocab]."""
     bundle.require_whole()
-    fixed = int(bundle.manifest.first_token is not None)
-    for tokens in sequences:
-        bundle.check_fits(len(tokens))
-        assert list(tokens) == bundle.with_first_token(tokens)
-    *body, head = bundle.manifest.slices
-    first = bundle.manifest.slices[0]
-    hidden = [bundle.to_graph(first, "embedding", bundle.embed(tokens[fixed:]))[None] for tokens in sequences]
+    bundle.check_fits(max(map(len, sequences), default=0))
+    openings = list(map(Opener(bundle), sequences))
+    yield from ((i, 0, np.stack(opening.logits)) for i, opening in enumerate(openings) if opening.tokens)
+    *body, head = slices = bundle.manifest.slices
+    hidden = {
+        i: bundle.to_graph(slices[0], "embedding", bundle.embed(tokens[opening.tokens :]))[None]
+        for i, (tokens, opening) in enumerate(zip(sequences, openings, strict=True))
+        if len(tokens) > opening.tokens
+    }
     for part in track(body, "Slices"):
-        hidden = list(run_slice(bundle, backend, part, hidden))
-    for codes in run_slice(bundle, backend, head, hidden):
-        logits = bundle.to_checkpoint(head, "logits", codes[0])
-        yield np.concatenate([bundle.table(head, "first_logits")[None], logits]) if fixed else logits
-
-
-def run_slice(bundle: Bundle, backend: Backend, part: Slice, inputs: Sequence[Array]) -> Iterator[Array]:
-    """The codes [1, tokens, hidden or vocab] that a slice gives for each sequence's input codes [1, tokens, hidden]."""
-    width = bundle.spec.vocab if part.head else bundle.spec.hidden
-    each = 2 * bundle.geometry.kv_bytes(part.layer_range)["hybrid"] + 4 * width * max(x.shape[1] for x in inputs)
-    batch = max(1, _BATCH_BYTES // max(1, each))
-    try:
-        for at in range(0, len(inputs), batch):
-            yield from _run_batch(bundle, backend, part, inputs[at : at + batch], width)
-    finally:
-        for graph in bundle.graphs(part):
-            backend.release(graph)
+        for i, step, outputs in _run_slice(bundle, backend, part, hidden, openings, schedule):
+            rows = hidden[i][:, step.start - openings[i].tokens :][:, : step.count]
+            rows[...] = outputs["hidden"][:, : rows.shape[1]]
+    for i, step, outputs in _run_slice(bundle, backend, head, hidden, openings, schedule):
+        yield i, step.start, bundle.logits(outputs["logits"][: min(step.count, len(sequences[i]) - step.start)])
 
 
 def walk(
-    bundle: Bundle, part: Slice, steps: Sequence[Step], inputs: Sequence[Array], run: Run
-) -> Iterator[tuple[int, int, Tensors]]:
-    """Take input codes [1, tokens, hidden] through a slice's steps side by side, each with a cache of its own.
-
-    Gives the input's number, its tokens in the step, and the step's outputs.
-    """
-    states = [SliceState(bundle, part) for _ in inputs]
+    states: Sequence[SliceState], steps: Sequence[Step], inputs: Sequence[Array], run: Run
+) -> Iterator[tuple[int, Step, Tensors]]:
+    """Take input codes [1, tokens, hidden] through a slice's steps side by side; give each one's number, too."""
     for step in steps:
         at = step.start - steps[0].start
         rows = {i: x[:, at : at + step.count] for i, x in enumerate(inputs) if x.shape[1] > at}
         outputs = run(step, [states[i].feeds(step, x) for i, x in rows.items()])
         for (i, x), produced in zip(rows.items(), outputs, strict=True):
             states[i].store(step, produced, x.shape[1])
-            yield i, x.shape[1], produced
+            yield i, step, produced
 
 
-def _run_batch(bundle: Bundle, backend: Backend, part: Slice, inputs: Sequence[Array], width: int) -> Iterator[Array]:
-    steps = plan_steps(bundle, int(bundle.manifest.first_token is not None), max(x.shape[1] for x in inputs))
-    # One graph for all steps: loading a second costs more than the padding.
-    steps = [Step(bundle, steps[0].key, step.start, step.count) for step in steps]
-    results = [[np.empty((1, 0, width), x.dtype)] for x in inputs]
-    for i, count, produced in walk(
-        bundle, part, steps, inputs, lambda step, batch: backend.run(bundle.graph(part, step.key), batch)
-    ):
-        results[i].append((produced["logits"][None] if part.head else produced["hidden"])[:, :count])
-    return (np.concatenate(pieces, axis=1) for pieces in results)
+def _run_slice(
+    bundle: Bundle, backend: Backend, part: Slice, inputs: dict[int, Array], openings: list[Opening], schedule: Schedule
+) -> Iterator[tuple[int, Step, Tensors]]:
+    width = bundle.spec.vocab if part.head else bundle.spec.hidden
+    each = 2 * bundle.geometry.kv_bytes(part.layer_range)["hybrid"] + 4 * width * (bundle.settings.chunk or 1)
+    size = max(1, (_BATCH_BYTES if backend.interactive else _JOB_BYTES) // each)
+
+    def run(step: Step, batch: list[Tensors]) -> list[Tensors]:
+        return backend.run(bundle.graph(part, step.key), batch)
+
+    try:
+        for origin in sorted({openings[i].tokens for i in inputs}):
+            alike = [i for i in inputs if openings[i].tokens == origin]
+            steps = schedule(bundle, origin, max(inputs[i].shape[1] for i in alike))
+            for batch in (alike[at : at + size] for at in range(0, len(alike), size)):
+                states = [SliceState(bundle, part, openings[i].entries) for i in batch]
+                stop = origin + max(inputs[i].shape[1] for i in batch)
+                needed = [step for step in steps if step.start < stop]
+                for number, step, outputs in walk(states, needed, [inputs[i] for i in batch], run):
+                    yield batch[number], step, outputs
+    finally:
+        for graph in bundle.graphs(part):
+            backend.release(graph)

@@ -35,6 +35,10 @@ def examples(bundle: File, *, out: File = "examples", prompt: str = "Hello", bac
     """Write every graph's inputs and outputs for a prompt, to check a port of the host against."""
     opened = Bundle(bundle)
     opened.require_whole()
-    tokens = opened.tokenizer.encode_chat([{"role": "user", "content": prompt}]) if opened.tokenizer else [3, 4, 5]
+    tokens = (
+        opened.tokenizer.encode_chat([{"role": "user", "content": prompt}])
+        if opened.tokenizer
+        else [opened.first_token or 0, 3, 4, 5]
+    )
     with backend_for(opened, backend) as running:
         return write_examples(opened, running, tokens, path(out))

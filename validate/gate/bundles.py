@@ -71,9 +71,9 @@ def damaged_bundle(folder: Path, backend: str, problem: str) -> Validation:
 
 
 def generate_replies(bundle: Bundle, backend: Backend, cases: Sequence[Case]) -> list[Reply]:
-    tokenizer, context, first = bundle.require_tokenizer(), bundle.settings.context, bundle.with_first_token([])
+    tokenizer, context = bundle.require_tokenizer(), bundle.settings.context
     generate = Model(bundle, backend).generate_tokens
-    return [ask(case, tokenizer, first, context, generate, backend.device.where) for case in track(cases, "Cases")]
+    return [ask(case, tokenizer, context, generate, backend.device.where) for case in track(cases, "Cases")]
 
 
 def judge_replies(bundle: Bundle, replies: Sequence[Reply], expected: Expected) -> list[CaseRow]:

@@ -36,10 +36,9 @@ Answer = Callable[[Reply, bool], list[int] | None]
 """The fp32 model's tokens for a reply's prompt: to its end, or only to a little past the first difference."""
 
 
-def ask(case: Case, tokenizer: Tokenizer, first: list[int], context: int, generate: Generate, where: str) -> Reply:
-    """`first` is a fixed first token, if any."""
+def ask(case: Case, tokenizer: Tokenizer, context: int, generate: Generate, where: str) -> Reply:
     prompt = chat_tokens(tokenizer, case.prompt)
-    reply = Reply(case, prompt if prompt[: len(first)] == first else first + prompt, where, peak_memory=_memory())
+    reply = Reply(case, prompt, where, peak_memory=_memory())
     started, room = time.perf_counter(), min(case.max_tokens, context - len(reply.prompt))
     for token in generate(reply.prompt, room) if room > 0 else ():
         reply.tokens.append(token)

@@ -38,7 +38,7 @@ def gate_checkpoint(folder: Path, packed: Checkpoint, source: Checkpoint, cases:
         checks += [check_probe(probe), check_reload(probe, folder)]
         cases = cases or built_in_cases(tokenizer, CONTEXT)
         generate = partial(decoded.generate, stop=stop)
-        replies = [ask(case, tokenizer, [], CONTEXT, generate, "cpu") for case in track(cases, "Cases")]
+        replies = [ask(case, tokenizer, CONTEXT, generate, "cpu") for case in track(cases, "Cases")]
         answer = partial(reference_answer, original, stop)
         rows = [judge(reply, tokenizer, CONTEXT, answer) for reply in replies]
         checks.append(chat_check(rows))

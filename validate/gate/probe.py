@@ -27,8 +27,8 @@ _DECODED = 2
 
 def bundle_probe(bundle: Bundle, backend: Backend) -> Array:
     """Through the prefill graphs and, where the back end can step, through the decode graphs too."""
-    tokens = bundle.with_first_token(_tokens(bundle.tokenizer, bundle.spec.vocab))[: bundle.settings.context]
-    fixed = len(bundle.with_first_token([]))
+    tokens = _tokens(bundle.tokenizer, bundle.spec.vocab)[: bundle.settings.context]
+    fixed = int(bundle.manifest.first_token is not None)
     [logits] = forced_logits(bundle, backend, [tokens])
     if not backend.interactive:
         return logits[fixed:]

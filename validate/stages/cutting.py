@@ -9,6 +9,7 @@ from sparkport.export.graph import describe
 from sparkport.export.ops import Form
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.manifest import GraphEntry, GraphKey, Slice
+from sparkport.runtime.generate.opening import Opener
 from sparkport.validate.stages.subgraph import Subgraph
 
 FED = "@fed"
@@ -33,7 +34,7 @@ class LayerGraphs:
     """A bundle's layers. The head counts as the layer after the model's last."""
 
     def __init__(self, bundle: Bundle) -> None:
-        self.bundle = bundle
+        self.bundle, self.opener = bundle, Opener(bundle)
         self.graph = lru_cache(len(bundle.keys))(self._graph)
         self._loaded = lru_cache(len(bundle.keys))(Subgraph.load)
         self.stages = cache(partial(describe, bundle.spec, form=Form.of(bundle.settings)))

@@ -12,10 +12,9 @@ from sparkport.runtime.bundle.encoding import Array, Tensors
 from sparkport.runtime.bundle.graph import Graph
 from sparkport.runtime.bundle.manifest import GraphKey, Slice
 from sparkport.runtime.generate.state import SliceState, Step
-from sparkport.runtime.generate.teacher_forcing import walk
+from sparkport.runtime.generate.teacher_forcing import Schedule, walk
 from sparkport.validate.stages.codec import Codec
 from sparkport.validate.stages.cutting import FED, LayerGraph, LayerGraphs
-from sparkport.validate.stages.prompt import Schedule
 from sparkport.validate.stages.subgraph import Subgraph
 from sparkport.validate.stages.trace import Trace
 
@@ -24,7 +23,8 @@ class GraphRung:
     def __init__(self, layers: LayerGraphs, backend: Backend, tokens: Sequence[int], schedule: Schedule) -> None:
         self._layers, self.backend, self.device, self.tokens = layers, backend, backend.device, tokens
         self.bundle = bundle = layers.bundle
-        self.origin = int(bundle.manifest.first_token is not None)
+        self._opening = layers.opener(tokens)
+        self.origin = self._opening.tokens
         self.steps = schedule(bundle, self.origin, len(tokens) - self.origin)
         self.keys = list(dict.fromkeys(step.key for step in self.steps))
 
@@ -113,16 +113,17 @@ class GraphRung:
             return [unused | outputs for outputs in self.backend.run(graphs[step.key], batch)]
 
         runs: list[list[Tensors]] = [[] for _ in inputs]
-        for i, _, outputs in walk(self.bundle, part, self.steps, [self._codes(part, x) for x in inputs], run):
+        states = [SliceState(self.bundle, part, self._opening.entries) for _ in inputs]
+        for i, _, outputs in walk(states, self.steps, [self._codes(part, x) for x in inputs], run):
             runs[i].append(outputs)
         return runs
 
     def _given_cache(self, part: Slice, given: Trace, step: Step) -> SliceState:
-        state = SliceState(self.bundle, part)
+        state = SliceState(self.bundle, part, self._opening.entries)
         for layer in part.layer_range if step.start > self.origin else ():
             entries = [given[f"layer{layer}.{side}_cache"][:, : step.start - self.origin] for side in "kv"]
             if self.origin:
-                first = [self.bundle.table(part, f"layer{layer}.first_{side}") for side in "kv"]
+                first = [self._opening.entries[f"layer{layer}.{side}_cache"] for side in "kv"]
                 entries = [np.concatenate(pair, axis=1) for pair in zip(first, entries, strict=True)]
             state.load(layer, *entries)
         return state

@@ -12,10 +12,10 @@ from sparkport.runtime.backends.base import Backend
 from sparkport.runtime.backends.cpu.backend import CpuBackend
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array
+from sparkport.runtime.generate.teacher_forcing import Schedule
 from sparkport.validate.source import LazySource
 from sparkport.validate.stages.cutting import LayerGraphs
 from sparkport.validate.stages.graph_rung import GraphRung
-from sparkport.validate.stages.prompt import Schedule
 from sparkport.validate.stages.rungs import REFERENCES, ReferenceRung, Rung
 
 

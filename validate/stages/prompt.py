@@ -1,15 +1,12 @@
 """The tokens that are traced, and which graph each goes through."""
 
-from collections.abc import Callable
 from itertools import cycle, islice
 
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.generate.opening import Opener
 from sparkport.runtime.generate.state import Step, plan_steps
 from sparkport.validate.parity import held_out_corpus
-
-Schedule = Callable[[Bundle, int, int], list[Step]]
-"""From a bundle, a first position and a count of tokens to the steps that they take."""
 
 TOKENS = 48
 _PAST_WINDOW = 16
@@ -36,7 +33,7 @@ def past_window(bundle: Bundle) -> int:
 
 
 def choose_tokens(bundle: Bundle, prompt: str | None, count: int | None, default: int = TOKENS) -> list[int]:
-    """The prompt as it is, with no chat template, or else held-out text. A fixed first token goes in front."""
+    """The prompt as it is, with no chat template, or else held-out text."""
     if prompt is None:
         count = count or min(default, bundle.settings.context)
         text = held_out_corpus((), bundle.tokenizer, bundle.spec.vocab, count).parts[-1]
@@ -44,8 +41,8 @@ def choose_tokens(bundle: Bundle, prompt: str | None, count: int | None, default
         tokens = list(islice(cycle(text if first is None else [first, *text]), count))
     else:
         tokens = bundle.require_tokenizer().encode(prompt, special=True)
-    tokens = bundle.with_first_token(tokens)[:count]
-    if tokens == bundle.with_first_token([]):
+    tokens = tokens[:count]
+    if len(tokens) <= Opener(bundle)(tokens).tokens:
         raise SparkportError("There is no token to trace. Give the prompt some text, or raise --tokens.")
     bundle.check_fits(len(tokens), "The prompt")
     return tokens

@@ -37,7 +37,7 @@ class Rung(Protocol):
 
     device: Device
     origin: int
-    """The first position that has stages: 1 after a fixed first token."""
+    """The first position that has stages: the one after the opening."""
 
     def embed(self) -> Array: ...
     def through(self, part: Slice, x: Array) -> Array: ...

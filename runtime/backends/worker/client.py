@@ -72,11 +72,14 @@ class RemoteEngine:
     def forward(self, tokens: Sequence[int], rows: Rows = "last", prefill: bool = True) -> Array:
         return self._call("forward", list(tokens), rows, prefill)
 
-    def check(self, tokens: Sequence[int]) -> Array:
-        return self._call("check", list(tokens))
+    def restart(self, opening: Tensors) -> None:
+        self._call("restart", opening)
 
-    def accept(self, count: int) -> None:
-        self._call("accept", count)
+    def check(self, tokens: Sequence[int], parents: Sequence[int] | None = None) -> Array:
+        return self._call("check", list(tokens), None if parents is None else list(parents))
+
+    def accept(self, rows: Sequence[int]) -> None:
+        self._call("accept", list(rows))
 
     def mark(self) -> None:
         self._call("mark")

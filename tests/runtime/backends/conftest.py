@@ -27,7 +27,7 @@ def local(emulator):
 @pytest.fixture(scope="session")
 def local_logits(small_bundle, local):
     bundle = Bundle(small_bundle)
-    [logits] = forced_logits(bundle, local, [bundle.with_first_token(TOKENS)])
+    [logits] = forced_logits(bundle, local, [TOKENS])
     return logits[-len(TOKENS) :]
 
 

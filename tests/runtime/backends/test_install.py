@@ -58,7 +58,7 @@ def test_it_resolves_to_wheels(platform, tmp_path):
 
 def test_a_bundle_is_checked_and_run_without_torch(small_bundle, tmp_path):
     bundle, saved = Bundle(small_bundle), tmp_path / "reference"
-    tokens = bundle.with_first_token(TOKENS)
+    tokens = TOKENS
     header = Header(kind="eval", source_sha256=bundle.manifest.source.sha256, layers=bundle.settings.layers, text="")
     logits = np.random.default_rng(0).normal(size=(len(tokens), bundle.spec.vocab)).astype(np.float32)
     save_reference(saved, header, {"windows": np.array([tokens]), "logits.0": logits})

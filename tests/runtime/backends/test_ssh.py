@@ -34,7 +34,7 @@ def test_a_bundle_gives_what_local_qnn_gives_bit_for_bit(server, small_bundle, l
         assert 0 < sent < sum(record.bytes for name, record in bundle.manifest.files.items()) - 100_000
         assert list(there.generate_tokens(TOKENS, 4)) == list(here.generate_tokens(TOKENS, 4))
         np.testing.assert_array_equal(there.logits(TOKENS), local_logits)
-        [forced] = forced_logits(bundle, backend, [bundle.with_first_token(TOKENS)])
+        [forced] = forced_logits(bundle, backend, [TOKENS])
         np.testing.assert_array_equal(forced[-len(TOKENS) :], local_logits)
         assert backend.sent_bytes == sent
 

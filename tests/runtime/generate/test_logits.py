@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.numpy import load_file, save_file
 
 import sparkport
 from sparkport.models.reference import Reference
@@ -10,10 +11,13 @@ from sparkport.runtime.backends import open_backend
 from sparkport.runtime.backends.cpu.backend import CpuBackend
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.generate.model import Model
+from sparkport.runtime.generate.opening import Opener
+from sparkport.runtime.generate.session import Session
 from sparkport.runtime.generate.state import SliceState, Step
 from sparkport.runtime.generate.teacher_forcing import forced_logits
 from sparkport.validate.metrics import snr_db
 from tests.bundles import float_bundle
+from tests.conftest import SMALL
 from tests.tiny import write_checkpoint
 
 TOKENS = np.random.default_rng(0).integers(3, 300, 48).tolist()
@@ -51,13 +55,37 @@ def test_a_float_bundle_equals_one_reference_pass(
         assert snr_db(expected[:length], logits) >= 90
 
 
-def test_the_fixed_first_token_is_put_in_front_where_it_is_lacking(w8_bundle, checkpoint):
-    model = sparkport.load(w8_bundle)
-    expected = Reference(open_checkpoint(str(checkpoint))).logits([0, *TOKENS[:20]])
-    with_it, without_it = model.logits([0, *TOKENS[:20]]), model.logits(TOKENS[:20])
-    assert with_it.dtype == np.float32 and np.array_equal(with_it[1:], without_it)
-    assert snr_db(expected[0], with_it[0]) >= 90 and snr_db(expected, with_it) >= 25
-    assert np.array_equal(model.logits([0]), with_it[:1]) and model.logits([]).shape == (0, 300)
+@pytest.mark.parametrize("first", [0, 77])
+def test_nothing_is_put_before_the_tokens(w8_bundle, checkpoint, first):
+    model, tokens = sparkport.load(w8_bundle), [first, *TOKENS[:20]]
+    expected, found = Reference(open_checkpoint(checkpoint)).logits(tokens), model.logits(tokens)
+    assert found.dtype == np.float32 and min(map(snr_db, expected, found)) >= 25
+    assert (snr_db(expected[0], found[0]) >= 90) == (first == 0), "only the stored token is exact"
+    assert np.array_equal(model.logits([first]), found[:1]) and model.logits([]).shape == (0, 300)
+    assert np.array_equal(forced_logits(model.bundle, open_backend("cpu"), [[9, 8], tokens])[1][:17], found[:17])
+
+
+def test_a_token_that_would_clip_at_the_start_stays_in_float(make, tmp_path):
+    source = write_checkpoint(tmp_path, "llama", num_hidden_layers=2, tie_word_embeddings=False, vocab_size=320)
+    tensors = load_file(source / "model.safetensors")
+    tensors["model.embed_tokens.weight"][310] *= 30  # no text has this token
+    save_file(tensors, source / "model.safetensors")
+    model = sparkport.load(make("build", "--model", source, "--quick", "--calibration-tokens", 512, *SMALL))
+    for tokens, opening in (([0, 310, 5, 6], 2), ([310, 310, 310, 6], 3), ([0, 5, 6], 1)):
+        assert Opener(model.bundle)(tokens).tokens == opening
+        assert min(map(snr_db, Reference(open_checkpoint(source)).logits(tokens), model.logits(tokens))) >= 25
+
+
+@pytest.mark.parametrize("layout", ["ring", "roll"])
+def test_a_tree_gives_each_path_its_own_logits(make, checkpoint, layout):
+    bundle = Bundle(make("build", "--model", checkpoint, "--recipe", "fp32", "--cache-layout", layout, *SMALL))
+    session, reference = Session(bundle, open_backend("cpu").engine(bundle)), Reference(open_checkpoint(checkpoint))
+    session.extend(prompt := TOKENS[:13])
+    found = session.logits(session.check([20, 21, 22, 23], [-1, 0, 0, 2]))
+    for row, path in enumerate(([20], [20, 21], [20, 22], [20, 22, 23])):
+        assert snr_db(reference.logits([*prompt, *path])[-1], found[row]) >= 90
+    session.accept([0, 2, 3])
+    assert snr_db(reference.logits([*prompt, 20, 22, 23, 9])[-1:], session.extend([9])) >= 90
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,111 @@
+"""The first tokens of a sequence, whose huge activations a quantised bundle's ranges leave out.
+
+The usual first token's results are stored. Any other runs here, on the CPU, through the bundle's own weights with
+float activations, and so does a token right after it for as long as that one would clip too.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cache, cached_property, lru_cache
+
+import numpy as np
+import onnx
+from onnxruntime import InferenceSession
+
+from sparkport.runtime.backends.cpu.session import cpu_session, run_session
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.bundle.encoding import Array, Tensors
+from sparkport.runtime.bundle.manifest import Slice
+from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.generate.state import SliceState, Step, stored_entries
+
+LONGEST = 4
+_REMEMBERED = 32
+
+
+@dataclass(frozen=True)
+class Opening:
+    """`entries` are [heads, tokens, size] for each cache stage, in the checkpoint's basis."""
+
+    tokens: int = 0
+    entries: Tensors = field(default_factory=dict)
+    logits: tuple[Array, ...] = ()
+
+
+class Opener:
+    def __init__(self, bundle: Bundle) -> None:
+        self._bundle, self._key = bundle, min(bundle.keys.values())
+        self._sessions = cache(self._float_session)
+        self._whole = lru_cache(_REMEMBERED)(self._compute)
+
+    def __call__(self, tokens: Sequence[int]) -> Opening:
+        """As many of `tokens` as must not go through the quantised graphs."""
+        opening = Opening()
+        for count in range(1, min(len(tokens), LONGEST) + 1) if self._bundle.manifest.first_token is not None else ():
+            if (longer := self._whole(tuple(tokens[:count]))) is None:
+                break
+            opening = longer
+        return opening
+
+    def _compute(self, tokens: tuple[int, ...]) -> Opening | None:
+        """None if the last token fits the graphs' ranges."""
+        bundle, slices = self._bundle, self._bundle.manifest.slices
+        if tokens == (bundle.manifest.first_token,):
+            entries = {stage: values for part in slices for stage, values in stored_entries(bundle, part).items()}
+            return Opening(1, entries, (bundle.table(slices[-1], "first_logits"),) if bundle.settings.head else ())
+        if tokens in self._calibrated:
+            return None
+        if not bundle.manifest.whole:
+            return None  # it cannot get from a token to its own input
+        before = self(tokens[:-1])
+        step, entries, clips = Step(bundle, self._key, before.tokens, 1), dict[str, Array](), before.tokens == 0
+        x = bundle.basis(slices[0], "embedding").to_graph(bundle.embed(tokens[-1:]))[None]
+        for number, part in enumerate(slices):
+            floats = part.replace(encodings={})
+            outputs = run_session(self._sessions(number), SliceState(bundle, floats, before.entries).feeds(step, x))
+            for name, port in part.graphs[self._key.name].outputs.items():
+                if name.startswith(("k_", "v_")):
+                    new = bundle.to_checkpoint(floats, port.stage, outputs[name])[0, :, -1:]
+                    entries[port.stage] = np.concatenate([before.entries.get(port.stage, new[:, :0]), new], axis=1)
+            clips = clips or any(_clips(part, stage, values) for stage, values in outputs.items())
+            x = outputs.get("hidden", x)
+        return Opening(len(tokens), entries, (*before.logits, outputs["logits"][0])) if clips else None
+
+    @cached_property
+    def _calibrated(self) -> set[tuple[int, ...]]:
+        """How a chat opens. Calibration has seen that, so a chat never waits for the CPU."""
+        tokenizer, question = self._bundle.tokenizer, {"role": "user", "content": "Hello"}
+        if tokenizer is None or tokenizer.chat.template is None:
+            return set()
+        try:
+            opening = tuple(tokenizer.encode_chat([question])[:2])
+        except SparkportError:
+            return set()
+        return {opening} if opening[0] == self._bundle.manifest.first_token else set()
+
+    def _float_session(self, number: int) -> InferenceSession:
+        """The decode graph with no rounding of activations, and with every stage as an output."""
+        part = self._bundle.manifest.slices[number]
+        path = self._bundle.graph(part, self._key).path
+        model = onnx.load(path, load_external_data=False)
+        graph = model.graph
+        activations = {port.name for port in graph.input}
+        for node in graph.node:
+            if node.op_type == "QuantizeLinear" or (
+                node.op_type == "DequantizeLinear" and node.input[0] in activations
+            ):
+                activations.add(node.output[0])
+                node.op_type = "Identity"
+                del node.input[1:]
+        del graph.value_info[:]
+        for port in (*graph.input, *graph.output):
+            port.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+        stages = (activations & part.encodings.keys()) - {port.name for port in (*graph.input, *graph.output)}
+        graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, sorted(stages)))
+        return cpu_session(model.SerializeToString(), path.parent)
+
+
+def _clips(part: Slice, stage: str, values: Array) -> bool:
+    """Only symmetric ranges come from data. The others hold masks and probabilities."""
+    encoding = part.encodings.get(stage)
+    return encoding is not None and encoding.zero_point == 1 << 15 and np.abs(values).max() > encoding.range[1]
