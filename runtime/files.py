@@ -1,7 +1,9 @@
 """Hashes of files, the user's cache folder, and files that appear whole or not at all."""
 
+import errno
 import hashlib
 import os
+import secrets
 import shutil
 import time
 from collections.abc import Iterator
@@ -11,6 +13,10 @@ from pathlib import Path
 from sparkport.runtime.errors import SparkportError
 
 PACKAGE = Path(__file__).parents[1]
+HIDDEN = ".sparkport-"
+"""How the names of unfinished work begin."""
+RECORDS = ("validation.json", "estimate.json")
+"""What commands keep in a bundle's folder about the bundle."""
 CACHE_BYTES = 16 << 30
 _IN_USE_SECONDS = 3600
 
@@ -27,29 +33,50 @@ def key_of(*parts: object) -> str:
 
 def check_writable(path: Path) -> None:
     """Refuse, before long work, a file that could not be written at the end of it."""
-    if path.is_dir():
-        raise SparkportError(f"{path} is a folder. Give the name of a file to write.")
-    parent = next(folder for folder in path.absolute().parents if folder.exists())
+    if path.exists() and not path.is_file():
+        raise SparkportError(
+            f"{path} is a {'folder' if path.is_dir() else 'device'}. Give the name of a file to write."
+        )
+    parent = next(folder for folder in path.absolute().parents if os.path.lexists(folder))
     if not parent.is_dir() or not os.access(parent, os.W_OK):
         raise SparkportError(f"Cannot write {path}: {parent} is not a writable folder. Choose another place.")
 
 
+def is_empty(folder: Path) -> bool:
+    """What a new volume comes with, and what a killed run left, do not count."""
+    return all(entry.name == "lost+found" or entry.name.startswith(HIDDEN) for entry in folder.iterdir())
+
+
 def check_new_folder(folder: Path) -> None:
     check_writable(folder / "file")
-    if folder.exists() and any(folder.iterdir()):
+    if folder.exists() and not is_empty(folder):
         raise SparkportError(f"{folder} is not empty, so it is left alone. Name a new folder.")
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A scratch path that takes the place of `path` once the block has ended well."""
+    """A scratch path that takes the place of `path` once the block has ended well.
+
+    An empty folder is filled instead: it may be a mount point, or where a shell stands, and those cannot be replaced.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{os.getpid()}.{path.name}")
+    filling, name = path.is_dir() and is_empty(path), f"{HIDDEN}{secrets.token_hex(4)}"
+    scratch = path / name if filling else path.with_name(name + path.suffix)
     try:
         yield scratch
-        scratch.replace(path)
+        for source, target in [(e, path / e.name) for e in scratch.iterdir()] if filling else [(scratch, path)]:
+            _move(source, target)
     finally:
         remove(scratch)
+
+
+def _move(source: Path, target: Path) -> None:
+    try:
+        source.replace(target)
+    except OSError as error:
+        if error.errno != errno.EBUSY or not source.is_file():
+            raise
+        shutil.copyfile(source, target)  # a file that is mounted by itself, as Docker does
 
 
 def write_text(path: Path, text: str) -> None:

@@ -7,13 +7,13 @@ from pydantic import Field
 
 from sparkport.api.arguments import File, Files, SourceFlags, path, paths, public, source_of
 from sparkport.api.choices import choose_settings, default_out
+from sparkport.api.outputs import guard_outputs
 from sparkport.calibration.data.capture import Captured, capture_positions, write_capture
 from sparkport.calibration.data.corpus import load_corpus
 from sparkport.models.activations import write_activations
 from sparkport.models.reference import Reference
 from sparkport.models.source import open_checkpoint
 from sparkport.runtime.bundle.signature import Geometry, Layout, Signature
-from sparkport.runtime.files import check_writable
 from sparkport.runtime.schema import Record
 
 
@@ -45,7 +45,7 @@ def capture(
     spec = checkpoint.spec
     settings = choose_settings(spec, layers, False, context=context, cache_layout=cache_layout)
     out = path(out) or Path(str(default_out(checkpoint.name, spec, settings)).removesuffix("fp32") + "acts.npz")
-    check_writable(out)
+    guard_outputs(out, inputs=[source, text])
     corpus = load_corpus(paths(text), checkpoint.tokenizer(), spec.vocab, samples * (context + 1))
     checkpoint.require(name for layer in range(settings.layers[1]) for name in spec.layer_shapes(layer))
     signature = Signature(Geometry(spec, context, cache_layout), settings.layer_range)
