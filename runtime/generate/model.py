@@ -13,10 +13,10 @@ from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array, Encoding
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.generate.drafting import Drafter
+from sparkport.runtime.generate.messages import Messages
 from sparkport.runtime.generate.sampling import Sampler, Sampling
 from sparkport.runtime.generate.session import Session
 from sparkport.runtime.generate.teacher_forcing import forced_logits
-from sparkport.runtime.generate.tokenizer import Message
 
 
 @dataclass
@@ -77,7 +77,7 @@ class Model:
 
     def generate(
         self,
-        prompt: str | Sequence[Message],
+        prompt: str | Messages,
         max_tokens: int | None = None,
         *,
         temperature: float | None = None,

@@ -1,20 +1,16 @@
 """The tokenizer, chat template and special tokens of a model, without transformers."""
 
-import json
-from collections.abc import Callable, Mapping, Sequence
-from datetime import datetime
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
-from typing import Any, NoReturn
 
-import jinja2
-import jinja2.sandbox
 import tokenizers
-from tokenizers.decoders import DecodeStream
 
 from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.generate.messages import Conversation, JsonObject, Messages, Objects
+from sparkport.runtime.generate.template import Template, TemplateRefused, compiled
+from sparkport.runtime.generate.text_stream import TextStream
 from sparkport.runtime.schema import Record
-
-Message = Mapping[str, str]
 
 
 class ChatFormat(Record):
@@ -22,6 +18,12 @@ class ChatFormat(Record):
     bos: int | None = None
     eos: int | None = None
     stop: tuple[int, ...] = ()
+    templates: dict[str, str] = {}
+    """Those beside the default one. A conversation with tools takes `tool_use`."""
+    special_tokens: dict[str, str] = {}
+    """The text of each name that a template may use, such as `pad_token`."""
+    generation: JsonObject | None = None
+    """The model's generation_config.json; None in a bundle from before it was recorded."""
 
 
 class Tokenizer:
@@ -46,47 +48,62 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=True))
 
-    def stream(self) -> Callable[[int], str]:
-        """A decoder of one token at a time, which holds back the bytes of an unfinished character."""
-        state = DecodeStream(skip_special_tokens=True)
-        return lambda token: state.step(self._tokenizer, token) or ""
+    def stream(self, after: Sequence[int] = ()) -> TextStream:
+        """A decoder of one token at a time, for a new text or for what follows the tokens `after`."""
+        return TextStream(self._tokenizer, self._special, after)
 
-    def encode_chat(self, messages: Sequence[Message], *, reply: bool = True, thinking: bool = True) -> list[int]:
+    def encode_chat(
+        self,
+        messages: Messages,
+        *,
+        tools: Objects = None,
+        documents: Objects = None,
+        reply: bool = True,
+        thinking: bool = True,
+    ) -> list[int]:
         """A conversation under the model's template; with `reply`, ending where the model speaks."""
-        if self.chat.template is None:
-            return self.encode("\n".join(message["content"] for message in messages), special=True)
-        tokens = {"bos_token": self.chat.bos, "eos_token": self.chat.eos}
-        named = {name: self._tokenizer.id_to_token(i) for name, i in tokens.items() if i is not None}
-        try:
-            text = self._template.render(
-                messages=list(messages), add_generation_prompt=reply, enable_thinking=thinking, **named
-            )
-        except Exception as error:  # a template is a program, and can raise anything
-            raise SparkportError(f"The chat template failed: {error}. Check it and the messages' roles.") from None
-        return self.encode(text)
+        text = self.render_chat(messages, tools=tools, documents=documents, reply=reply, thinking=thinking)
+        return self.encode(text, special=self.template(bool(tools)) is None)
+
+    def render_chat(
+        self,
+        messages: Messages,
+        *,
+        tools: Objects = None,
+        documents: Objects = None,
+        reply: bool = True,
+        thinking: bool = True,
+    ) -> str:
+        """The text that `encode_chat` encodes."""
+        chat = Conversation.of(messages, tools, documents)
+        if (template := self.template(bool(tools))) is None:
+            return "\n".join(message.content or "" for message in chat.messages)
+        ids = {"bos_token": self.chat.bos, "eos_token": self.chat.eos}
+        named = {name: self._tokenizer.id_to_token(i) for name, i in ids.items() if i is not None}
+        named |= self.chat.special_tokens
+        return template.render(chat, add_generation_prompt=reply, enable_thinking=thinking, **named)
+
+    def template(self, tools: bool = False) -> Template | None:
+        source = self.chat.templates.get("tool_use", self.chat.template) if tools else self.chat.template
+        return None if source is None else compiled(source)
 
     @cached_property
-    def _template(self) -> jinja2.Template:
-        sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        sandbox.filters["tojson"] = _to_json
-        sandbox.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
-        return sandbox.from_string(self.chat.template or "")
+    def _special(self) -> frozenset[int]:
+        return frozenset(i for i, token in self._tokenizer.get_added_tokens_decoder().items() if token.special)
 
 
 def first_token(tokenizer: Tokenizer | None, otherwise: int | None) -> int | None:
-    """What a sequence opens with: BOS, or for a model without one the token that its chat template starts with."""
-    if tokenizer and tokenizer.chat.bos is not None:
-        return tokenizer.chat.bos
-    if tokenizer and tokenizer.chat.template is not None:
-        return tokenizer.encode_chat([{"role": "user", "content": "Hello"}])[0]
-    return otherwise
+    """The token that every chat opens with, or else the one that the tokenizer puts before every text, if any.
 
-
-def _to_json(value: Any, **options: Any) -> str:
-    return json.dumps(value, **{"ensure_ascii": False, **options})
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+    A named BOS is no evidence: some models have one that nothing emits. `otherwise` is for a model with no tokenizer.
+    """
+    if tokenizer is None:
+        return otherwise
+    texts = ("Hello", "42")
+    if tokenizer.chat.template is not None:
+        with suppress(TemplateRefused):
+            one, other = (tokenizer.encode_chat([{"role": "user", "content": text}])[:1] for text in texts)
+            if one and one == other:
+                return one[0]
+    opening = tokenizer.encode(texts[0], special=True)[:1]
+    return opening[0] if opening != tokenizer.encode(texts[0])[:1] else None
