@@ -65,6 +65,8 @@ class Bundle:
     def path(self, name: str) -> Path:
         """A file of the bundle, known to be intact."""
         path = self.folder / name
+        if name in self.manifest.left_out:
+            self.require_weights()
         if name not in self._checked:
             if file_sha256(path) != self.manifest.files[name].sha256:
                 raise DamagedBundle(f"{path} does not have its recorded hash")
@@ -79,8 +81,9 @@ class Bundle:
                 for b in self.manifest.binaries
                 if file in b.graphs
             )
-            content = key_of(*(self.manifest.files[name].sha256 for name in (file, part.weights)))
-            self._graphs[file] = Graph(self.path(file), (self.path(part.weights),), content, binaries)
+            records, names = self.manifest.files | self.manifest.left_out, (file, part.weights)
+            path, data = (binaries[0].loader, binaries[0].binary) if self.manifest.left_out else map(self.path, names)
+            self._graphs[file] = Graph(path, (data,), key_of(*(records[name].sha256 for name in names)), binaries)
         return self._graphs[file]
 
     def graphs(self, part: Slice) -> list[Graph]:
@@ -110,6 +113,13 @@ class Bundle:
     def to_checkpoint(self, part: Slice, stage: str, codes: Array) -> Array:
         return self.basis(part, stage).to_checkpoint(self.encoding(part, stage).decode(codes))
 
+    def require_weights(self) -> None:
+        if self.manifest.left_out:
+            raise SparkportError(
+                f"{self.folder} was cut down to the context binaries for {self.settings.soc}, and this needs the "
+                "weights and graphs that were left out. Use the bundle that it was packaged from."
+            )
+
     def require_whole(self) -> None:
         if not self.manifest.whole:
             start, stop = self.settings.layers
@@ -132,7 +142,15 @@ class Bundle:
 
     def embed(self, tokens: Sequence[int]) -> Array:
         rows = self.embedding[list(tokens)]
-        return (rows.astype(np.uint32) << 16).view(np.float32) if rows.dtype == np.uint16 else rows.astype(np.float32)
+        rows = (rows.astype(np.uint32) << 16).view(np.float32) if rows.dtype == np.uint16 else rows.astype(np.float32)
+        if self._embedding_scales is not None:
+            rows *= self._embedding_scales[list(tokens)]
+        return rows * np.float32(self.spec.embedding_scale)
+
+    @cached_property
+    def _embedding_scales(self) -> Array | None:
+        name = self.manifest.embedding and self.manifest.embedding.scales
+        return np.fromfile(self.path(name), "<f4")[:, None] if name else None
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:

@@ -130,8 +130,21 @@ class Slice(Record):
 
 
 class Embedding(Record):
+    """An int8 table's rows are multiplied by `scales`, a file of one float32 a row."""
+
     file: FileName
-    dtype: Literal["bfloat16", "float16", "float32"]
+    dtype: Literal["bfloat16", "float16", "float32", "int8"]
+    scales: FileName | None = None
+
+    @model_validator(mode="after")
+    def _scaled(self) -> Self:
+        if (self.dtype == "int8") != bool(self.scales):
+            raise ValueError("only an int8 table has scales, and it needs them")
+        return self
+
+    @property
+    def files(self) -> list[str]:
+        return [self.file, *([self.scales] if self.scales else [])]
 
 
 class Calibration(Record):
@@ -174,6 +187,8 @@ class Manifest(Record):
     calibration: Calibration | None = None
     binaries: tuple[Binary, ...] = ()
     files: dict[FileName, FileRecord]
+    left_out: dict[FileName, FileRecord] = {}
+    """The weights and ONNX graphs of a bundle that was cut down to one chip's binaries."""
 
     @property
     def geometry(self) -> Geometry:
@@ -199,7 +214,10 @@ class Manifest(Record):
             raise ValueError("the first token is outside the vocabulary")
         for part in self.slices:
             self._check_graphs(part)
-        if unlisted := self._used_files() - self.files.keys():
+        compiled = {file for binary in self.binaries for file in binary.graphs}
+        if self.left_out and (bare := {g.file for part in self.slices for g in part.graphs.values()} - compiled):
+            raise ValueError(f"{min(bare)} is left out, and is in no binary")
+        if unlisted := self._used_files() - self.files.keys() - self.left_out.keys():
             raise ValueError(f"{min(unlisted)} is not in the list of files")
         return self
 
@@ -217,4 +235,6 @@ class Manifest(Record):
     def _used_files(self) -> set[str]:
         used = {name for part in self.slices for name in part.files} | set(self.decode_graphs)
         used |= {name for binary in self.binaries for name in (binary.file, *binary.graphs.values())}
-        return used | {name for name in (self.tokenizer, self.embedding and self.embedding.file) if name}
+        return (
+            used | set(self.embedding.files if self.embedding else ()) | ({self.tokenizer} if self.tokenizer else set())
+        )

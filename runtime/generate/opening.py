@@ -57,6 +57,13 @@ class Opener:
             return None
         if not bundle.manifest.whole:
             return None  # it cannot get from a token to its own input
+        if bundle.manifest.left_out:  # there are no weights to ask
+            if len(tokens) > 1 and tokens[-1] != bundle.manifest.first_token:
+                return None
+            raise SparkportError(
+                f"A cut-down bundle takes only prompts that start with token {bundle.manifest.first_token}, once, as "
+                "its chat template's do. Put that in front, or use the bundle that it was packaged from."
+            )
         before = self(tokens[:-1])
         step, entries, clips = Step(bundle, self._key, before.tokens, 1), dict[str, Array](), before.tokens == 0
         x = bundle.basis(slices[0], "embedding").to_graph(bundle.embed(tokens[-1:]))[None]

@@ -77,6 +77,7 @@ def read_estimate(bundle: Bundle) -> Estimate | None:
 
 def estimate_bundle(bundle: Bundle) -> Estimate:
     """It is kept in the bundle's folder, for the report, where that can be written."""
+    bundle.require_weights()
     source = bundle.manifest.source
     estimate = estimate_slices(
         bundle.spec,

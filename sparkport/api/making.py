@@ -124,4 +124,6 @@ def calibrate(
 @public
 def compile(bundle: File, *, soc: str) -> Made:
     """Add context binaries for a chip to a bundle."""
-    return summarise(compile_bundle(Bundle(bundle), find_chip(soc)))
+    opened = Bundle(bundle)
+    opened.require_weights()
+    return summarise(compile_bundle(opened, find_chip(soc)))

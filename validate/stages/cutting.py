@@ -34,6 +34,7 @@ class LayerGraphs:
     """A bundle's layers. The head counts as the layer after the model's last."""
 
     def __init__(self, bundle: Bundle) -> None:
+        bundle.require_weights()
         self.bundle, self.opener = bundle, Opener(bundle)
         self.graph = lru_cache(len(bundle.keys))(self._graph)
         self._loaded = lru_cache(len(bundle.keys))(Subgraph.load)
