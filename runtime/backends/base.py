@@ -68,6 +68,10 @@ class Backend(ABC):
     def engine(self, bundle: Bundle) -> EngineLike:
         return Engine(bundle, self.run)
 
+    def ran_shipped(self, graph: Graph) -> bool:
+        """Whether it has loaded the graph from the bundle's own context binary for `device.soc`, and compiled none."""
+        return False
+
     def timing(self, graph: Graph, feeds: Tensors, runs: int, ops: bool = False) -> Timing:
         """Load the graph afresh, warm it up, and time `runs` runs. With `ops`, profile one more."""
         self.release(graph)

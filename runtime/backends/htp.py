@@ -47,6 +47,7 @@ def open_session(
         "offload_graph_io_quantization": "0",
         "soc_model": str(chip.soc_model),
         "htp_arch": str(chip.htp),
+        "vtcm_mb": str(chip.vtcm_mb),  # the default is 4 on every chip
         "htp_graph_finalization_optimization_mode": "3",
     }
     options.add_provider_for_devices([npu] if (npu := real_npu()) else _devices(), settings | dict(provider))

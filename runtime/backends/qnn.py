@@ -11,10 +11,20 @@ from sparkport.runtime.backends.worker.connection import Connection
 from sparkport.runtime.errors import BackendError
 from sparkport.runtime.files import child_environment
 from sparkport.runtime.npu.chips import Chip
+from sparkport.runtime.npu.description import Description
+from sparkport.runtime.npu.loaders import finish_loader
 
 
 def qnn_installed() -> bool:
     return importlib.util.find_spec("onnxruntime_qnn") is not None
+
+
+def compiler_version() -> str | None:
+    if not qnn_installed():
+        return None
+    import onnxruntime_qnn  # loads no native library
+
+    return str(onnxruntime_qnn.build_and_package_info.qnn_version)
 
 
 def require_qnn() -> None:
@@ -42,3 +52,10 @@ class QnnBackend(WorkerBackend):
         doing = f"compile {models[0].name} for the {chip.name}"
         paths = ([path.absolute() for path in group] for group in (models, loaders))
         self._worker.call(doing, "compile", *paths, asdict(chip), dict(provider))
+        for loader in loaders:
+            finish_loader(loader)
+
+    def describe(self, binary: Path) -> Description | None:
+        """What a context binary of any chip says of itself; None if this QNN says it in a way that is not known."""
+        found = self._worker.call(f"read {binary.name}", "describe", binary.absolute())
+        return Description.model_validate(found) if found else None

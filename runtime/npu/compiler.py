@@ -2,12 +2,18 @@
 
 from pathlib import Path
 
-from sparkport.runtime.backends.qnn import QnnBackend
-from sparkport.runtime.bundle.bundle import Bundle, record_files, write_manifest
-from sparkport.runtime.bundle.manifest import Binary, Slice
-from sparkport.runtime.files import key_of, remove, replacing
+from sparkport.runtime.backends.qnn import compiler_version, require_qnn
+from sparkport.runtime.bundle.bundle import MANIFEST, Bundle, record_files, write_manifest
+from sparkport.runtime.bundle.graph import Graph
+from sparkport.runtime.bundle.manifest import Binary
+from sparkport.runtime.files import check_writable, file_sha256, key_of, locked, remove, replacing
 from sparkport.runtime.npu.chips import Chip, check_runs
+from sparkport.runtime.npu.fingerprints import compile_into, compiler_name, known_fingerprint
+from sparkport.runtime.npu.loaders import finish_loader, read_loader, read_ports
 from sparkport.runtime.progress import note, track
+
+# What a loader says of its origin, so that a stale or foreign binary shows even where QNN is not installed.
+COMPILER, GRAPH_KEY, BINARY_HASH = "sparkport.compiler", "sparkport.graph", "sparkport.binary_sha256"
 
 
 def check_bundle_runs(bundle: Bundle, chip: Chip) -> None:
@@ -18,11 +24,56 @@ def check_bundle_runs(bundle: Bundle, chip: Chip) -> None:
 def compile_bundle(bundle: Bundle, chip: Chip) -> Bundle:
     """Add this chip's binaries, in place of any that it had. The manifest changes last, and all at once."""
     check_bundle_runs(bundle, chip)
-    manifest, binaries = bundle.manifest, list[Binary]()
+    require_qnn()
+    check_writable(bundle.folder / MANIFEST)
     if chip.htp == 69 and not bundle.settings.pad_rows and bundle.settings.kv_bits:
         note(f"Warning: without pad_rows, the {chip.name} computes attention wrongly.")
-    for part in track(manifest.slices, f"Compiling for the {chip.name}"):
-        binaries += _compile_slice(bundle, part, chip)
+    with locked(bundle.folder, f"Waiting for another process that is changing {bundle.folder}"):
+        bundle = Bundle(bundle.folder)  # that process may have added a chip
+        binaries = list[Binary]()
+        for part in track(bundle.manifest.slices, f"Compiling for the {chip.name}"):
+            graphs = bundle.graphs(part)
+            for group in [graphs] if chip.shares_weights else [[graph] for graph in graphs]:
+                binaries.append(_compile(bundle, part.name, group, chip))
+        _enter(bundle, chip, binaries)
+        return Bundle(bundle.folder)
+
+
+def _compile(bundle: Bundle, slice_name: str, graphs: list[Graph], chip: Chip) -> Binary:
+    qnn_version = str(compiler_version())
+    key = key_of([(graph.path.name, graph.key) for graph in graphs], qnn_version, chip.vtcm_mb)[:8]
+    name = Path("binaries", chip.key, f"{slice_name}-{key}")
+    if not _is_whole(folder := bundle.folder / name, graphs, chip):
+        with replacing(folder) as scratch:
+            scratch.mkdir()
+            stamp = {COMPILER: compiler_name(), BINARY_HASH: compile_into(scratch, graphs, chip, chip.vtcm_mb).sha256}
+            for graph in graphs:
+                finish_loader(scratch / graph.path.name, stamp | {GRAPH_KEY: str(graph.key)})
+            remove(folder)
+    [file] = folder.glob("*.bin")
+    return Binary(
+        soc=chip.key,
+        qnn_version=qnn_version,
+        file=(name / file.name).as_posix(),
+        shared=len(graphs) > 1,
+        vtcm_mb=chip.vtcm_mb,
+        graphs={graph.path.name: (name / graph.path.name).as_posix() for graph in graphs},
+    )
+
+
+def _is_whole(folder: Path, graphs: list[Graph], chip: Chip) -> bool:
+    """Whether an earlier run left this very binary, and its loaders."""
+    known, binaries = known_fingerprint(graphs, chip, chip.vtcm_mb), list(folder.glob("*.bin"))
+    if not known or [file_sha256(file) for file in binaries] != [known.sha256]:
+        return False
+    found = [read_loader(file) if (file := folder / graph.path.name).is_file() else None for graph in graphs]
+    wanted = [(name, binaries[0].name, read_ports(graph.path)) for name, graph in zip(known.names, graphs, strict=True)]
+    return [loader and (loader.name, loader.binary, loader.ports) for loader in found] == wanted
+
+
+def _enter(bundle: Bundle, chip: Chip, binaries: list[Binary]) -> None:
+    """Put them in the manifest, and remove the chip's earlier ones."""
+    manifest = bundle.manifest
     replaced = _files([binary for binary in manifest.binaries if binary.soc == chip.key])
     files = {name: record for name, record in manifest.files.items() if name not in replaced}
     manifest = manifest.replace(
@@ -34,34 +85,6 @@ def compile_bundle(bundle: Bundle, chip: Chip) -> Bundle:
     for folder in (bundle.folder / "binaries" / chip.key).iterdir():
         if not any((bundle.folder / binary.file).parent == folder for binary in binaries):
             remove(folder)
-    return Bundle(bundle.folder)
-
-
-def _compile_slice(bundle: Bundle, part: Slice, chip: Chip) -> list[Binary]:
-    graphs = bundle.graphs(part)
-    binaries = []
-    for group in [graphs] if chip.shares_weights else [[graph] for graph in graphs]:
-        # A process for each, since the compiler keeps its memory and the state of a shared context.
-        with QnnBackend(chip, compile_only=True) as backend:
-            qnn_version = str(backend.device.qnn_version)
-            key = key_of([graph.key for graph in group], qnn_version)[:8]
-            folder = Path("binaries", chip.key, f"{part.name}-{key}")
-            if not (bundle.folder / folder).exists():
-                with replacing(bundle.folder / folder) as scratch:
-                    scratch.mkdir()
-                    backend.compile([g.path for g in group], [scratch / g.path.name for g in group], chip)
-        [file] = (bundle.folder / folder).glob("*.bin")
-        loaders = {graph.path.name: (folder / graph.path.name).as_posix() for graph in group}
-        binaries.append(
-            Binary(
-                soc=chip.key,
-                qnn_version=qnn_version,
-                file=(folder / file.name).as_posix(),
-                shared=len(group) > 1,
-                graphs=loaders,
-            )
-        )
-    return binaries
 
 
 def _files(binaries: list[Binary]) -> list[str]:

@@ -12,10 +12,11 @@ from sparkport.runtime.backends.adb.phone import HOME, Phone
 from sparkport.runtime.backends.adb.sdk import GET_IT, VIEWER, find_sdk
 from sparkport.runtime.backends.base import Device, Timing
 from sparkport.runtime.backends.common.batch import BatchBackend
-from sparkport.runtime.backends.common.binary import ContextBinary, Slot, compiler_version
+from sparkport.runtime.backends.common.binary import ContextBinary, Slot
 from sparkport.runtime.backends.common.content import file_key
 from sparkport.runtime.backends.common.identity import confirm_chip, release_of
 from sparkport.runtime.backends.common.logs import Event, op_cycles, profile_events
+from sparkport.runtime.backends.qnn import compiler_version
 from sparkport.runtime.bundle.encoding import Array, Tensors
 from sparkport.runtime.errors import BackendError
 from sparkport.runtime.files import key_of

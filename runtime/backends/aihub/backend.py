@@ -13,12 +13,13 @@ import onnx
 from sparkport.runtime.backends.aihub.account import Account, ask_to_upload
 from sparkport.runtime.backends.base import Device, OpCost, Timing
 from sparkport.runtime.backends.common.batch import BatchBackend
-from sparkport.runtime.backends.common.binary import ContextBinary, compiler_version
+from sparkport.runtime.backends.common.binary import ContextBinary
 from sparkport.runtime.backends.common.content import file_key
 from sparkport.runtime.backends.common.identity import confirm_chip, release_of
 from sparkport.runtime.backends.common.limits import time_limit
 from sparkport.runtime.backends.common.logs import diagnose
 from sparkport.runtime.backends.common.resume import feeds_key
+from sparkport.runtime.backends.qnn import compiler_version
 from sparkport.runtime.bundle.encoding import Tensors
 from sparkport.runtime.errors import BackendError, SparkportError
 from sparkport.runtime.npu.chips import Chip

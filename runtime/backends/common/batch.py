@@ -22,6 +22,7 @@ class BatchBackend(Backend):
     def __init__(self, device: Device, chip: Chip, details: Mapping[str, str]) -> None:
         self.device, self._chip, self.details = device, chip, details
         self._kept = KeptResults(self)
+        self._shipped: set[Graph] = set()
 
     @abstractmethod
     def _run_job(self, binary: ContextBinary, batch: Sequence[Tensors]) -> list[Tensors]:
@@ -43,6 +44,9 @@ class BatchBackend(Backend):
             "Do that on cpu, qnn or ssh://, and check this device with `sparkport verify`, `eval` or `gate`."
         )
 
+    def ran_shipped(self, graph: Graph) -> bool:
+        return graph in self._shipped
+
     def release(self, graph: Graph) -> None:
         """Nothing stays loaded between jobs."""
 
@@ -62,7 +66,10 @@ class BatchBackend(Backend):
                 f"{self.job_bytes:,}. Build with a shorter --context or --chunk."
             )
         for at in range(0, len(bound), count):
-            yield from self._run_job(binary, bound[at : at + count])
+            results = self._run_job(binary, bound[at : at + count])
+            if any(binary.file == shipped.binary for shipped in graph.binaries):
+                self._shipped.add(graph)
+            yield from results
 
 
 def _bind(binary: ContextBinary, feeds: Tensors) -> Tensors:

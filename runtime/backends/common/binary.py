@@ -14,7 +14,7 @@ import onnx
 
 from sparkport.runtime.backends.common.content import graph_key
 from sparkport.runtime.backends.common.identity import release_of
-from sparkport.runtime.backends.qnn import QnnBackend, qnn_installed
+from sparkport.runtime.backends.qnn import QnnBackend, compiler_version
 from sparkport.runtime.bundle.graph import Graph
 from sparkport.runtime.errors import BackendError
 from sparkport.runtime.files import cache_entry, key_of, replacing
@@ -48,14 +48,6 @@ class ContextBinary:
     count: int
 
 
-def compiler_version() -> str | None:
-    if not qnn_installed():
-        return None
-    import onnxruntime_qnn  # loads no native library
-
-    return str(onnxruntime_qnn.build_and_package_info.qnn_version)
-
-
 def context_binary(graph: Graph, chip: Chip, runtime: str) -> ContextBinary:
     """The bundle's own binary if QNN release `runtime` can load it, else one that is compiled here and kept."""
     version = compiler_version()
@@ -76,7 +68,7 @@ def context_binary(graph: Graph, chip: Chip, runtime: str) -> ContextBinary:
         for index, port in enumerate([*model.graph.input, *model.graph.output])
         if not re.fullmatch("[a-z][a-z0-9_]*", port.name)
     }
-    kept = cache_entry("binaries", key_of("bare", graph_key(graph), chip.soc_model, version))
+    kept = cache_entry("binaries", key_of("bare", graph_key(graph), chip.soc_model, chip.vtcm_mb, version))
     if not kept.exists():
         try:
             with replacing(kept) as scratch:

@@ -40,7 +40,8 @@ class SshBackend(WorkerBackend):
     def _place_graph(self, graph: Graph) -> Graph:
         if binary := loadable_binary(graph, self.device):
             folder = self._send({file.name: file for file in (binary.loader, binary.binary)})
-            return Graph(folder / binary.loader.name)
+            there = replace(binary, loader=folder / binary.loader.name, binary=folder / binary.binary.name)
+            return Graph(there.loader, key=graph.key, binaries=(there,))
         folder = self._send({file.name: file for file in (graph.path, *graph.data)})
         return replace(graph, path=folder / graph.path.name, data=(), binaries=())
 

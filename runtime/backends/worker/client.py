@@ -45,6 +45,9 @@ class WorkerBackend(Backend):
     def engine(self, bundle: Bundle) -> EngineLike:
         return RemoteEngine(self._worker, self._place_bundle(bundle))
 
+    def ran_shipped(self, graph: Graph) -> bool:
+        return bool(self._worker.call("say what it ran", "ran_shipped", graph.key))
+
     def close(self) -> None:
         self._worker.close()
 

@@ -4,6 +4,7 @@ import errno
 import os
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
@@ -50,6 +51,14 @@ class Service:
 
         compile_graphs([Path(m) for m in models], [Path(name) for name in loaders], Chip(**chip), provider)
 
+    def describe(self, binary: str) -> dict[str, Any] | None:
+        from sparkport.runtime.backends.worker.system import describe
+
+        return found.model_dump() if (found := describe(Path(binary))) else None
+
+    def ran_shipped(self, key: str) -> bool:
+        return key in self._backend.shipped
+
     def start_engine(self, folder: str) -> int:
         self._engines.append(self._backend.engine(Bundle(folder)))
         return len(self._engines) - 1
@@ -64,7 +73,7 @@ class Service:
             self._last_sign = time.monotonic()
 
 
-def _answer(service: Service, method: str, arguments: list[Any]) -> dict[str, Any]:
+def _answer(service: object, method: str, arguments: list[Any]) -> dict[str, Any]:
     try:
         return {"result": getattr(service, method)(*arguments)}
     except SparkportError as error:
@@ -75,11 +84,12 @@ def _answer(service: Service, method: str, arguments: list[Any]) -> dict[str, An
         return {"failed": str(error)}
 
 
-def serve() -> None:
+def serve(make: Callable[[IO[bytes]], object] = Service) -> None:
+    """Answer calls with the methods of what `make` makes of the stream of replies."""
     # The library prints to standard output, so replies take that pipe over and its prints join the log.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    service = Service(replies)
+    service = make(replies)
     try:
         while True:
             if call := wire.receive(sys.stdin.buffer):  # an empty message only says that the host is still there

@@ -53,12 +53,15 @@ class HtpBackend(Backend):
         }
         self._runners: dict[Graph, Runner] = {}
         self._resident: dict[Graph, Runner] = {}
+        self.shipped: set[str | None] = set()
 
     def run(self, graph: Graph, batch: Sequence[Tensors]) -> list[Tensors]:
         self._progress()
         runner = self._resident.get(graph) or self._runners.get(graph)
         if runner is None:
             runner = self._runners[graph] = self._open(self._loader(graph))
+        if not self._provider and loadable_binary(graph, self.device):
+            self.shipped.add(graph.key)
         return [runner(feeds) for feeds in batch]
 
     def engine(self, bundle: Bundle) -> EngineLike:
@@ -105,7 +108,7 @@ class HtpBackend(Backend):
             return binary.loader
         if graph.key is None:
             return graph.path
-        kept = cache_entry("binaries", key_of(graph.key, self._chip.soc_model, htp.QNN_VERSION, ort.__version__))
+        kept = cache_entry("binaries", key_of(graph.key, self._chip, htp.QNN_VERSION, ort.__version__))
         if not kept.exists():
             with suppress(OSError), replacing(kept) as scratch:  # another process may finish first
                 scratch.mkdir()

@@ -12,7 +12,7 @@ import qai_hub
 from qai_hub import client as real
 from qai_hub import public_api_pb2 as pb
 
-from sparkport.runtime.backends.common.binary import compiler_version
+from sparkport.runtime.backends.qnn import compiler_version
 from sparkport.runtime.bundle.graph import Graph
 
 TOKEN = "s3cret-t0ken"

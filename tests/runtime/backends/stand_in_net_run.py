@@ -71,14 +71,14 @@ def main():
         sys.exit(STATE["failure"])
     import numpy as np
 
-    from tests.runtime.backends.binary_info import read_binary
+    from sparkport.runtime.backends.worker.system import describe
 
     binary, out, lists = Path(options.retrieve_context), Path(options.output_dir), options.input_list.split(",")
-    built_for, graphs = read_binary(binary)
-    if built_for != soc_model:
+    found = describe(binary)
+    if found.soc_model != soc_model:
         sys.exit("[ ERROR ] Failed to create context from binary with err 5000")
-    assert len(lists) == len(graphs) == 1, "the emulator cannot load a binary of several graphs"
-    [(name, inputs, outputs)] = graphs
+    assert len(lists) == len(found.graphs) == 1, "the emulator cannot load a binary of several graphs"
+    [(name, inputs, outputs)] = [(graph.name, graph.inputs, graph.outputs) for graph in found.graphs]
     assert all(re.fullmatch("[a-z0-9_]+", tensor[0]) for tensor in inputs + outputs)
     out.mkdir()
     log = out / "qnn-profiling-data_0.log"

@@ -6,10 +6,10 @@ import pytest
 import sparkport
 from sparkport.runtime.backends import open_backend
 from sparkport.runtime.backends.common import binary as binaries
+from sparkport.runtime.backends.worker.system import describe
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.errors import BackendError, SparkportError
 from sparkport.runtime.npu.chips import find_chip
-from tests.runtime.backends.binary_info import read_binary
 from tests.runtime.backends.graphs import COS, TOKENS, WIDTH, assert_same, samples, write_graph
 from tests.runtime.backends.phone import script
 
@@ -122,13 +122,13 @@ def test_only_an_arm_phone_counts_as_hardware(phone):
 
 def test_a_host_without_a_compiler_picks_the_graph_out_of_a_shared_binary(small_bundle, monkeypatch, tmp_path):
     bundle, chip, version = Bundle(small_bundle), find_chip("8elite"), binaries.compiler_version()
-    monkeypatch.setattr(binaries, "qnn_installed", lambda: False)
+    monkeypatch.setattr(binaries, "compiler_version", lambda: None)
     for part in bundle.manifest.slices:
         for role in part.graphs:
             found = binaries.context_binary(bundle.graph(part, bundle.keys[role]), chip, version)
-            _, graphs = read_binary(found.file)
+            graphs = describe(found.file).graphs
             assert found.count == len(graphs) == 2
-            assert sorted(graphs[found.index][1]) == sorted((s.alias, s.dtype, list(s.shape)) for s in found.inputs)
+            assert sorted(graphs[found.index].inputs) == sorted((s.alias, s.dtype.name, s.shape) for s in found.inputs)
     for graph, runtime in ((bundle.graph(part, bundle.keys[role]), "2.9"), (write_graph(tmp_path), version)):
         with pytest.raises(BackendError, match="no QNN compiler"):
             binaries.context_binary(graph, chip, runtime)

@@ -14,6 +14,7 @@ from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.graph import Graph
 from sparkport.runtime.errors import BackendError
 from sparkport.runtime.npu.chips import CHIPS, EMULATED_CHIP, find_chip
+from sparkport.runtime.npu.loaders import read_ports
 from sparkport.validate.metrics import snr_db
 from tests.bundles import contents, copy, manifest
 from tests.tiny import write_checkpoint
@@ -26,6 +27,10 @@ _EIGHT_BITS = {0x0008, 0x0108, 0x0308, 0x0408}
 def one_layer(make, checkpoint):
     flags = "--model", checkpoint, "--layers", "0:1", "--context", 16, "--chunk", 8, "--quick"
     return lambda *more: make("build", *flags, *more)
+
+
+def zero_feeds(graph):
+    return {port.name: np.zeros(port.shape, port.dtype) for port in read_ports(graph.path).inputs}
 
 
 def verified(cli, bundle, tmp_path, *flags):
@@ -96,7 +101,13 @@ def test_a_matching_binary_is_used_instead_of_compiling(cli, one_layer, tmp_path
     monkeypatch.setenv("SPARKPORT_CACHE", str(tmp_path / "cache"))
     result = verified(cli, bundle, tmp_path, "--backend", "qnn")
     assert result["soc"] == "8gen1" and result["hidden_snr_db"] >= 25 and not list(tmp_path.glob("cache/binaries/*"))
-    verified(cli, bundle, tmp_path, "--backend", "qnn", "--soc", "8elite")
+    opened = Bundle(bundle)
+    graph = opened.graphs(opened.manifest.slices[0])[0]
+    for soc, shipped in (("8gen1", True), ("8elite", False)):
+        with QnnBackend(find_chip(soc)) as backend:
+            assert not backend.ran_shipped(graph)
+            backend.run(graph, [zero_feeds(graph)])
+            assert backend.ran_shipped(graph) == shipped
     assert len(list(tmp_path.glob("cache/binaries/*"))) == 1
 
 
