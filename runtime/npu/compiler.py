@@ -6,7 +6,8 @@ from sparkport.runtime.backends.qnn import compiler_version, require_qnn
 from sparkport.runtime.bundle.bundle import MANIFEST, Bundle, record_files, write_manifest
 from sparkport.runtime.bundle.graph import Graph
 from sparkport.runtime.bundle.manifest import Binary
-from sparkport.runtime.files import check_writable, file_sha256, key_of, locked, remove, replacing
+from sparkport.runtime.files import check_writable, file_sha256, key_of, remove, replacing
+from sparkport.runtime.locking import locked
 from sparkport.runtime.npu.chips import Chip, check_runs
 from sparkport.runtime.npu.fingerprints import compile_into, compiler_name, known_fingerprint
 from sparkport.runtime.npu.loaders import finish_loader, read_loader, read_ports
