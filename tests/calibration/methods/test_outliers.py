@@ -1,0 +1,70 @@
+"""On a model with outliers, leaving out any one method must raise the KL."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+
+from sparkport import api
+from sparkport.calibration.data.corpus import BUILT_IN
+from sparkport.calibration.recipe import METHODS
+from sparkport.models.reference import Reference
+from sparkport.models.source import open_checkpoint
+from sparkport.runtime.backends.cpu.backend import CpuBackend
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.generate.teacher_forcing import forced_logits
+from sparkport.validate.compare.paired import paired
+from sparkport.validate.metrics import score_tokens
+from tests.outliers import plant_outliers
+from tests.tiny import write_checkpoint
+
+WINDOWS, TOKENS = 48, 64
+TEXT = (BUILT_IN / "english.txt").read_text("utf-8")
+
+
+def ablation(folder, model):
+    """A function from the method that is left out, or None, to each window's KL from transformers."""
+    (folder / "text.txt").write_text(TEXT[: len(TEXT) // 2], "utf-8")
+    shape = {"context": TOKENS, "chunk": TOKENS, "draft": 0, "calibration_tokens": 2048, "text": folder / "text.txt"}
+
+    @cache
+    def build(without):
+        out = folder / f"without-{without}"
+        return Bundle(api.build(model=model, recipe="w4a16", with_=METHODS, without=without, out=out, **shape).bundle)
+
+    held_out = build(None).tokenizer.encode(TEXT[len(TEXT) // 2 :])[: WINDOWS * (TOKENS - 1)]
+    windows = [[0, *window] for window in np.reshape(held_out, (WINDOWS, -1)).tolist()]
+    reference = Reference(open_checkpoint(str(model)))
+    exact = [reference.head(hidden) for hidden in reference.hidden(windows)]
+
+    @cache
+    def window_kl(without):
+        found = forced_logits(build(without), CpuBackend(), windows)
+        return [score_tokens(a[1:], b[1:], []).kl.mean() for a, b in zip(exact, found, strict=True)]
+
+    return window_kl
+
+
+@pytest.fixture(scope="module")
+def window_kl(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("outliers")
+    return ablation(folder, plant_outliers(write_checkpoint(folder / "model", "llama", num_hidden_layers=1)))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_each_method_lowers_the_kl_by_a_third(window_kl, method):
+    assert paired(window_kl(method), window_kl(None)).worse
+    assert np.mean(window_kl(None)) < 2 / 3 * np.mean(window_kl(method))
+
+
+def test_no_part_of_a_method_is_broken(window_kl):
+    """A method with two scales or two rotations can still help when one of them is wrong. All sound, KL is 0.0032."""
+    assert np.mean(window_kl(None)) < 0.0042
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["spark", "qwen3"])
+def test_the_methods_help_in_other_families(tmp_path, architecture):
+    model = plant_outliers(write_checkpoint(tmp_path / "model", architecture, num_hidden_layers=2))
+    window_kl = ablation(tmp_path, model)
+    assert [method for method in METHODS if not paired(window_kl(method), window_kl(None)).worse] == []

@@ -1,0 +1,1 @@
+"""Bundles side by side: paired differences, grids of builds, and the page."""
