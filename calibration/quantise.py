@@ -18,7 +18,7 @@ from sparkport.export.writer import SliceWriter
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.manifest import Settings, Slice
 from sparkport.runtime.bundle.signature import Signature, input_stage
-from sparkport.runtime.progress import note
+from sparkport.runtime.progress import note, track
 
 
 def quantise_bundle(
@@ -47,11 +47,10 @@ def quantise_bundle(
         for message in notes:
             note(message)
         slices: list[Slice] = []
-        for number, planned in enumerate(plan):
+        for number, planned in enumerate(track(plan, "Slices")):
             if part := stage.finished(planned.name):
                 slices.append(part)
                 continue
-            note(f"Slice {number + 1} of {len(plan)}: {planned.name}")
             for stream, sample in waiting:
                 x = spool[(stream, number, sample) if number else ("start", sample)]
                 spool[stream, "x", sample] = x if number or stream == "plain" else residual.to_graph(x)
@@ -61,7 +60,7 @@ def quantise_bundle(
             for stream, sample in waiting:  # kept apart, so that an interrupted run can go on from here
                 spool[stream, number + 1, sample] = spool[stream, "x", sample]
             slices.append(stage.finish(part, writer.data.record()))
-        calibration = samples.record.replace(notes=tuple(notes))
+        calibration = samples.record.replace(notes=tuple(notes), quick=recipe.hasty)
         stage.assemble(weights, settings, slices, first_token=samples.first_token, calibration=calibration)
         return stage.publish(finisher)
 

@@ -1,5 +1,6 @@
 """Take a small language model to Qualcomm's Hexagon NPU, and prove that it is still the same model."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,9 @@ if TYPE_CHECKING:
 
 __all__ = ["SparkportError", "load"]
 __version__ = "0.1.0"
+
+# onnxruntime holds an uploader, and reads this as it loads. Workers and devices import this file too.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 def load(bundle: str | Path, backend: str = "cpu", soc: str | None = None) -> "Model":

@@ -77,7 +77,7 @@ class Bundle:
         file = part.graphs[key.name].file
         if file not in self._graphs:
             binaries = tuple(
-                Precompiled(b.soc, b.qnn_version, b.shared, self.path(b.graphs[file]), self.path(b.file))
+                Precompiled(b.soc, b.qnn_version, b.shared, self.path(b.graphs[file]), self.path(b.file), b.vtcm_mb)
                 for b in self.manifest.binaries
                 if file in b.graphs
             )

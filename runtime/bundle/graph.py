@@ -13,6 +13,7 @@ class Precompiled:
     shared: bool
     loader: Path
     binary: Path
+    vtcm_mb: int = 4
 
 
 @dataclass(frozen=True)

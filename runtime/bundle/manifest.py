@@ -152,6 +152,7 @@ class Calibration(Record):
 
     source: str
     tokens: int
+    quick: bool = False
     passages: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
 

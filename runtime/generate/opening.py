@@ -16,6 +16,7 @@ from sparkport.runtime.backends.cpu.session import cpu_session, run_session
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array, Tensors
 from sparkport.runtime.bundle.manifest import Slice
+from sparkport.runtime.bundle.signature import input_stage
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.generate.state import SliceState, Step, stored_entries
 
@@ -30,6 +31,16 @@ class Opening:
     tokens: int = 0
     entries: Tensors = field(default_factory=dict)
     logits: tuple[Array, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Pass:
+    """One token in float. `inputs` has, for each cache stage, the input of its layer."""
+
+    entries: Tensors
+    inputs: Tensors
+    logits: Array
+    clips: bool
 
 
 class Opener:
@@ -49,8 +60,9 @@ class Opener:
 
     def _compute(self, tokens: tuple[int, ...]) -> Opening | None:
         """None if the last token fits the graphs' ranges."""
-        bundle, slices = self._bundle, self._bundle.manifest.slices
-        if tokens == (bundle.manifest.first_token,):
+        bundle, slices, first = self._bundle, self._bundle.manifest.slices, self._bundle.manifest.first_token
+        assert first is not None
+        if tokens == (first,):
             entries = {stage: values for part in slices for stage, values in stored_entries(bundle, part).items()}
             return Opening(1, entries, (bundle.table(slices[-1], "first_logits"),) if bundle.settings.head else ())
         if tokens in self._calibrated:
@@ -58,25 +70,48 @@ class Opener:
         if not bundle.manifest.whole:
             return None  # it cannot get from a token to its own input
         if bundle.manifest.left_out:  # there are no weights to ask
-            if len(tokens) > 1 and tokens[-1] != bundle.manifest.first_token:
+            if len(tokens) > 1 and tokens[-1] != first:
                 return None
             raise SparkportError(
-                f"A cut-down bundle takes only prompts that start with token {bundle.manifest.first_token}, once, as "
+                f"A cut-down bundle takes only prompts that start with token {first}, once, as "
                 "its chat template's do. Put that in front, or use the bundle that it was packaged from."
             )
         before = self(tokens[:-1])
-        step, entries, clips = Step(bundle, self._key, before.tokens, 1), dict[str, Array](), before.tokens == 0
-        x = bundle.basis(slices[0], "embedding").to_graph(bundle.embed(tokens[-1:]))[None]
+        found = self._float_pass(tokens[-1], before)
+        if before.tokens and not found.clips:
+            return None
+        # Such tokens all point the same way, in which rounded weights err most. The stored one shows by how much.
+        usual, stored = self._usual, self([first])
+        entries, share = {}, 0.0
+        for stage, new in found.entries.items():
+            x, y = found.inputs[stage], usual.inputs[stage]
+            share = max(0.0, float(np.vdot(x, y) / max(np.linalg.norm(x) * np.linalg.norm(y), 1e-30)))
+            new = new + np.float32(share) * (stored.entries[stage] - usual.entries[stage])
+            entries[stage] = np.concatenate([before.entries.get(stage, new[:, :0]), new], axis=1)
+        logits = found.logits + np.float32(share) * (stored.logits[0] - usual.logits)
+        return Opening(len(tokens), entries, (*before.logits, logits))
+
+    @cached_property
+    def _usual(self) -> _Pass:
+        assert self._bundle.manifest.first_token is not None
+        return self._float_pass(self._bundle.manifest.first_token, Opening())
+
+    def _float_pass(self, token: int, before: Opening) -> _Pass:
+        bundle, slices = self._bundle, self._bundle.manifest.slices
+        step, clips = Step(bundle, self._key, before.tokens, 1), False
+        entries, inputs = Tensors(), Tensors()
+        x = bundle.basis(slices[0], "embedding").to_graph(bundle.embed([token]))[None]
         for number, part in enumerate(slices):
             floats = part.replace(encodings={})
             outputs = run_session(self._sessions(number), SliceState(bundle, floats, before.entries).feeds(step, x))
-            for name, port in part.graphs[self._key.name].outputs.items():
-                if name.startswith(("k_", "v_")):
-                    new = bundle.to_checkpoint(floats, port.stage, outputs[name])[0, :, -1:]
-                    entries[port.stage] = np.concatenate([before.entries.get(port.stage, new[:, :0]), new], axis=1)
+            for index, layer in enumerate(part.layer_range):
+                for side in "kv":
+                    stage, new = f"layer{layer}.{side}_cache", outputs[f"{side}_new_{index}"]
+                    entries[stage] = bundle.to_checkpoint(floats, stage, new)[0, :, -1:]
+                    inputs[stage] = outputs.get(input_stage(layer), x)
             clips = clips or any(_clips(part, stage, values) for stage, values in outputs.items())
             x = outputs.get("hidden", x)
-        return Opening(len(tokens), entries, (*before.logits, outputs["logits"][0])) if clips else None
+        return _Pass(entries, inputs, outputs["logits"][0], clips)
 
     @cached_property
     def _calibrated(self) -> set[tuple[int, ...]]:

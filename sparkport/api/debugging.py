@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any, Literal, Unpack
 
 from sparkport.api.arguments import Count, File, Names, SourceFlags, names, path, public, source_of
+from sparkport.api.outputs import guard_outputs
 from sparkport.runtime.backends.choice import backend_for
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.errors import SparkportError
-from sparkport.runtime.files import check_new_folder, check_writable, replacing
+from sparkport.runtime.files import check_new_folder, replacing
 from sparkport.runtime.generate.state import plan_steps
 from sparkport.runtime.schema import Record
 from sparkport.validate.bisect.findings import Bisection
@@ -56,8 +57,7 @@ def bisect(
 ) -> Bisection:
     """Find the first stage at which a back end, or the bundle itself, goes wrong."""
     opened = Bundle(bundle)
-    if out:
-        check_writable(path(out))
+    guard_outputs(out, inputs=[bundle, source])
     if save:
         check_new_folder(path(save))
     original = source_for(opened, source_of(source))
@@ -101,8 +101,7 @@ def stages(
     """Compute chosen stages on any rung, and hash or dump them. With `plan`, only list them."""
     opened, hashes, dump = Bundle(bundle), path(hashes), path(dump)
     check_rungs(soc, backend)
-    if hashes:
-        check_writable(hashes)
+    guard_outputs(hashes, inputs=[bundle, source, input])
     if dump:
         check_new_folder(dump)
     ids, original = choose_tokens(opened, prompt, tokens), source_for(opened, source_of(source))

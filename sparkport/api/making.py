@@ -6,6 +6,7 @@ from pydantic import Field
 
 from sparkport.api.arguments import File, Files, Names, SourceFlags, path, paths, public, source_of
 from sparkport.api.choices import choose_recipe, choose_settings, default_out, graph_widths, with_recipe
+from sparkport.api.outputs import guard_outputs
 from sparkport.api.pipeline import Job
 from sparkport.api.summary import Made, summarise
 from sparkport.export.floats import export_bundle, export_graph
@@ -53,6 +54,7 @@ def build(
     shape = {"context": context, "cache_layout": cache_layout, "gelu": gelu, **graph_widths(chunk, draft)}
     settings = with_recipe(choose_settings(checkpoint.spec, layers, lm_head, **shape), chosen)
     out = path(out) or default_out(checkpoint.name, checkpoint.spec, settings)
+    guard_outputs(folder=out, inputs=[source, text, recipe])
     check_destination(out)
     weights, lazy = CheckpointWeights(checkpoint, settings), LazySource(checkpoint.source, lambda: checkpoint)
     made, budget = Job(weights, lazy, settings, chosen, out, chip, simplify).run(paths(text), (), max_kl)
@@ -76,8 +78,10 @@ def export(
     settings = choose_settings(checkpoint.spec, layers, lm_head, context=context, cache_layout=cache_layout, gelu=gelu)
     out = path(out) or default_out(checkpoint.name, checkpoint.spec, settings)
     if out.suffix.lower() != ".onnx":
+        guard_outputs(folder=out, inputs=[source])
         check_destination(out)
         return summarise(export_bundle(CheckpointWeights(checkpoint, settings), settings, out, simplify=simplify))
+    guard_outputs(out, f"{out}.data", inputs=[source])
     files = export_graph(CheckpointWeights(checkpoint, settings), settings, out, simplify=simplify)
     return Made(
         **settings.model_dump(),
@@ -113,8 +117,7 @@ def calibrate(
     floats = Bundle(bundle)
     settings = with_recipe(floats.settings, chosen)
     out = path(out) or default_out(floats.manifest.source.name, floats.spec, settings)
-    if out.resolve() == floats.folder:
-        raise SparkportError(f"--out is the float bundle itself, {out}, which would be lost. Choose another folder.")
+    guard_outputs(folder=out, inputs=[bundle, source, text, acts, recipe])
     check_destination(out)
     job = Job(BundleWeights(floats), source_for(floats, source_of(source)), settings, chosen, out, chip)
     made, budget = job.run(paths(text), paths(acts), max_kl)
