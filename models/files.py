@@ -1,5 +1,6 @@
 """A checkpoint's files, in a folder or on the Hugging Face Hub."""
 
+from contextlib import suppress
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, Protocol
 
@@ -12,6 +13,8 @@ _LFS_POINTER = b"version https://git-lfs"
 
 class Files(Protocol):
     location: str
+    commit: str | None
+    """On the Hub, the one that the files come from, once one has been found."""
 
     def find(self, name: str, *, optional: bool = False) -> Path | None:
         """The file, downloaded if need be, or None where the checkpoint has no such file.
@@ -19,11 +22,13 @@ class Files(Protocol):
         While the Hub cannot be reached, an `optional` file that is not in the cache counts as absent.
         """
 
-    def names(self) -> list[str]:
-        """The files at the top level, to explain why a checkpoint cannot be used."""
+    def names(self, folder: str = "") -> list[str]:
+        """The files in `folder`, as far as they can be listed."""
 
 
 class Folder:
+    commit: str | None = None
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self.location = str(path)
@@ -32,53 +37,60 @@ class Folder:
         path = self._path / _inside(name, self.location)
         return refuse_pointer(path) if path.is_file() else None
 
-    def names(self) -> list[str]:
-        return sorted(path.name for path in self._path.iterdir() if path.is_file())
+    def names(self, folder: str = "") -> list[str]:
+        return sorted(path.name for path in (self._path / folder).glob("*") if path.is_file())
 
 
 class HubRepository:
     """Every file comes from the commit of the first, so a push in between cannot mix two versions."""
 
-    def __init__(self, repository: str) -> None:
+    def __init__(self, repository: str, revision: str | None = None) -> None:
         self.location = repository
-        self._commit: str | None = None
+        self.commit: str | None = None
+        self._revision = revision
+        self._cached: Folder | None = None
         self._unreachable = False
 
     def find(self, name: str, *, optional: bool = False) -> Path | None:
         from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
 
         _inside(name, self.location)
-        if self._commit and (known := try_to_load_from_cache(self.location, name, revision=self._commit)):
+        if self.commit and (known := try_to_load_from_cache(self.location, name, revision=self.commit)):
             return Path(known) if isinstance(known, str) else None
         if optional and (self._unreachable or is_offline_mode()):
             return None
         try:
-            path = Path(hf_hub_download(self.location, name, revision=self._commit))
+            path = Path(hf_hub_download(self.location, name, revision=self.commit or self._revision))
         except Exception as error:  # the client lets through the errors of its transports
             status = _status(error)
             # Mirrors do not say whether the file or the model is missing, so go by an earlier download.
-            if status == 404 and (self._commit or self.names()):
+            if status == 404 and (self.commit or self.names()):
                 return None
             if optional and status is None:
                 self._unreachable = True
                 note(f"Cannot fetch {name} ({_reason(error)}). Going on with the cached files of {self.location}.")
                 return None
             raise self._failure(name, error) from None
-        self._commit = path.parents[name.count("/")].name
+        snapshot = path.parents[name.count("/")]
+        self.commit, self._cached = snapshot.name, Folder(snapshot)
         return path
 
-    def names(self) -> list[str]:
+    def names(self, folder: str = "") -> list[str]:
         from huggingface_hub import list_repo_files
 
-        try:
-            return sorted(list_repo_files(self.location, revision=self._commit))
-        except Exception:  # the listing only sharpens a message that is already on its way
-            return []
+        prefix = f"{folder}/" if folder else ""
+        if not self._unreachable:
+            with suppress(Exception):  # offline, or behind a mirror that lists nothing, the cache must do
+                listed = list_repo_files(self.location, revision=self.commit or self._revision)
+                return sorted(name.removeprefix(prefix) for name in listed if name.startswith(prefix))
+        return self._cached.names(folder) if self._cached else []
 
     def _failure(self, name: str, error: BaseException) -> SparkportError:
         status = _status(error)
         if status in (401, 403):
             why = f"access was refused (HTTP {status}). Check the id, and run `hf auth login` if the model is gated"
+        elif status == 404 and self._revision and not self.commit:
+            why = f"there is no such model, or it has no revision {self._revision!r} (HTTP 404). Check --revision"
         elif status == 404:
             why = "there is no such file or model (HTTP 404), and no folder of that name. Check the name"
         elif status:

@@ -16,7 +16,7 @@ from sparkport.models.formats.mlx import MlxReader
 from sparkport.models.formats.reader import Reader
 from sparkport.models.formats.safetensors import Safetensors, no_model
 from sparkport.models.formats.seeded import SeededReader
-from sparkport.models.tokenizer import read_tokenizer
+from sparkport.models.tokenizer.reader import read_generation, read_tokenizer
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.progress import note
 from sparkport.runtime.text import read_json
@@ -70,7 +70,7 @@ def _open_parts(path: Path, weights: str | Path | None) -> Checkpoint:
 
 
 def _open_safetensors(files: Files, source: Source, config: Any) -> Checkpoint:
-    tokenizer = partial(read_tokenizer, files, config)
+    tokenizer = partial(read_tokenizer, files, config, partial(read_generation, files, config))
     return Checkpoint(Path(files.location).name, source, config, partial(_reader, files, config), tokenizer)
 
 

@@ -1,5 +1,6 @@
 """What every reader offers: tensors by their Hugging Face names, read a range of rows at a time."""
 
+import hashlib
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -24,6 +25,22 @@ class Tensor:
     shape: Shape
     dtype: np.dtype
     read: Callable[[range], np.ndarray]
+    ingredients: Callable[[range], str] | None = None
+    """Stands for some rows in a hash, where they are computed and their last bits differ between machines."""
+    matrix: "Tensor | None" = None
+
+    def flat(self) -> "Tensor":
+        """A stack of matrices, such as a layer's experts, as one matrix whose rows follow one another."""
+        return self.matrix or self
+
+    def digest(self, rows: range) -> str:
+        """The type and the SHA-256 of these rows."""
+        if self.ingredients:
+            return self.ingredients(rows)
+        digest = hashlib.sha256()
+        for block in self.blocks(rows):
+            digest.update(np.ascontiguousarray(self.read(block)).view(np.uint8).data)
+        return f"{self.dtype} {digest.hexdigest()}"
 
     def blocks(self, rows: range) -> Iterator[range]:
         """`rows` in pieces that fit the processor's cache."""
@@ -42,8 +59,26 @@ class Reader(Protocol):
         """A tensor that the store contains. `shape` is what the config expects; the caller compares them."""
 
 
+def stacked(shape: Shape, matrix: Tensor) -> Tensor:
+    """The tensor of this shape whose `flat` is `matrix`."""
+    if len(shape) <= 2:
+        return matrix
+    each = math.prod(shape[1:-1])
+
+    def read(rows: range) -> np.ndarray:
+        return matrix.read(range(rows.start * each, rows.stop * each)).reshape(len(rows), *shape[1:])
+
+    return Tensor(shape, matrix.dtype, read, matrix=matrix)
+
+
+def flat_shape(shape: Shape) -> Shape:
+    return (math.prod(shape[:-1]), shape[-1]) if len(shape) > 2 else shape
+
+
 def file_tensor(path: Path, offset: int, shape: Shape, dtype: np.dtype) -> Tensor:
     """A row-major array in a file. It is read and not mapped, since mapped pages would stay resident."""
+    if len(shape) > 2:
+        return stacked(shape, file_tensor(path, offset, flat_shape(shape), dtype))
     row_bytes = math.prod(shape[1:]) * dtype.itemsize
 
     def read(rows: range) -> np.ndarray:

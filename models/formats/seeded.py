@@ -8,7 +8,7 @@ from statistics import NormalDist
 import ml_dtypes
 import numpy as np
 
-from sparkport.models.formats.reader import Shape, Tensor
+from sparkport.models.formats.reader import Shape, Tensor, flat_shape, stacked
 
 _QUANTILES = 1 << 12
 
@@ -23,6 +23,8 @@ class SeededReader:
         return True
 
     def tensor(self, name: str, shape: Shape) -> Tensor:
+        if len(shape) > 2:
+            return stacked(shape, self.tensor(name, flat_shape(shape)))
         if len(shape) == 2:
             values = _normal(0.0, shape[1] ** -0.5)  # a product keeps its input's variance
         else:

@@ -35,7 +35,8 @@ def test_a_gguf_file_is_the_same_model_as_its_folder(tmp_path, capsys, architect
     rows = ("layer1.k_proj.weight", slice(7, 41))
     np.testing.assert_array_equal(file.weight(*rows), folder.weight(*rows))
     np.testing.assert_array_equal(Reference(file).logits(IDS), Reference(folder).logits(IDS))
-    assert file.tokenizer().chat == folder.tokenizer().chat
+    shared = {"template", "bos", "eos", "stop"}
+    assert file.tokenizer().chat.model_dump(include=shared) == folder.tokenizer().chat.model_dump(include=shared)
     ids = file.tokenizer().encode_chat(CHAT)
     assert ids == folder.tokenizer().encode_chat(CHAT)
     assert file.tokenizer().decode(ids) == folder.tokenizer().decode(ids)

@@ -1,5 +1,6 @@
 """Rebuild the tokenizer and chat format from a GGUF file's metadata."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,9 @@ _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\
 _SPARK = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+|[\r\n]|\s+(?!\S)|\s+"
 # Generation configs list these as stops, but a GGUF file often names only one of them.
 _ENDS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>")
+_SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"} | {
+    n: n for n in ("top_k", "top_p", "min_p")
+}
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,7 @@ class _Keys(Record):
     eot_token_id: int | None = None
     eom_token_id: int | None = None
     unknown_token_id: int | None = None
+    padding_token_id: int | None = None
     add_bos_token: bool | None = None
     add_eos_token: bool = False
     add_space_prefix: bool = True
@@ -92,7 +97,25 @@ def read_tokenizer(metadata: dict[str, Any], where: str) -> Tokenizer | None:
         raise SparkportError(f"The tokenizer in {where} is damaged: {error}. {_FIX}") from None
     ends = (eos, keys.known(keys.eot_token_id), keys.known(keys.eom_token_id), *map(ids.get, _ENDS))
     stop = tuple(dict.fromkeys(token for token in ends if token is not None))
-    return Tokenizer(tokenizer.to_str(), ChatFormat(template=keys.chat_template, bos=bos, eos=eos, stop=stop))
+    named = {"bos": bos, "eos": eos, "unk": keys.known(keys.unknown_token_id), "pad": keys.known(keys.padding_token_id)}
+    chat = ChatFormat(
+        template=keys.chat_template,
+        templates={name: text for name, text in _under("tokenizer.chat_template.", metadata) if isinstance(text, str)},
+        bos=bos,
+        eos=eos,
+        stop=stop,
+        special_tokens={f"{name}_token": keys.tokens[token] for name, token in named.items() if token is not None},
+        generation={
+            _SAMPLING[name]: value
+            for name, value in _under("general.sampling.", metadata)
+            if name in _SAMPLING and isinstance(value, int | float) and math.isfinite(value)
+        },
+    )
+    return Tokenizer(tokenizer.to_str(), chat)
+
+
+def _under(prefix: str, metadata: dict[str, Any]) -> list[tuple[str, Any]]:
+    return [(key.removeprefix(prefix), value) for key, value in metadata.items() if key.startswith(prefix)]
 
 
 def _byte_level(keys: _Keys, ids: dict[str, int]) -> tokenizers.Tokenizer:

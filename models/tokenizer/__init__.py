@@ -1,0 +1,1 @@
+"""The tokenizer of a Hugging Face checkpoint, as AutoTokenizer would put it together."""
