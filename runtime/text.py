@@ -1,7 +1,11 @@
 """Read text and JSON as people save them."""
 
 import codecs
+import gzip
+import io
 import json
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,20 +24,26 @@ _MARKS = (
 
 def read_text(path: Path) -> str:
     """The file's text with Unix line ends and no byte-order mark."""
-    try:
-        if path.stat().st_size > MAX_TEXT_BYTES:
-            raise SparkportError(f"{path} is over the limit of 1 GiB for a text file. Pass a part of it.")
-        data = path.read_bytes()
-    except OSError as error:
-        raise SparkportError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    return "".join(read_pieces(path))
+
+
+def read_pieces(path: Path, size: int = 1 << 18) -> Iterator[str]:
+    """`read_text`, from `size` bytes at a time. A `.gz` file is unpacked on the way."""
+    blocks = _blocks(path, size)
+    data, position = next(blocks, b""), 0
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        raise SparkportError(f"{path} is not {encoding.upper()} text (byte {error.start}). Save it as UTF-8.") from None
-    if "\0" in text:
-        raise SparkportError(f"{path} is binary, or UTF-16 without a byte-order mark. Save it as UTF-8 text.")
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+    while data:
+        following, first, position = next(blocks, b""), not position, position + len(data)
+        try:
+            text = decoder.decode(data, final=not following)
+        except UnicodeDecodeError as error:
+            byte = position - len(error.object) + error.start
+            raise SparkportError(f"{path} is not {encoding.upper()} text (byte {byte}). Save it as UTF-8.") from None
+        if "\0" in text:
+            raise SparkportError(f"{path} is binary, or UTF-16 without a byte-order mark. Save it as UTF-8 text.")
+        yield text.lstrip("\ufeff") if first else text
+        data = following
 
 
 def read_json(path: Path) -> Any:
@@ -41,3 +51,31 @@ def read_json(path: Path) -> Any:
         return json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
         raise SparkportError(f"{path} is not valid JSON: {error}. Correct it, or fetch it again.") from None
+
+
+def check_size(path: Path, unpacked: int = 0) -> None:
+    try:
+        size = max(path.stat().st_size, unpacked)
+    except OSError as error:
+        raise _unreadable(path, error) from None
+    if size > MAX_TEXT_BYTES:
+        raise SparkportError(f"{path} is over the limit of 1 GiB for a text file. Pass a part of it.")
+
+
+def _blocks(path: Path, size: int) -> Iterator[bytes]:
+    check_size(path)
+    unpacked = 0
+    try:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            while data := file.read(size):
+                if (unpacked := unpacked + len(data)) > MAX_TEXT_BYTES:
+                    check_size(path, unpacked)
+                yield data
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        raise SparkportError(f"{path} is not a whole gzip file. Fetch it again, or correct its name.") from None
+    except OSError as error:
+        raise _unreadable(path, error) from None
+
+
+def _unreadable(path: Path, error: OSError) -> SparkportError:
+    return SparkportError(f"Cannot read {path}: {error.strerror}. Check the path.")

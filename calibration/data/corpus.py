@@ -1,22 +1,29 @@
 """Texts and chats, from the user's files or the built-in ones, as tokens."""
 
-import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
+from itertools import chain, groupby
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from sparkport.calibration.data.records import conversation_of
+from sparkport.calibration.data.stretches import STRETCH, encode_in_stretches
+from sparkport.calibration.data.text_files import PIECE, Piece, files_in, pieces_of
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.generate.tokenizer import Tokenizer
-from sparkport.runtime.text import read_json, read_text
+from sparkport.runtime.progress import note
+from sparkport.runtime.text import check_size
 
 BUILT_IN = Path(__file__).with_name("texts")
+
+WHOLE_EXCERPTS = 1 << 10
+"""A text of up to this many excerpts, 16 Mi characters, is tokenised whole."""
+
+_TOKENS_AN_EXCERPT = 512
 _PASSAGE_TOKENS = 24
 _SEARCHED_TOKENS = 1 << 20
-_ROLES = {"human": "user", "gpt": "assistant"}
 
 
 @dataclass(frozen=True)
@@ -31,27 +38,54 @@ class Corpus:
         return [token for part in self.parts for token in part]
 
 
-def read_corpus(paths: Sequence[Path], tokenizer: Tokenizer) -> Corpus:
-    """Text files, JSON Lines files of chats or texts, and folders of them."""
-    parts = tuple(tokens for path in paths for file in _files(path) if (tokens := _tokens(file, tokenizer)))
-    if not parts:
+def read_corpus(
+    paths: Sequence[Path], tokenizer: Tokenizer, tokens: int = 0, *, from_start: bool = False, quiet: bool = False
+) -> Corpus:
+    """Texts, data sets and folders of them. Of a large one, only enough to supply `tokens`: excerpts from all over
+    it, or its start.
+    """
+    given = [path.expanduser() for path in paths]
+    files = [file for path in given for file in (files_in(path, quiet=quiet) if path.is_dir() else [path])]
+    for file in files:
+        check_size(file)
+    pieces: Iterable[Piece] = (piece for index, file in enumerate(files) for piece in pieces_of(file, index))
+    if not from_start:
+        pieces = _spread(pieces, max(WHOLE_EXCERPTS // 4, tokens // _TOKENS_AN_EXCERPT))
+    parts: dict[int, list[int]] = {}
+    shared: dict[int, int] = {}  # one object for each id makes a list a fifth of the size
+    count = 0
+    for file_index, ids in _encoded(pieces, tokenizer):
+        parts.setdefault(file_index, []).extend(map(shared.setdefault, ids, ids))
+        if (count := count + len(ids)) >= max(tokens, _SEARCHED_TOKENS) and from_start:
+            break
+    if not count:
         raise SparkportError(f"There is no text in {', '.join(map(str, paths))}. Pass a file that has some.")
-    return Corpus(", ".join(path.name for path in paths), parts)
+    return Corpus(", ".join(path.name for path in paths), tuple(filter(None, parts.values())))
 
 
 def load_corpus(
-    paths: Sequence[Path], tokenizer: Tokenizer | None, vocab: int, tokens: int, built_in: Path = BUILT_IN
+    paths: Sequence[Path],
+    tokenizer: Tokenizer | None,
+    vocab: int,
+    tokens: int,
+    built_in: Path = BUILT_IN,
+    *,
+    from_start: bool = False,
 ) -> Corpus:
     """The user's text, else the built-in one; without a tokenizer, `tokens` seeded random tokens."""
     if tokenizer is None:
         if paths:
             raise SparkportError("--text needs a tokenizer, and this model has none. Leave --text out.")
+        note(
+            "Warning: the model has no tokenizer, so random tokens stand in for text. That suits random weights "
+            "only: for trained ones, put the model's tokenizer files beside them and start again from there."
+        )
         seed = list(b"calibration" if built_in == BUILT_IN else b"validate")
         return Corpus("random tokens", (np.random.default_rng(seed).integers(vocab, size=tokens).tolist(),))
-    corpus = read_corpus(paths, tokenizer) if paths else Corpus("built-in", read_corpus([built_in], tokenizer).parts)
+    corpus = read_corpus(paths or [built_in], tokenizer, tokens, from_start=from_start, quiet=not paths)
     if (highest := max(map(max, corpus.parts))) >= vocab:
         raise SparkportError(f"The tokenizer gives id {highest}, but the model has {vocab}. Use the model's own.")
-    return corpus
+    return corpus if paths else Corpus("built-in", corpus.parts)
 
 
 def passage_hash(tokens: Sequence[int]) -> str:
@@ -61,48 +95,44 @@ def passage_hash(tokens: Sequence[int]) -> str:
 def find_passages(tokens: Sequence[int], passages: Collection[str]) -> set[str]:
     """Those of the hashed `passages` that `tokens` holds."""
     starts = range(min(len(tokens), _SEARCHED_TOKENS) if passages else 0)
-    return {passage_hash(tokens[at : at + _PASSAGE_TOKENS]) for at in starts} & set(passages)
+    return {found for at in starts if (found := passage_hash(tokens[at : at + _PASSAGE_TOKENS])) in passages}
 
 
-def _files(path: Path) -> list[Path]:
-    path = path.expanduser()
-    if not path.is_dir():
-        return [path]
-    found = [file for file in path.rglob("*") if file.suffix.lower() in (".txt", ".md", ".jsonl") and file.is_file()]
-    visible = [file for file in found if not any(part.startswith(".") for part in file.relative_to(path).parts)]
-    if not visible:
-        raise SparkportError(f"{path} holds no .txt, .md or .jsonl file. Pass a text file, or a folder of them.")
-    return sorted(visible, key=Path.as_posix)
+def _spread(pieces: Iterable[Piece], count: int) -> Iterator[Piece]:
+    """All of them, or `count` excerpts at even steps. The total is not known until the end, as with a `.gz`."""
+    kept: list[list[Piece]] = []
+    step, size = 1, 0
+    for piece in pieces:
+        if size // PIECE % step == 0:
+            kept += [[] for _ in range(size // PIECE // step + 1 - len(kept))]
+            kept[-1].append(piece)
+            while len(kept) > max(WHOLE_EXCERPTS, 2 * count):
+                kept, step = kept[::2], 2 * step
+        size += piece.size
+    if step > 1:
+        kept = [excerpt for excerpt in kept if excerpt]
+        kept = [kept[i] for i in np.linspace(0, len(kept) - 1, min(count, len(kept))).astype(int)]
+        note(f"The text has {size:,} characters. Taking {len(kept)} excerpts from all over it.")
+    return chain.from_iterable(kept)
 
 
-def _tokens(file: Path, tokenizer: Tokenizer) -> list[int]:
-    if file.suffix.lower() == ".json":
-        data = read_json(file)
-        records = [json.dumps(record) for record in (data if isinstance(data, list) else [data])]
-        unit = "item"
-    elif file.suffix.lower() in (".jsonl", ".ndjson"):
-        records, unit = read_text(file).split("\n"), "line"
-    else:
-        text = read_text(file)
-        return tokenizer.encode(text) if text.strip() else []
-    tokens = []
-    for number, record in enumerate(records, 1):
-        try:
-            tokens += _record_tokens(json.loads(record), tokenizer) if record.strip() else []
-        except (ValueError, KeyError, TypeError, RecursionError):
-            raise SparkportError(
-                f'{file}, {unit} {number}, is not {{"messages": [{{"role": ..., "content": ...}}, ...]}} '
-                f'or {{"text": ...}}. Make each {unit} one such JSON object.'
-            ) from None
-    return tokens
+def _encoded(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[tuple[int, list[int]]]:
+    for (file, _), group in groupby(pieces, lambda piece: (piece.file, piece.where)):
+        first = next(group)
+        if isinstance(first.content, str):
+            stretches = encode_in_stretches(tokenizer, (piece.content for piece in chain([first], group)))
+        else:
+            stretches = _chat(first, tokenizer)
+        yield from ((file, ids) for ids in stretches)
 
 
-def _record_tokens(record: Any, tokenizer: Tokenizer) -> list[int]:
-    if isinstance(record, dict) and "text" in record:
-        return tokenizer.encode(record["text"] + "\n")
-    turns = record if isinstance(record, list) else record["messages" if "messages" in record else "conversations"]
-    pairs = [(turn["role"], turn["content"]) if "role" in turn else (turn["from"], turn["value"]) for turn in turns]
-    if not pairs or not all(isinstance(text, str) for pair in pairs for text in pair):
-        raise TypeError
-    messages = [{"role": _ROLES.get(role, role), "content": content} for role, content in pairs]
-    return tokenizer.encode_chat(messages, reply=False)
+def _chat(piece: Piece, tokenizer: Tokenizer) -> Iterator[list[int]]:
+    chat = conversation_of(piece.content, piece.where)
+    try:
+        if piece.size <= STRETCH:
+            yield tokenizer.encode_chat(chat.messages, tools=chat.tools, documents=chat.documents, reply=False)
+        else:
+            text = tokenizer.render_chat(chat.messages, tools=chat.tools, documents=chat.documents, reply=False)
+            yield from encode_in_stretches(tokenizer, (text[at : at + PIECE] for at in range(0, len(text), PIECE)))
+    except SparkportError as error:
+        raise SparkportError(f"{piece.where} cannot be used. {error}") from None
