@@ -17,6 +17,7 @@ class SliceSummary(Record):
 class CalibrationSummary(Record):
     source: str
     tokens: int
+    quick: bool
     notes: tuple[str, ...]
 
 
