@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from sparkport.calibration.data.captured_samples import CapturedSamples
 from sparkport.calibration.data.samples import Samples
 from sparkport.calibration.data.spool import Spool
 from sparkport.calibration.methods.rotate import residual_basis
@@ -78,6 +79,8 @@ def _possible(settings: Settings, samples: Samples) -> tuple[Settings, list[str]
             f"Using plain rounding, without {', '.join(fitted)}: there are {samples.record.tokens} calibration "
             f"tokens, and they need {MIN_FITTING_TOKENS}."
         )
+    if notes and isinstance(samples, CapturedSamples):
+        notes.append("To keep every method, calibrate on text: pass --text FILE in place of --acts, or neither.")
     return settings.replace(methods=methods), notes
 
 

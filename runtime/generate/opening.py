@@ -82,10 +82,10 @@ class Opener:
             return None
         # Such tokens all point the same way, in which rounded weights err most. The stored one shows by how much.
         usual, stored = self._usual, self([first])
-        entries, share = {}, 0.0
+        entries, share = Tensors(), 0.0
         for stage, new in found.entries.items():
             x, y = found.inputs[stage], usual.inputs[stage]
-            share = max(0.0, float(np.vdot(x, y) / max(np.linalg.norm(x) * np.linalg.norm(y), 1e-30)))
+            share = max(0.0, float(np.vdot(x, y) / (np.linalg.norm(x) * np.linalg.norm(y) + 1e-30)))
             new = new + np.float32(share) * (stored.entries[stage] - usual.entries[stage])
             entries[stage] = np.concatenate([before.entries.get(stage, new[:, :0]), new], axis=1)
         logits = found.logits + np.float32(share) * (stored.logits[0] - usual.logits)

@@ -7,9 +7,12 @@ from typing import Annotated, Any
 from typer import Exit, Option, Typer
 
 from sparkport import __version__, api
+from sparkport.commands.help import Command, Program
 from sparkport.commands.options import SHARED, SOURCE
 
-app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = Typer(
+    cls=Program, rich_markup_mode=None, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
 
 
 def _version(wanted: bool) -> None:
@@ -19,7 +22,9 @@ def _version(wanted: bool) -> None:
 
 
 @app.callback()
-def sparkport(version: Annotated[bool, Option("--version", callback=_version, is_eager=True)] = False) -> None:
+def sparkport(
+    version: Annotated[bool, Option("--version", callback=_version, is_eager=True, help="Show the version.")] = False,
+) -> None:
     """Take a small language model to Qualcomm's Hexagon NPU, and prove that it is still the same model."""
 
 
@@ -33,7 +38,7 @@ def command(name: str, panel: str, shared: str = "") -> Callable[[Any], Any]:
             function.__annotations__[flag] = Annotated[kind, option]
             flags.append(inspect.Parameter(flag, inspect.Parameter.KEYWORD_ONLY, default=default))
         function.__signature__ = inspect.Signature(flags)
-        return app.command(name, rich_help_panel=panel)(function)
+        return app.command(name, cls=Command, rich_help_panel=panel)(function)
 
     return register
 

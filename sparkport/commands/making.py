@@ -16,7 +16,7 @@ from sparkport.runtime.errors import SparkportError
     "quick without with_ calibration_tokens max_kl out source",
 )
 def build(
-    soc: Annotated[str | None, Option(help="Also compile context binaries for this chip, such as 8elite.")] = None,
+    soc: Annotated[str | None, Option(metavar="CHIP", help=f"Also compile for a chip: {o.CHIP_NAMES}.")] = None,
     json: o.Json = False,
     **flags: Any,
 ) -> None:
@@ -52,7 +52,7 @@ def calibrate(
 @command("compile", "Make")
 def compile_binaries(
     bundle: o.BundleFolder,
-    soc: Annotated[str, Option(help="A chip's name, part number or id, such as 8elite.")],
+    soc: Annotated[str, Option(metavar="CHIP", help=f"The chip: {o.CHIP_NAMES}.")],
     json: o.Json = False,
 ) -> None:
     """Add context binaries for a chip to a bundle."""

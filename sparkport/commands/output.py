@@ -32,6 +32,8 @@ def size(count: float) -> str:
 
 
 def kv_line(kv_bytes: dict[str, int]) -> str:
+    if not kv_bytes["saved"]:  # no layer has a window shorter than the context
+        return f"KV bytes at 2 an element: {kv_bytes['hybrid']:,}"
     return "KV bytes at 2 an element: " + ", ".join(f"{name} {count:,}" for name, count in kv_bytes.items())
 
 

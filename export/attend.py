@@ -1,0 +1,144 @@
+"""Scores, softmax and the weighted sum, cut up in the way that is cheapest on the NPU for a graph's sizes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+
+import onnx_ir as ir
+
+from sparkport.export.ops import Ops
+from sparkport.runtime.bundle.spec import Kind, Sizes
+
+# The 8 Gen 1 can get attention wrong unless a KV head's query rows are a multiple of this.
+ROW_MULTIPLE = 8
+K = {}
+# docs/performance.md has the cycles behind these.
+_APART_TOKENS = 16
+_BLOCK = 4096
+_WIDE_BLOCK, _WIDE_JOINED = 1024, 1024
+_SOFTMAX_KEYS = 16384
+
+
+def query_rows(sizes: Sizes, tokens: int) -> int:
+    """Of each of the products. A few tokens' heads are folded into the rows; many tokens' are kept apart."""
+    return tokens if tokens >= _APART_TOKENS else sizes.group * tokens
+
+
+@dataclass(frozen=True)
+class _Blocks:
+    """Transposed keys and their values, with the number of entries in each block."""
+
+    keys: list[ir.Value]
+    values: list[ir.Value]
+    sizes: tuple[int, ...]
+
+
+class Attend:
+    def __init__(self, g: Ops) -> None:
+        self.g, self.heads_apart = g, g.form.tuned and K.get("apart", g.tokens >= _APART_TOKENS)
+        self._masks = cache(self._cut_mask)
+
+    def __call__(
+        self, q: list[ir.Value], k: list[ir.Value], v: list[ir.Value], caches: list[ir.Value], kind: Kind, sizes: Sizes
+    ) -> tuple[list[ir.Value], list[ir.Value]]:
+        """The result in the pieces of `q`, and what the host stores of K and V."""
+        g, slots = self.g, self.g.geometry.slots(kind)
+        if rolling := g.geometry.drops_oldest(kind, g.tokens):
+            caches, slots = [g.cut(cache, 2, 1, slots) for cache in caches], slots - 1
+        cuts = self._cuts(slots) if not rolling else ()
+        keys, values = (
+            [
+                self._entries(past, entries, cuts)
+                for past, entries in zip(g.split(cache, *[1] * len(new), axis=1), new, strict=True)
+            ]
+            for cache, new in zip(caches, (k, v), strict=True)
+        )
+        counts = (*cuts, g.tokens) if cuts else (slots + g.tokens,)
+        blocks = [
+            _Blocks([g.move("Transpose", x, perm=[0, 1, 3, 2]) for x in ks], vs, counts)
+            for ks, vs in zip(keys, values, strict=True)
+        ]
+        attended = g.each(partial(self._attend, kind, sizes), q, [blocks[i * len(k) // len(q)] for i in range(len(q))])
+        return attended, [keys[0][0], values[0][0]] if rolling else [g.join(k, axis=1), g.join(v, axis=1)]
+
+    def _cuts(self, slots: int) -> tuple[int, ...]:
+        """The blocks in which the cache is read; none where it is joined to the new entries."""
+        form = self.g.form
+        if not form.tuned or (
+            not form.narrow_cache and slots <= _WIDE_JOINED and not (self.heads_apart and slots % 64 == 0)
+        ):
+            return ()
+        block = (
+            (_BLOCK if slots <= _SOFTMAX_KEYS else 3328) if form.narrow_cache else 768 if slots <= 4096 else _WIDE_BLOCK
+        )
+        block = K.get("block", block)
+        return tuple(min(block, slots - at) for at in range(0, slots, block))
+
+    def _entries(self, past: ir.Value, new: ir.Value, cuts: Sequence[int]) -> list[ir.Value]:
+        return [*self.g.split(past, *cuts, axis=2), new] if cuts else [self.g.move("Concat", past, new, axis=2)]
+
+    def _attend(self, kind: Kind, sizes: Sizes, q: ir.Value, blocks: _Blocks) -> ir.Value:
+        g = self.g
+        rows = g.tokens if self.heads_apart else sizes.group * g.tokens
+        padded = -(-rows // ROW_MULTIPLE) * ROW_MULTIPLE if g.form.pad_rows else rows
+        if not self.heads_apart:
+            # Query heads that share a KV head become rows of one matrix, so that K and V are never repeated.
+            q = g.reshape(q, 1, sizes.kv_heads, rows, -1)
+        q = self._filled(q, rows, padded)
+        weigh = self._by_block if K.get("soft", sum(blocks.sizes[:-1]) > _SOFTMAX_KEYS) else self._at_once
+        attended = weigh(q, blocks, kind, padded)
+        if padded > rows:
+            attended = g.cut(attended, 2, 0, rows)
+        shape = [1, 1 if self.heads_apart else sizes.heads, g.tokens, sizes.head_dim]
+        result = g.op("Reshape", "attn_out", attended, g.constant(shape))
+        g.describe(result, summed_in_parts=True)
+        return result
+
+    def _at_once(self, q: ir.Value, blocks: _Blocks, kind: Kind, rows: int) -> ir.Value:
+        g = self.g
+        if len(blocks.keys) == 1:
+            scores = g.op("MatMul", "scores", q, blocks.keys[0])
+        else:
+            parts = [g.op("MatMul", f"scores/block{i}", q, keys) for i, keys in enumerate(blocks.keys)]
+            scores = g.op("Concat", "scores", *parts, axis=3)
+        probs = self._softmax(scores, self._masks(kind, rows, (sum(blocks.sizes),))[0])[1]
+        pairs = enumerate(zip(g.split(probs, *blocks.sizes), blocks.values, strict=True))
+        return self._sum([g.op("MatMul", f"attn_out/block{i}", *pair) for i, pair in pairs])
+
+    def _by_block(self, q: ir.Value, blocks: _Blocks, kind: Kind, rows: int) -> ir.Value:
+        """A softmax for each block. Its share of the whole follows from its largest score and probability."""
+        g, outputs, totals = self.g, [], []
+        for i, parts in enumerate(zip(blocks.keys, blocks.values, self._masks(kind, rows, blocks.sizes), strict=True)):
+            keys, values, mask = parts
+            masked, probs = self._softmax(g.op("MatMul", f"scores/block{i}", q, keys), mask, f"/block{i}")
+            outputs.append(g.op("MatMul", f"attn_out/block{i}", probs, values))
+            best, likeliest = (g.move("ReduceMax", x, g.constant([3])) for x in (masked, probs))
+            logarithm = g.op("Log", f"block_logs/block{i}", likeliest)
+            totals.append(g.op("Sub", f"masked_scores/total{i}", best, logarithm))
+        g.describe(logarithm, range="logarithm")
+        shares = g.op("Softmax", "attn_probs/shares", g.join(totals, axis=3), axis=-1)
+        pairs = enumerate(zip(outputs, g.split(shares, *[1] * len(outputs)), strict=True))
+        return self._sum([g.op("Mul", f"attn_out/share{i}", *pair) for i, pair in pairs])
+
+    def _softmax(self, scores: ir.Value, mask: ir.Value, part: str = "") -> tuple[ir.Value, ir.Value]:
+        masked = self.g.op("Add", f"masked_scores{part}", scores, mask)
+        probs = self.g.op("Softmax", f"attn_probs{part}", masked, axis=-1)
+        for value, rule in ((scores, "scores"), (masked, "masked_scores"), (probs, "unit")):
+            self.g.describe(value, range=rule, by_key=True)
+        return masked, probs
+
+    def _sum(self, parts: list[ir.Value]) -> ir.Value:
+        total = parts[0]
+        for i, part in enumerate(parts[1:]):
+            total = self.g.op("Add", f"attn_out/sum{i}", total, part)
+        return total
+
+    def _cut_mask(self, kind: Kind, rows: int, sizes: tuple[int, ...]) -> Sequence[ir.Value]:
+        """Repeated for each query head of a group, once a graph: cheaper than unfolding every layer's scores."""
+        mask, tokens = self.g.inputs[f"mask_{kind}"], self.g.tokens
+        return [part if tokens == 1 else self._filled(part, tokens, rows) for part in self.g.split(mask, *sizes)]
+
+    def _filled(self, x: ir.Value, rows: int, wanted: int) -> ir.Value:
+        """Its `rows` repeated. On the NPU, copies are cheaper padding than zeros."""
+        times, rest = divmod(wanted, rows)
+        return self.g.join([x] * times + ([self.g.cut(x, 2, 0, rest)] if rest else []), axis=2)
