@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from sparkport.models.architectures.base import EMBEDDING
+from sparkport.models.architectures.places import EMBEDDING
+from sparkport.models.carry import Carry
 from sparkport.models.checkpoint import Checkpoint
 from sparkport.models.reference import Reference
 from sparkport.runtime.errors import SparkportError
@@ -32,7 +33,10 @@ _FILES = {
 def write_activations(
     checkpoint: Checkpoint, out_dir: Path, prompt: str | None = None, layer: str | None = None
 ) -> list[Path]:
-    """Four files for each layer of `layer`: `N`, `A:B` or `all`. They appear together or not at all."""
+    """Four files for each layer of `layer`: `N`, `A:B` or `all`. They appear together or not at all.
+
+    A layer with experts alone has three, since no one down_proj sees every token.
+    """
     count = checkpoint.spec.layers
     layer = str(DEFAULT_LAYER if count > DEFAULT_LAYER else count // 2) if layer is None else layer.strip()
     layers = checkpoint.spec.parse_layers(f"{layer}:{int(layer) + 1}" if layer.isdecimal() else layer, "--layer")
@@ -40,17 +44,23 @@ def write_activations(
     checkpoint.require([EMBEDDING, *(name for i in range(layers.stop) for name in checkpoint.spec.layer_shapes(i))])
     reference = Reference(checkpoint)
     out_dir = Path(out_dir).expanduser()
-    paths = {(i, module): out_dir / f"act_blk{i}_{name}.f32bin" for i in layers for module, name in _FILES.items()}
+    paths = {
+        (i, module): out_dir / f"act_blk{i}_{name}.f32bin"
+        for i in layers
+        for module, name in _FILES.items()
+        if module != "down_proj" or checkpoint.spec.sizes(i).mlp
+    }
     for path in paths.values():
         check_writable(path)
     try:
         nearest = next(folder for folder in (out_dir, *out_dir.absolute().parents) if folder.exists())
         with tempfile.TemporaryDirectory(prefix=".activations-", dir=nearest) as staging:
-            (hidden,) = reference.hidden([ids], layers.start)
+            carry = Carry(ids)
+            (hidden,) = reference.hidden([ids], layers.start, [carry])
             for index in track(layers, "Activations"):
-                inputs = reference.matmul_inputs(index, hidden)
+                inputs = reference.matmul_inputs(index, hidden, carry)
                 hidden = inputs["hidden"]
-                for module in _FILES:
+                for module in _FILES.keys() & inputs.keys():
                     _write(Path(staging, paths[index, module].name), inputs[module])
             out_dir.mkdir(parents=True, exist_ok=True)
             return [Path(staging, path.name).replace(path) for path in paths.values()]

@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -11,14 +10,15 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from sparkport.models.architectures import read_architecture
-from sparkport.models.architectures.base import EMBEDDING
-from sparkport.models.formats.reader import FLOATS, MAX_TENSOR_ELEMENTS, Reader, Tensor
+from sparkport.models.architectures import read_architecture, text_config
+from sparkport.models.architectures.places import EMBEDDING, HEAD
+from sparkport.models.formats.reader import MAX_TENSOR_ELEMENTS, Reader
+from sparkport.models.locator import Located, locate, refuse_strays
+from sparkport.models.seeded_gains import plausible
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.generate.tokenizer import Tokenizer, first_token
 from sparkport.runtime.schema import Record
 
-_LAYER_TENSOR = re.compile(r"model\.layers\.(\d{1,9})\.")
 _HASHING_THREADS = 4
 
 
@@ -51,22 +51,30 @@ class Checkpoint:
         self.config = config
         self.random = source.model is None and source.weights is None
         what = source.config or f"The config of {source.model}"
-        self._where = source.weights or source.model
+        self._where = source.weights or source.model or name
+        self.text_config = text_config(config, what)
         self.architecture = read_architecture(config, what)
         self.spec = self.architecture.spec(what)
+        self.max_context = self.architecture.max_context()
         self.places = self.architecture.places(self.spec)
+        if self.random and self.spec.tied:  # seeded weights exist under every name
+            self.places[HEAD] = self.places[EMBEDDING]
         for tensor, place in self.places.items():
             if math.prod(place.shape) > MAX_TENSOR_ELEMENTS:
                 raise SparkportError(f"{what} gives {tensor} more values than the limit of 2^33. Check its sizes.")
         self.reader = open_reader()
         self.quantised = self.reader.quantised
         self._tokenizer = cache(read_tokenizer)
-        self._tensors: dict[str, Tensor] = {}
+        self._tensors: dict[str, Located] = {}
 
     def require(self, names: Iterable[str]) -> None:
         """Fetch the shards that hold these tensors, and check that each is there, whole and of the right shape."""
         for name in names:
             self._tensor(name)
+
+    def stored_names(self, name: str) -> list[str]:
+        """The reader's tensors that hold this one: just one, unless each expert has its own."""
+        return self._tensor(name).names
 
     def weight(self, name: str, rows: slice | None = None) -> np.ndarray:
         """A fresh float32 array; matrices are [out, in]."""
@@ -91,20 +99,20 @@ class Checkpoint:
 
     def blocks(self, name: str) -> list[slice]:
         """A tensor's rows, in pieces of a megabyte or two."""
-        rows = range(len(self.places[name].rows))
+        rows = self._rows(name, None)
         return [slice(block.start, block.stop) for block in self._tensor(name).blocks(rows)]
 
-    def embed(self, ids: Sequence[int] | np.ndarray) -> np.ndarray:
-        """float32 [T, hidden], reading only those rows."""
+    def embed(self, ids: Sequence[int] | np.ndarray, table: str = EMBEDDING) -> np.ndarray:
+        """These tokens' rows as stored, before any scale, in float32. No others are read."""
         tokens, order = np.unique(np.asarray(ids, np.int64), return_inverse=True)
-        table = np.empty((len(tokens), self.spec.hidden), np.float32)
+        rows = np.empty((len(tokens), self.places[table].shape[1]), np.float32)
         for row, token in enumerate(tokens.tolist()):
             if not 0 <= token < self.spec.vocab:
                 raise SparkportError(
                     f"Token {token} is outside the vocabulary of {self.spec.vocab}. Use the model's own tokenizer."
                 )
-            table[row] = self.weight(EMBEDDING, slice(token, token + 1))[0]
-        return table[order]
+            rows[row] = self.weight(table, slice(token, token + 1))[0]
+        return rows[order]
 
     def fingerprint(self, names: Iterable[str]) -> str:
         """The SHA-256 of the spec and of these tensors, whatever their order and sharding."""
@@ -120,62 +128,24 @@ class Checkpoint:
 
     @property
     def first_token(self) -> int | None:
-        declared = self.config.get("bos_token_id")
+        declared = (self.text_config | self.config).get("bos_token_id")
         return first_token(
             self.tokenizer(), declared if type(declared) is int and 0 <= declared < self.spec.vocab else None
         )
 
-    def _tensor(self, name: str) -> Tensor:
-        if name in self._tensors:
-            return self._tensors[name]
-        place = self.places[name]
-        if not self._tensors:
-            self._refuse_strays()
-        stored = next((alias for alias in place.names if alias in self.reader), None)
-        if stored is None:
-            raise SparkportError(
-                f"{self._where} lacks the tensor {place.names[0]}. Check that the config is the weights' own."
-            )
-        tensor = self.reader.tensor(stored, place.shape)
-        if tensor.dtype not in FLOATS:
-            raise SparkportError(
-                f"{self._where} stores {stored} as {tensor.dtype}, and its config does not say how to decode that. "
-                "Pass the model in bf16, fp16 or fp32."
-            )
-        if tensor.shape != place.shape:
-            raise SparkportError(
-                f"{self._where} has {stored} of shape {list(tensor.shape)}, but its config needs {list(place.shape)}. "
-                "Check that the config is the weights' own."
-            )
-        self._tensors[name] = tensor
-        return tensor
-
-    def _refuse_strays(self) -> None:
-        """A tensor that the config does not account for would be left out of the maths in silence."""
-        expected = {alias for place in self.places.values() for alias in place.names}
-        for name in sorted(set(self.reader.names()) - expected):
-            layer = _LAYER_TENSOR.match(name)
-            in_use = int(layer[1]) < self.spec.layers if layer else name in ("lm_head.bias", "model.norm.bias")
-            if ".lora_" in name:
-                raise SparkportError(
-                    f"{self._where} holds a LoRA adapter ({name}). Merge it into its base model first."
-                )
-            if in_use and not name.endswith("rotary_emb.inv_freq"):
-                raise SparkportError(
-                    f"{self._where} has a tensor, {name}, that its config does not account for. "
-                    "Check that the config is the weights' own."
-                )
+    def _tensor(self, name: str) -> Located:
+        if name not in self._tensors:
+            if not self._tensors:
+                refuse_strays(self.spec, self.places, self.reader, self._where)
+            located = locate(self.places[name], self.reader, self._where)
+            self._tensors[name] = plausible(name, located, self.spec) if self.random else located
+        return self._tensors[name]
 
     def _contents(self, name: str) -> str:
-        if self.random:
-            return "seeded"
-        tensor, digest = self._tensor(name), hashlib.sha256()
-        for block in tensor.blocks(self.places[name].rows):
-            digest.update(np.ascontiguousarray(tensor.read(block)).view(np.uint8).data)
-        return f"{tensor.dtype} {digest.hexdigest()}"
+        return "seeded" if self.random else self._tensor(name).digest()
 
     def _rows(self, name: str, rows: slice | None) -> range:
-        wanted = self.places[name].rows[rows or slice(None)]
+        wanted = range(self.places[name].height)[rows or slice(None)]
         if wanted.step != 1:
             raise ValueError("rows must be consecutive")
         return wanted

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from sparkport.models.architectures.base import EMBEDDING
+from sparkport.models.architectures.places import EMBEDDING
+from sparkport.models.carry import Carry
 from sparkport.models.checkpoint import Checkpoint
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.progress import note, track
@@ -25,7 +26,10 @@ class LayerOutput:
 
 
 class Reference:
-    """Every `hidden` is one whole causal sequence [T, E] from position 0."""
+    """Every `hidden` is one whole causal sequence [T, E] from position 0.
+
+    Layers with side inputs or another layer's K and V need the sequence's `Carry` too. Others ignore it.
+    """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         if not all(find_spec(package) for package in ("torch", "transformers")):
@@ -38,21 +42,38 @@ class Reference:
         if checkpoint.source.trust_remote_code and not self._remote:
             note(f"{checkpoint.name} has no modelling code of its own, so the built-in model is the reference.")
 
-    def layer(self, index: int, hidden: Sequence[np.ndarray]) -> list[LayerOutput]:
-        return [LayerOutput(*self._model.layer(index, sequence)) for sequence in hidden]
+    def embed(self, ids: Sequence[int]) -> np.ndarray:
+        """What enters the first layer: the tokens' rows, scaled as the model scales them."""
+        return self._model.embed(ids)
+
+    def side_inputs(self, ids: Sequence[int]) -> np.ndarray:
+        """[T, layers, side], of a model that has them."""
+        return self._model.side_inputs(ids)
+
+    def layer(
+        self, index: int, hidden: Sequence[np.ndarray], carries: Sequence[Carry] | None = None
+    ) -> list[LayerOutput]:
+        given: Sequence[Carry | None] = [None] * len(hidden) if carries is None else carries
+        pairs = zip(hidden, given, strict=True)
+        return [self._layer(index, sequence, self._filled(index, carry)) for sequence, carry in pairs]
 
     def head(self, hidden: np.ndarray) -> np.ndarray:
         """The final norm and the head: [N, E] to [N, vocab]."""
         return self._model.head(hidden)
 
-    def hidden(self, sequences: Sequence[Sequence[int]], stop: int | None = None) -> list[np.ndarray]:
-        """The input of layer `stop`; by default the output of the last layer."""
-        layers = range(self.checkpoint.spec.layers if stop is None else stop)
-        self._require(layers, EMBEDDING)
-        states = [self.checkpoint.embed(ids) for ids in sequences]
+    def hidden(
+        self, sequences: Sequence[Sequence[int]], stop: int | None = None, carries: Sequence[Carry] | None = None
+    ) -> list[np.ndarray]:
+        """The input of layer `stop`; by default the output of the last layer. Pass `carries` to go on from there."""
+        spec = self.checkpoint.spec
+        layers = range(spec.layers if stop is None else stop)
+        spec.check_context(max(map(len, sequences), default=0))
+        self._require(layers, EMBEDDING, *spec.side_shapes())
+        carries = carries or [Carry(ids) for ids in sequences]
+        states = [self.embed(ids) for ids in sequences]
         for index in track(layers, "Reference layers"):
-            for i, state in enumerate(states):
-                states[i] = self._model.run(range(index, index + 1), state)
+            for i, carry in enumerate(carries):
+                states[i] = self._model.run(range(index, index + 1), states[i], self._filled(index, carry))
         return states
 
     def logits(self, ids: Sequence[int]) -> np.ndarray:
@@ -61,25 +82,31 @@ class Reference:
 
     def generate(self, ids: Sequence[int], max_tokens: int, stop: Collection[int]) -> list[int]:
         """The greedy continuation, with the token that stopped it."""
-        layers = range(self.checkpoint.spec.layers)
-        self._require(layers, EMBEDDING, *self.checkpoint.spec.head_shapes())
-        cache = self._model.new_cache()
+        from sparkport.models.modeling.lazy_model import LayerCache
+
+        spec, cache = self.checkpoint.spec, LayerCache()
+        layers = range(spec.layers)
+        self._require(layers, EMBEDDING, *spec.side_shapes(), *spec.head_shapes())
         tokens: list[int] = []
         for _ in range(max_tokens):
-            hidden = self._model.run(layers, self.checkpoint.embed(tokens[-1:] or ids), cache)
+            new = tokens[-1:] or ids
+            hidden = self._model.run(layers, self.embed(new), self._filled(0, Carry(new)), cache)
             tokens.append(int(self.head(hidden[-1:]).argmax()))
             if tokens[-1] in stop:
                 break
         return tokens
 
-    def stages(self, index: int, hidden: np.ndarray, *, bf16: bool = False) -> dict[str, np.ndarray]:
+    def stages(
+        self, index: int, hidden: np.ndarray, carry: Carry | None = None, *, bf16: bool = False
+    ) -> dict[str, np.ndarray]:
         """Every stage of a layer, in order. With `bf16`, each is rounded before the next uses it."""
         from sparkport.models.modeling.stages import layer_stages
 
-        stages = layer_stages(self._built_in, index, hidden, bf16)
+        carry = self._filled(index, carry)
+        stages = layer_stages(self._built_in, index, hidden, carry, bf16)
         if self._remote and not bf16:
             # A checkpoint's code has no taps between its modules, so ours stands in where it gives the same result.
-            own = self._model.run(range(index, index + 1), hidden)
+            own = self._model.run(range(index, index + 1), hidden, carry)
             if not np.linalg.norm(stages["hidden"] - own) <= 1e-4 * np.linalg.norm(own):
                 raise SparkportError(
                     f"The code of {self.checkpoint.name} computes layer {index} differently from the architecture "
@@ -92,11 +119,37 @@ class Reference:
 
         return head_stages(self._model, hidden, bf16)
 
-    def matmul_inputs(self, index: int, hidden: np.ndarray) -> dict[str, np.ndarray]:
-        """What enters q_proj, o_proj, gate_proj and down_proj, as [T, width]; and the layer's output, `hidden`."""
+    def matmul_inputs(self, index: int, hidden: np.ndarray, carry: Carry | None = None) -> dict[str, np.ndarray]:
+        """What enters q_proj, o_proj, gate_proj and down_proj, as [T, width]; and the layer's output, `hidden`.
+
+        In a layer with experts alone, gate_proj's is theirs, and down_proj has none.
+        """
         from sparkport.models.modeling.stages import matmul_inputs
 
-        return matmul_inputs(self._model, index, hidden)
+        return matmul_inputs(self._model, index, hidden, self._filled(index, carry))
+
+    def _layer(self, index: int, hidden: np.ndarray, carry: Carry) -> LayerOutput:
+        from sparkport.models.modeling.lazy_model import LayerCache
+
+        cache, owner = LayerCache(), self.checkpoint.spec.sizes(index).kv_from
+        output = self._model.run(range(index, index + 1), hidden, carry, cache)
+        return LayerOutput(output, *(cache.keys_and_values(index) if owner is None else carry.shared[owner]))
+
+    def _filled(self, index: int, carry: Carry | None) -> Carry:
+        """With what this layer needs. K and V that no earlier call has left in it are computed from its tokens."""
+        spec = self.checkpoint.spec
+        owner = spec.sizes(index).kv_from
+        if carry is None:
+            if spec.side or owner is not None:
+                raise ValueError(f"layer {index} of {self.checkpoint.name} needs its sequence's Carry")
+            return Carry(())
+        if spec.side and carry.side is None:
+            carry.side = self.side_inputs(carry.ids)
+        if owner is not None and owner not in carry.shared:
+            fresh = Carry(carry.ids, carry.side)
+            self.hidden([carry.ids], owner + 1, [fresh])
+            carry.shared = fresh.shared | carry.shared
+        return carry
 
     def _require(self, layers: range, *names: str) -> None:
         shapes = self.checkpoint.spec.layer_shapes

@@ -72,7 +72,7 @@ def write_checkpoint(folder, architecture="spark", *, seed=0, dtype="bfloat16", 
     stored = ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype
     tensors = {name: _draw(rng, name, shape).astype(stored) for name, shape in _shapes(architecture, config).items()}
     _write_shards(folder, tensors, shards)
-    _write_tokenizer(folder)
+    write_tokenizer(folder)
     return folder
 
 
@@ -125,7 +125,7 @@ def _write_shards(folder, tensors, shards):
     _write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": weight_map})
 
 
-def _write_tokenizer(folder):
+def write_tokenizer(folder):
     pairs = WORDS.split()
     tokens = [BOS, EOS, PAD, *sorted(pre_tokenizers.ByteLevel.alphabet()), *pairs, *TAGS]
     tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, [tuple(pair) for pair in pairs]))

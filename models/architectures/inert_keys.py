@@ -1,14 +1,17 @@
-"""Config keys that are known to leave a decoder's maths alone. Any other key must be implemented."""
+"""Config keys that are known to leave a decoder's maths alone. Any other must be implemented, or never read."""
 
 _BOOKKEEPING = """
     _attn_implementation _attn_implementation_autoset _commit_hash _flash_attn_2_enabled _from_model_config
-    _name_or_path architectures attn_implementation auto_map dtype finetuning_task id2label is_llama_config label2id
-    model_name model_type name_or_path problem_type task_specific_params tokenizer_class torch_dtype
-    transformers.js_config transformers_version unsloth_fixed unsloth_version
+    _name_or_path _sliding_window_pattern architectures attn_implementation auto_map dtype finetuning_task id2label
+    is_llama_config label2id model_name model_type name_or_path problem_type task_specific_params tokenizer_class
+    torch_dtype transformers.js_config transformers_version unsloth_fixed unsloth_version
 """
-_TRAINING = "attention_dropout gradient_checkpointing initializer_range pretraining_tp"
+_TRAINING = """
+    attention_dropout embd_pdrop gradient_checkpointing initializer_range output_router_logits pretraining_tp
+    resid_pdrop router_aux_loss_coef
+"""
 _EXECUTION = """
-    add_cross_attention chunk_size_feed_forward is_decoder is_encoder_decoder max_position_embeddings
+    add_cross_attention chunk_size_feed_forward is_decoder is_encoder_decoder
     output_attentions output_hidden_states return_dict tf_legacy_loss tie_encoder_decoder torchscript use_bfloat16
     use_cache
 """
@@ -29,3 +32,11 @@ INERT_KEYS = frozenset(" ".join((_BOOKKEEPING, _TRAINING, _EXECUTION, _GENERATIO
 
 STORAGE_KEYS = frozenset({"quantization", "quantization_config", "compression_config"})
 """These say how the weights are stored, and are checked by the readers."""
+
+_SHARED = """
+    attention_chunk_size compress_ratios is_causal layer_types num_kv_shared_layers original_max_position_embeddings
+    partial_rotary_factor per_layer_config rope_scaling rope_theta sliding_window
+"""
+
+SHARED_KEYS = frozenset(_SHARED.split())
+"""transformers' masks, caches and rotary code read these from any config, whether or not its class declares them."""

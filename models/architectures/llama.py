@@ -1,39 +1,12 @@
-"""Llama, and the models that use its class, such as SmolLM2. Defaults are those of transformers."""
+"""Llama, and the models that use its class, such as SmolLM2. Most families are written as changes to it."""
 
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field
 
-from sparkport.models.architectures.base import Architecture, Keys
-from sparkport.runtime.bundle.spec import Width
-
-
-class LlamaRope(Keys):
-    rope_type: Literal["default", "llama3"] = Field("default", validation_alias=AliasChoices("rope_type", "type"))
-    type: Literal["default", "llama3"] | None = None
-    rope_theta: PositiveFloat | None = None
-    partial_rotary_factor: float = Field(1, ge=1, le=1)
-    factor: PositiveFloat | None = None
-    low_freq_factor: PositiveFloat | None = None
-    high_freq_factor: PositiveFloat | None = None
-    original_max_position_embeddings: PositiveInt | None = None
-
-    @model_validator(mode="after")
-    def _complete(self) -> Self:
-        scaling = self.scaling()
-        if scaling is None and self.factor not in (None, 1):
-            raise ValueError("there is a factor but no rope_type that uses it")
-        if scaling and None in scaling.values():
-            raise ValueError("llama3 scaling lacks one of its three factors or the original length")
-        if scaling and scaling["high_freq_factor"] <= scaling["low_freq_factor"]:
-            raise ValueError("high_freq_factor must be above low_freq_factor")
-        return self
-
-    def scaling(self) -> dict[str, Any] | None:
-        if self.rope_type == "default":
-            return None
-        factors = self.model_dump(include={"factor", "low_freq_factor", "high_freq_factor"})
-        return factors | {"original_context": self.original_max_position_embeddings}
+from sparkport.models.architectures.base import Architecture
+from sparkport.models.architectures.rope_keys import Fraction, RopeKeys, Theta
+from sparkport.runtime.bundle.spec import Kind, Width
 
 
 class Llama(Architecture):
@@ -43,20 +16,48 @@ class Llama(Architecture):
     head_dim: Width | None = None
     hidden_act: Literal["silu"] = "silu"
     tie_word_embeddings: bool = False
-    rope_theta: PositiveFloat = 10000.0
-    rope_scaling: LlamaRope | None = None
-    rope_parameters: LlamaRope | None = None
+    rope_theta: Theta = 10000.0
+    rope_scaling: RopeKeys | None = None
+    rope_parameters: RopeKeys | None = None
     rope_interleaved: Literal[False] = False
+    partial_rotary_factor: Fraction | None = None
+    original_max_position_embeddings: Annotated[int, Field(gt=1)] | None = None
 
     def spec_fields(self) -> dict[str, Any]:
-        head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
-        rope = self.rope_scaling or self.rope_parameters or LlamaRope.model_validate({})
-        theta = rope.rope_theta or self.rope_theta
+        head_dim, kinds = self.head_dim or self.hidden_size // self.num_attention_heads, self.layer_kinds()
+        keys = self.rope_keys()
+        dims = self.rotary_dims(head_dim, keys.partial_rotary_factor or self.partial_rotary_factor or 1)
+        rope = keys.rope(dims, self.rope_theta, self.max_position_embeddings)
         return {
             "kv_heads": self.num_key_value_heads or self.num_attention_heads,
             "head_dim": head_dim,
-            "kinds": ["full"] * self.num_hidden_layers,
-            "rope": {"full": {"dims": head_dim, "theta": theta, "scaling": rope.scaling()}},
+            "kinds": kinds,
+            "window": self.window() if "sw" in kinds else None,
+            "rope": dict.fromkeys(("full", *kinds), rope),
             "activation": self.hidden_act,
             "tied": self.tie_word_embeddings,
         }
+
+    def window(self) -> int | None:
+        return None
+
+    def layer_kinds(self) -> list[Kind]:
+        kind: Kind = "full" if self.window() is None else "sw"
+        return [kind] * self.num_hidden_layers
+
+    def rotary_dims(self, head_dim: int, fraction: float) -> int:
+        if fraction != 1:
+            raise ValueError(f"{self.model_type} rotates whole heads, and has no partial_rotary_factor")
+        return head_dim
+
+    def rope_keys(self) -> RopeKeys:
+        keys = self.rope_scaling or self.rope_parameters or RopeKeys.model_validate({})
+        original = self.original_max_position_embeddings or keys.original_max_position_embeddings
+        return keys.replace(original_max_position_embeddings=original)
+
+    def max_context(self) -> int | None:
+        keys, longest = self.rope_keys(), self.max_position_embeddings
+        if keys.rope_type != "yarn" or not (keys.factor and longest):
+            return longest
+        # People turn YaRN on by adding its keys, and leave the length as it was.
+        return max(longest, int(keys.factor * (keys.original_max_position_embeddings or longest)))

@@ -2,9 +2,9 @@
 
 from typing import Any, ClassVar, Literal
 
-from sparkport.models.architectures.base import KINDS, LayerType
+from sparkport.models.architectures.base import LayerType
 from sparkport.models.architectures.llama import Llama
-from sparkport.runtime.bundle.spec import Width
+from sparkport.runtime.bundle.spec import Kind, Width
 
 
 class Qwen2(Llama):
@@ -18,13 +18,12 @@ class Qwen2(Llama):
     use_mrope: Literal[False] = False
 
     def spec_fields(self) -> dict[str, Any]:
-        fields: dict[str, Any] = {**super().spec_fields(), "qkv_bias": True}
-        window = self.sliding_window if self.use_sliding_window else None
+        return super().spec_fields() | {"qkv_bias": True}
+
+    def window(self) -> int | None:
+        return self.sliding_window if self.use_sliding_window else None
+
+    def layer_kinds(self) -> list[Kind]:
         if self.layer_types is not None:
-            fields["kinds"] = [KINDS[layer_type] for layer_type in self.layer_types]
-        elif window is not None:
-            fields["kinds"] = ["full" if i < self.max_window_layers else "sw" for i in range(self.num_hidden_layers)]
-        if "sw" in fields["kinds"]:
-            fields["window"] = window
-            fields["rope"]["sw"] = fields["rope"]["full"]
-        return fields
+            return self.kinds(self.layer_types)
+        return ["full" if i < self.max_window_layers else kind for i, kind in enumerate(super().layer_kinds())]

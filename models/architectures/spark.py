@@ -4,7 +4,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, PositiveFloat
 
-from sparkport.models.architectures.base import KINDS, MODULES, Architecture, Keys, LayerType
+from sparkport.models.architectures.base import KINDS, Architecture, Keys, LayerType
+from sparkport.models.architectures.places import MODULES
 from sparkport.runtime.bundle.spec import Width
 
 
@@ -22,6 +23,8 @@ class Spark(Architecture):
         "o_proj": "self_attn.out_proj",
         "embedding": "model.embedding",
     }
+    renamed: ClassVar[dict[str, str]] = {"model.embedding": "model.embed_tokens"}
+    in_transformers: ClassVar[bool] = False
 
     num_key_value_heads: Width
     head_dim: Width
@@ -37,7 +40,7 @@ class Spark(Architecture):
         return {
             "kv_heads": self.num_key_value_heads,
             "head_dim": self.head_dim,
-            "kinds": [KINDS[layer_type] for layer_type in self.layer_types],
+            "kinds": self.kinds(self.layer_types),
             "window": self.sliding_window,
             "rope": {
                 KINDS[layer_type]: {"dims": int(self.head_dim * rope.partial_rotary_factor), "theta": rope.rope_theta}

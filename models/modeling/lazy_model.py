@@ -2,8 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,78 +10,137 @@ import numpy as np
 import torch
 from torch import nn
 from transformers import DynamicCache
-from transformers.initialization import no_init_weights
 
-from sparkport.models.architectures.base import parameter_name
+from sparkport.models.architectures.places import EMBEDDING, HEAD
+from sparkport.models.carry import Carry
 from sparkport.models.checkpoint import Checkpoint
+from sparkport.models.modeling.loading import StreamedHead, load, parameter, replaced, to_tensor, weightless
+from sparkport.runtime.bundle.spec import Shapes
 
 RESIDENT_BYTES = 2 << 30
+CHUNK_TOKENS = 512
 
-_HEAD_BLOCK_ELEMENTS = 1 << 23
+_SIDE_TABLE = "side_table.weight"
+
+
+class LayerCache(DynamicCache):
+    """Keeps every position, leaving the window to the mask, and counts them itself, since layer 0 may never run."""
+
+    seen = 0
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self.seen
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        return self.seen + query_length, 0
+
+    def keys_and_values(self, layer: int) -> tuple[np.ndarray, np.ndarray]:
+        held: Any = self.layers[layer]
+        return held.keys[0].numpy(), held.values[0].numpy()
 
 
 class LazyModel:
-    """`modules` maps common names to the model's modules. The model's own forward makes the masks and angles."""
+    """The model's own forward does all the maths, and layers that are not wanted pass their input on.
+
+    `modules` maps common names to the model's modules.
+    """
 
     def __init__(self, checkpoint: Checkpoint, build: Callable[[], nn.Module], modules: dict[str, str]) -> None:
-        with no_init_weights(), nn.modules.module.register_module_parameter_registration_hook(_weightless):
-            self.model = build().eval()
+        self.model = weightless(build)
         self.body = self.model.base_model
         self.modules = modules
         self.checkpoint = checkpoint
         spec = checkpoint.spec
-        layer_size = sum(map(math.prod, spec.layer_shapes(0).values()))
-        self._resident = 4 * (spec.layers * layer_size + spec.vocab * spec.hidden) <= RESIDENT_BYTES
+        sizes = sum(math.prod(shape) for layer in range(spec.layers) for shape in spec.layer_shapes(layer).values())
+        self._resident = 4 * (sizes + spec.vocab * spec.hidden) <= RESIDENT_BYTES
         self._loaded: set[int] = set()
-        self._running = range(0)
-        self._head: torch.Tensor | None = None
-        self._final_norm = self.body.norm
-        self.body.norm = nn.Identity()
+        self._running, self._entering = range(0), torch.empty(0)
+        self._owners = {owner for layer in range(spec.layers) if (owner := spec.sizes(layer).kv_from) is not None}
+        self._has_head = False
+        self._final_norm, self.body.norm = self.body.norm, nn.Identity()
         for index, layer in enumerate(self.body.layers):
             layer.forward = partial(self._forward_layer, index, layer.forward)
+        if spec.side:  # the side inputs are made once, by `side_inputs`, and not again for each layer
+            self.body.get_per_layer_inputs = lambda *_: None
+            self.body.project_per_layer_inputs = lambda _, given: given
         has_new_name = "cache" in inspect.signature(self.body.forward).parameters
         self._cache_keyword = "cache" if has_new_name else "past_key_values"
 
-    def new_cache(self) -> DynamicCache:
-        """Made without a config, it keeps every position and leaves the window to the mask."""
-        return DynamicCache()
+    def embed(self, ids: Sequence[int]) -> np.ndarray:
+        """What enters the first layer, [T, E]."""
+        # As a batch of single tokens, so that no mask of T by T is made.
+        rows = self._look_up(EMBEDDING, ids)[:, None]
+        return self._forward(self.body, range(0), rows).last_hidden_state[:, 0].numpy()
 
-    @torch.no_grad()
-    def run(self, layers: range, hidden: np.ndarray, cache: DynamicCache | None = None) -> np.ndarray:
-        self._running = layers
-        caching = {"use_cache": cache is not None, self._cache_keyword: cache}
-        output = self.body(inputs_embeds=to_tensor(hidden)[None], **caching)
-        return output.last_hidden_state[0].numpy()
+    def side_inputs(self, ids: Sequence[int]) -> np.ndarray:
+        spec = self.checkpoint.spec
+        if self.body.per_layer_model_projection.weight.is_meta:
+            self._load({name: shape for name, shape in spec.side_shapes().items() if name != _SIDE_TABLE})
+        rows = self._look_up(_SIDE_TABLE, ids).reshape(len(ids), spec.layers, -1)
+        return type(self.body).project_per_layer_inputs(self.body, torch.from_numpy(self.embed(ids)), rows).numpy()
 
-    def layer(self, index: int, hidden: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        cache = self.new_cache()
-        output = self.run(range(index, index + 1), hidden, cache)
-        return output, cache.layers[index].keys[0].numpy(), cache.layers[index].values[0].numpy()
+    def run(
+        self, layers: range, hidden: np.ndarray, carry: Carry, cache: LayerCache | None = None, *, whole: bool = False
+    ) -> np.ndarray:
+        """Continue the sequence in `cache`, or start one. Unless `whole`, in chunks, which bounds masks and scores."""
+        self.checkpoint.spec.check_context(len(hidden) + (0 if cache is None else cache.seen))
+        cache = LayerCache() if cache is None else cache
+        output, step = np.empty(hidden.shape, np.float32), len(hidden) if whole else CHUNK_TOKENS
+        for start in range(0, len(hidden), step):
+            chunk = slice(start, min(start + step, len(hidden)))
+            self._entering = to_tensor(hidden[chunk])[None]
+            result = self._forward(self.body, layers, self._entering, cache, **self._carried(carry, chunk))
+            output[chunk] = result.last_hidden_state[0].numpy()
+            cache.seen += chunk.stop - start
+        carry.shared |= {owner: cache.keys_and_values(owner) for owner in self._owners if owner in layers}
+        return output
 
     def head(self, hidden: np.ndarray) -> np.ndarray:
         return self.project(self.final_norm(hidden))
 
-    @torch.no_grad()
     def final_norm(self, hidden: np.ndarray) -> np.ndarray:
         if self._final_norm.weight.is_meta:
-            self._final_norm.weight = _parameter(self.checkpoint.weight("final_norm.weight"))
-        return self._final_norm(to_tensor(hidden)).numpy()
+            self._final_norm.weight = parameter(self.checkpoint.weight("final_norm.weight"))
+        return self._call(self._final_norm, to_tensor(hidden)).numpy()
 
     def project(self, normed: np.ndarray) -> np.ndarray:
-        spec, rows = self.checkpoint.spec, to_tensor(normed)
-        if self._resident:
-            if self._head is None:
-                self._head = torch.from_numpy(self.checkpoint.weight("head.weight"))
-            return nn.functional.linear(rows, self._head).numpy()
-        logits = np.empty((len(rows), spec.vocab), np.float32)
-        step = max(1, _HEAD_BLOCK_ELEMENTS // spec.hidden)
-        for start in range(0, spec.vocab, step):
-            block = torch.from_numpy(self.checkpoint.weight("head.weight", slice(start, start + step)))
-            logits[:, start : start + step] = nn.functional.linear(rows, block).numpy()
-        return logits
+        """The logits: the whole model runs on one blank token, and `normed` comes out of its last norm instead."""
+        if not self._has_head:
+            self._load_head()
+            self._has_head = True
+        with self.body.norm.register_forward_hook(lambda *_: to_tensor(normed)[None]):
+            return self._forward(self.model, range(0), torch.zeros(1, 1, normed.shape[1])).logits[0].numpy()
 
     def module(self, index: int, name: str) -> nn.Module:
         return self.body.layers[index].get_submodule(self.modules[name])
+
+    def _carried(self, carry: Carry, chunk: slice) -> dict[str, Any]:
+        keywords: dict[str, Any] = {}
+        if carry.side is not None:
+            keywords["per_layer_inputs"] = to_tensor(carry.side[chunk])[None]
+        if self._owners:
+            keywords["shared_kv_states"] = {
+                self.body.config.layer_types[owner]: tuple(torch.from_numpy(x)[None, :, : chunk.stop] for x in pair)
+                for owner, pair in carry.shared.items()
+            }
+        return keywords
+
+    def _look_up(self, table: str, ids: Sequence[int]) -> torch.Tensor:
+        """Through the model's own embedding module, which for the moment holds only these tokens' rows."""
+        module = self.model.get_submodule(self.modules[table.removesuffix(".weight")])
+        rows = parameter(self.checkpoint.embed(ids, table))
+        with replaced(module, "weight", rows), replaced(module, "padding_idx", None):
+            return self._call(module, torch.arange(len(ids)))
+
+    def _forward(
+        self, module: Any, layers: range, x: torch.Tensor, cache: LayerCache | None = None, **more: Any
+    ) -> Any:
+        self._running = layers
+        return self._call(module, inputs_embeds=x, use_cache=cache is not None, **{self._cache_keyword: cache}, **more)
+
+    @torch.no_grad()
+    def _call(self, module: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+        return module(*arguments, **keywords)
 
     def _forward_layer(self, index: int, forward: Callable, hidden_states: Any, *args: Any, **kwargs: Any) -> Any:
         if index not in self._running:
@@ -92,37 +150,14 @@ class LazyModel:
                 self.body.layers[self._loaded.pop()].to("meta")
             self._load(self.checkpoint.spec.layer_shapes(index))
             self._loaded.add(index)
-        return forward(hidden_states, *args, **kwargs)
+        # A model may scale what it takes for embeddings, so the first layer is handed its input directly.
+        return forward(self._entering if index == self._running.start else hidden_states, *args, **kwargs)
 
-    def _load(self, names: Iterable[str]) -> None:
-        parts: dict[str, list[np.ndarray]] = {}
-        for name in names:
-            parts.setdefault(parameter_name(name, self.modules), []).append(self.checkpoint.weight(name))
-        for path, arrays in parts.items():
-            module, _, parameter = path.rpartition(".")
-            fused = arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
-            setattr(self.model.get_submodule(module), parameter, _parameter(fused))
+    def _load_head(self) -> None:
+        if self._resident:
+            self._load({HEAD: self.checkpoint.places[HEAD].shape})
+        else:
+            self.model.lm_head = StreamedHead(self.checkpoint)
 
-    @contextmanager
-    def whole(self) -> Iterator[nn.Module]:
-        """The model with its final norm back in place and no layer running."""
-        self.final_norm(np.zeros((1, self.checkpoint.spec.hidden), np.float32))
-        self._running, self.body.norm = range(0), self._final_norm
-        try:
-            yield self.model
-        finally:
-            self.body.norm = nn.Identity()
-
-
-def to_tensor(array: np.ndarray) -> torch.Tensor:
-    """A copy, so that nothing the model does can reach the caller's array."""
-    return torch.from_numpy(np.array(array, np.float32, order="C"))
-
-
-def _parameter(array: np.ndarray) -> nn.Parameter:
-    return nn.Parameter(torch.from_numpy(array), requires_grad=False)
-
-
-def _weightless(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
-    # Only parameters go to the meta device. Buffers, such as the rotary frequencies, keep their values.
-    return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), requires_grad=False)
+    def _load(self, shapes: Shapes) -> None:
+        load(self.model, self.modules, self.checkpoint, shapes)

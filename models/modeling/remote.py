@@ -8,33 +8,30 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
+from torch import nn
 from transformers import masking_utils
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from sparkport.models.architectures.base import EMBEDDING, parameter_name
 from sparkport.models.architectures.inert_keys import STORAGE_KEYS
+from sparkport.models.architectures.places import EMBEDDING, HEAD, parameter_name
 from sparkport.models.checkpoint import Checkpoint
-from sparkport.models.modeling.lazy_model import LazyModel, to_tensor
+from sparkport.models.modeling.lazy_model import LazyModel
 from sparkport.runtime.errors import SparkportError
 
 
 class RemoteModel(LazyModel):
-    def run(self, layers: range, hidden: np.ndarray, cache: Any = None) -> np.ndarray:
+    def _call(self, module: nn.Module, *arguments: Any, **keywords: Any) -> Any:
         with _blamed_on(self.checkpoint):
-            return super().run(layers, hidden, cache)
+            return super()._call(module, *arguments, **keywords)
 
-    @torch.no_grad()
-    def head(self, hidden: np.ndarray) -> np.ndarray:
-        """Through the checkpoint's forward, which may do more than one product."""
-        if self.model.lm_head.weight.is_meta:
-            self._load(["head.weight"])
-            if self.checkpoint.spec.tied:
-                self.model.get_submodule(self.modules["embedding"]).weight = self.model.lm_head.weight
-        with _blamed_on(self.checkpoint), self.whole() as model:
-            # As a batch of single tokens, so that no mask of N by N is made.
-            return model(inputs_embeds=to_tensor(hidden)[:, None], use_cache=False).logits[:, 0].numpy()
+    def _load_head(self) -> None:
+        """Whole, since the checkpoint's code may multiply by the head's weight itself, or if tied by the embedding."""
+        names = self.checkpoint.stored_names
+        self._load({HEAD: self.checkpoint.places[HEAD].shape})
+        if names(HEAD) == names(EMBEDDING):
+            self.model.get_submodule(self.modules["embedding"]).weight = self.model.lm_head.weight
+        elif self.checkpoint.spec.tied:
+            self._load({EMBEDDING: self.checkpoint.places[EMBEDDING].shape})
 
 
 def remote_model(checkpoint: Checkpoint) -> LazyModel:

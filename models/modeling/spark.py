@@ -7,7 +7,7 @@ from torch import nn
 from transformers import Cache, PreTrainedConfig, PreTrainedModel
 from transformers.activations import ACT2FN
 from transformers.masking_utils import create_causal_mask, create_sliding_window_causal_mask
-from transformers.modeling_outputs import BaseModelOutputWithPast
+from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutput
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm, eager_attention_forward, rotate_half
 
@@ -79,6 +79,7 @@ class SparkModel(nn.Module):
     def __init__(self, config: SparkConfig) -> None:
         super().__init__()
         self.config = config
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(SparkLayer(config, index) for index in range(config.num_hidden_layers))
         self.norm = LlamaRMSNorm(config.hidden_size, config.rms_norm_eps)
 
@@ -92,8 +93,6 @@ class SparkModel(nn.Module):
 
 
 class SparkForCausalLM(PreTrainedModel):
-    """Without an embedding or a head: the reference reads those a block of rows at a time."""
-
     base_model_prefix = "model"
     _supports_sdpa = True
     _supports_attention_backend = True
@@ -101,3 +100,7 @@ class SparkForCausalLM(PreTrainedModel):
     def __init__(self, config: SparkConfig) -> None:
         super().__init__(config)
         self.model = SparkModel(config)
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+
+    def forward(self, **inputs: Any) -> CausalLMOutput:
+        return CausalLMOutput(logits=self.lm_head(self.model(**inputs).last_hidden_state))

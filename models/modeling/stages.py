@@ -1,6 +1,9 @@
 """Take a layer's intermediate tensors from the transformers modules while they run."""
 
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,14 +12,20 @@ from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
+from sparkport.models.architectures.places import BARE, fused_rows
+from sparkport.models.carry import Carry
 from sparkport.models.modeling.lazy_model import LazyModel
+from sparkport.models.modeling.loading import replaced
 
 _TAPPED = "sparkport_tapped"
-_BY_HEAD = ("q_norm", "k_norm", "attn_gated")
 _ORDER = """
-    attn_norm q_proj k_proj v_proj q_norm k_norm q_rope k_rope scores attn_probs attn_out g_proj attn_gate attn_gated
-    o_proj attn_residual mlp_norm gate_proj up_proj mlp_act mlp_product down_proj hidden
+    attn_norm q_proj k_proj v_proj q_norm k_norm v_norm q_rope k_rope scores attn_probs attn_out g_proj attn_gate
+    attn_gated o_proj attn_post_norm attn_residual mlp_norm gate_proj up_proj mlp_act mlp_product down_proj
+    dense_post_norm router_norm router routing experts_norm expert_gate expert_up expert_act expert_product experts_out
+    experts_post_norm mlp_merged mlp_post_norm mlp_residual side_gate side_act side_product side_up side_norm
+    side_residual hidden
 """
+_HEAD_NORMS = ("q_norm", "k_norm", "v_norm")
 
 
 class _Taps(ExitStack):
@@ -30,18 +39,23 @@ class _Taps(ExitStack):
     def take(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         if self.bf16:
             tensor.copy_(tensor.bfloat16())  # in place, so that the residual path sees the rounding too
-        self.seen[name] = tensor[0].numpy().copy()
+        batched = tensor.ndim > 2  # routers and experts take plain rows
+        self.seen[name] = (tensor[0] if batched else tensor).numpy().copy()
         return tensor
 
+    def watch(self, module: nn.Module, look: Callable[[tuple, Any], object]) -> None:
+        """`look` is given the module's inputs and its output."""
+
+        def hook(_: nn.Module, inputs: tuple, output: Any) -> None:
+            look(inputs, output)
+
+        self.enter_context(module.register_forward_hook(hook))
+
     def before(self, module: nn.Module, name: str) -> None:
-        self.enter_context(module.register_forward_pre_hook(lambda _, inputs: self.take(name, inputs[0])))
+        self.enter_context(module.register_forward_pre_hook(lambda _, x: (self.take(name, x[0]), *x[1:])))
 
-    def after(self, module: nn.Module, name: str) -> None:
-        self.enter_context(module.register_forward_hook(lambda _, inputs, output: self.take(name, output)))
-
-    def set(self, owner: Any, attribute: str, value: Any) -> None:
-        self.callback(setattr, owner, attribute, getattr(owner, attribute, None))
-        setattr(owner, attribute, value)
+    def after(self, module: nn.Module, name: str, columns: slice = slice(None)) -> None:
+        self.watch(module, lambda _, out: self.take(name, (out[0] if isinstance(out, tuple) else out)[..., columns]))
 
 
 def _tapped_attention(module: nn.Module, q: Any, k: Any, v: Any, mask: Any, scaling: float, **_: Any) -> tuple:
@@ -57,37 +71,95 @@ AttentionInterface.register(_TAPPED, _tapped_attention)
 AttentionMaskInterface.register(_TAPPED, eager_mask)
 
 
-def layer_stages(model: LazyModel, index: int, hidden: np.ndarray, bf16: bool) -> dict[str, np.ndarray]:
+def layer_stages(model: LazyModel, index: int, hidden: np.ndarray, carry: Carry, bf16: bool) -> dict[str, np.ndarray]:
     spec, layer = model.checkpoint.spec, model.body.layers[index]
     with _Taps(bf16) as taps:
-        taps.set(model.model.config, "_attn_implementation", _TAPPED)
-        taps.set(layer.self_attn, "taps", taps)
-        for name in {name.split(".")[1] for name in spec.layer_shapes(index)}:
-            taps.after(model.module(index, name), name)
-        if spec.attn_gate:
-            taps.after(layer.self_attn.gate_fn, "attn_gate")
-            taps.before(model.module(index, "o_proj"), "attn_gated")
-        taps.before(model.module(index, "mlp_norm"), "attn_residual")
-        taps.after(layer.mlp.act_fn, "mlp_act")
-        taps.before(model.module(index, "down_proj"), "mlp_product")
+        _tap_weighted_modules(taps, model, index)
+        _tap_attention(taps, model, index)
+        _tap_mlp(taps, model, index)
         taps.after(layer, "hidden")
-        model.run(range(index, index + 1), hidden)
-    for name in taps.seen.keys() & _BY_HEAD:
-        taps.seen[name] = taps.seen[name].reshape(len(hidden), -1, spec.sizes(index).head_dim).transpose(1, 0, 2).copy()
-    return {name: taps.seen[name] for name in _ORDER.split() if name in taps.seen}
+        model.run(range(index, index + 1), hidden, carry, whole=True)
+    seen = taps.seen
+    if spec.attn_gate:
+        seen["attn_gated"] = seen["attn_gated"].reshape(len(hidden), spec.sizes(index).heads, -1).swapaxes(0, 1).copy()
+    if spec.sizes(index).kv_from is not None:
+        del seen["k_rope"]
+    if spec.layer_scalar:  # no module sees the sum that it multiplies
+        stream, branch = ("mlp_residual", "side_norm") if spec.side else ("attn_residual", "mlp_post_norm")
+        taps.take("side_residual" if spec.side else "mlp_residual", torch.from_numpy(seen[stream] + seen[branch]))
+    return {name: seen[name] for name in _ORDER.split() if name in seen}
+
+
+def _tap_weighted_modules(taps: _Taps, model: LazyModel, index: int) -> None:
+    """The output of each goes by its weight's name. A fused matrix gives several."""
+    for parts in fused_rows(model.checkpoint.spec.layer_shapes(index), model.modules).values():
+        for name, rows in parts.items():
+            _, stage, parameter = name.split(".")
+            if parameter == "weight" and stage not in (*_HEAD_NORMS, *BARE):
+                taps.after(model.module(index, stage), stage, slice(rows.start, rows.stop))
+
+
+def _tap_attention(taps: _Taps, model: LazyModel, index: int) -> None:
+    def take_heads(name: str, inputs: tuple, output: torch.Tensor) -> None:
+        heads_first = not inputs[0].is_contiguous()  # some families norm after they transpose, and some before
+        taps.take(name, output if heads_first else output.transpose(1, 2))
+
+    attention = model.body.layers[index].self_attn
+    taps.enter_context(replaced(model.model.config, "_attn_implementation", _TAPPED))
+    taps.enter_context(replaced(attention, "taps", taps))
+    for name in _HEAD_NORMS:
+        if hasattr(attention, name):
+            taps.watch(getattr(attention, name), partial(take_heads, name))
+    if model.checkpoint.spec.attn_gate:
+        taps.after(attention.gate_fn, "attn_gate")
+        taps.before(model.module(index, "o_proj"), "attn_gated")
+
+
+def _tap_mlp(taps: _Taps, model: LazyModel, index: int) -> None:
+    spec, layer, module = model.checkpoint.spec, model.body.layers[index], partial(model.module, index)
+    sizes = spec.sizes(index)
+    taps.before(module("mlp_norm"), "attn_residual")
+    if sizes.mlp:
+        taps.after(getattr(layer.mlp, "act_fn", None) or layer.mlp.activation_fn, "mlp_act")
+        taps.before(module("down_proj"), "mlp_product")
+    if sizes.experts:
+        experts = layer.get_submodule(model.modules["expert_down"].rpartition(".")[0])
+        taps.watch(experts, partial(_take_experts, taps, experts))
+        if sizes.experts.own_norms:
+            taps.before(module("router"), "router_norm")
+            taps.before(module("mlp_post_norm"), "mlp_merged")
+    if spec.side:
+        taps.before(module("side_gate"), "mlp_residual")
+        taps.after(layer.act_fn, "side_act")
+        taps.before(module("side_up"), "side_product")
+
+
+def _take_experts(taps: _Taps, experts: Any, inputs: tuple, output: torch.Tensor) -> None:
+    """transformers runs an expert only on its own tokens, so its weights are run here again, on all of them."""
+    x, chosen, weights = inputs
+    taps.take("routing", torch.zeros(len(x), experts.num_experts).scatter(1, chosen, weights))
+    both = nn.functional.linear(x, experts.gate_up_proj.flatten(0, 1)).unflatten(1, (experts.num_experts, 2, -1))
+    gate, up = taps.take("expert_gate", both[:, :, 0].flatten(1)), taps.take("expert_up", both[:, :, 1].flatten(1))
+    taps.take("expert_product", taps.take("expert_act", experts.act_fn(gate)) * up)
+    taps.take("experts_out", output)
 
 
 def head_stages(model: LazyModel, hidden: np.ndarray, bf16: bool) -> dict[str, np.ndarray]:
     taps = _Taps(bf16)
-    taps.take("final_norm", torch.from_numpy(model.final_norm(hidden))[None])
-    logits = model.project(taps.seen["final_norm"]) if bf16 else model.head(hidden)
-    taps.take("logits", torch.from_numpy(logits)[None])
+    taps.take("final_norm", torch.from_numpy(model.final_norm(hidden)))
+    taps.take("logits", torch.from_numpy(model.project(taps.seen["final_norm"])))
     return taps.seen
 
 
-def matmul_inputs(model: LazyModel, index: int, hidden: np.ndarray) -> dict[str, np.ndarray]:
+def matmul_inputs(model: LazyModel, index: int, hidden: np.ndarray, carry: Carry) -> dict[str, np.ndarray]:
+    def keep(name: str, inputs: tuple, _: Any) -> None:
+        chunks[name].append(inputs[0].flatten(0, -2).numpy())
+
+    chunks: dict[str, list[np.ndarray]] = defaultdict(list)
+    dense = model.checkpoint.spec.sizes(index).mlp
+    mlp = {"gate_proj": "gate_proj", "down_proj": "down_proj"} if dense else {"gate_proj": "router"}
     with _Taps(bf16=False) as taps:
-        for name in ("q_proj", "o_proj", "gate_proj", "down_proj"):
-            taps.before(model.module(index, name), name)
-        output = model.run(range(index, index + 1), hidden)
-    return taps.seen | {"hidden": output}
+        for name, reader in ({"q_proj": "q_proj", "o_proj": "o_proj"} | mlp).items():
+            taps.watch(model.module(index, reader), partial(keep, name))
+        output = model.run(range(index, index + 1), hidden, carry)
+    return {name: np.concatenate(parts) for name, parts in chunks.items()} | {"hidden": output}

@@ -17,7 +17,7 @@ def test_names_and_sizes_match_the_published_index(size):
     folder = SHARED / "models" / size
     index = json.loads((folder / "published-index.json").read_text())
     checkpoint = open_checkpoint(Source(config=str(folder / "config.json")))
-    stored = {place.names[0]: math.prod(place.shape) for place in checkpoint.places.values()}
+    stored = {checkpoint.stored_names(name)[0]: math.prod(place.shape) for name, place in checkpoint.places.items()}
     assert stored.keys() == index["weight_map"].keys()
     assert sum(stored.values()) == index["metadata"]["total_parameters"]
     assert checkpoint.spec.rope == {"full": Rope(dims=64, theta=5e6), "sw": Rope(dims=256, theta=1e4)}
@@ -58,16 +58,16 @@ def spark_rope(**keys):
         ("spark", {"num_key_value_heads": 3}, "cannot share"),
         ("spark", {"sliding_window": None}, "no window"),
         ("spark", {"hidden_size": "64"}, "hidden_size"),
-        ("spark", {"model_type": "gemma3"}, "'gemma3' is not supported"),
+        ("spark", {"model_type": "lfm2"}, "'lfm2' is not supported"),
         ("llama", {"num_hidden_layers": 10**9}, "num_hidden_layers.*512"),
         ("llama", {"vocab_size": 1 << 21, "hidden_size": 1 << 18}, r"limit of 2\^33"),
-        ("llama", {"rope_scaling": {"type": "linear", "factor": 2.0}}, "rope_scaling"),
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_scaling"),
         ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "llama3 scaling lacks"),
         ("llama", {"rope_interleaved": True}, "rope_interleaved"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"sliding_window": 16}, "sliding_window"),
         ("llama", {"mlp_bias": True}, "mlp_bias"),
-        ("qwen3", {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "rope_scaling"),
+        ("qwen3", {"rope_scaling": {"rope_type": "linear"}}, "lacks its factor"),
         ("llama", {"quantization_config": {"quant_method": "gptq", "bits": 4}}, "quantised with gptq"),
     ],
 )

@@ -48,7 +48,7 @@ def test_a_token_outside_the_table_is_refused(tmp_path, token):
 def test_harmless_tensors_change_nothing(tmp_path):
     before = read_all(open_checkpoint(write_checkpoint(tmp_path)))
     table = tensors_of(tmp_path)["model.embedding.weight"]
-    strays = ("lm_head.weight", "model.layers.0.self_attn.rotary_emb.inv_freq", "draft_model.layers.0.weight")
+    strays = ("model.layers.0.self_attn.rotary_emb.inv_freq", "draft_model.layers.0.weight")
     renamed = {"model.embedding.weight": None, "model.embed_tokens.weight": table}
     edit_tensors(tmp_path, renamed | {name: np.zeros_like(table) for name in strays})
     np.testing.assert_equal(read_all(open_checkpoint(tmp_path)), before)

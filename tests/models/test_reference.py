@@ -6,10 +6,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from sparkport.models.modeling import lazy_model
+from sparkport.models.modeling import lazy_model, loading
 from sparkport.models.reference import Reference
 from sparkport.models.source import open_checkpoint
 from sparkport.runtime.errors import SparkportError
+from tests.models.by_the_spec import layer_stages
 from tests.models.editing import IDS, LLAMA3, snr, tensors_of
 from tests.tiny import SHARED, needs_shared, write_checkpoint
 
@@ -91,16 +92,12 @@ def test_a_big_model_holds_one_layer_and_gives_the_same(tmp_path, monkeypatch):
     resident = reference_of(tmp_path)
     expected = resident.logits(IDS), resident.generate(IDS, 3, ())
     monkeypatch.setattr(lazy_model, "RESIDENT_BYTES", 0)
-    monkeypatch.setattr(lazy_model, "_HEAD_BLOCK_ELEMENTS", 64 * 70)
+    monkeypatch.setattr(loading, "_HEAD_BLOCK_ELEMENTS", 64 * 70)
     streamed = Reference(resident.checkpoint)
     assert snr(expected[0], streamed.logits(IDS)) > 120
     assert streamed.generate(IDS, 3, ()) == expected[1]
     layers = streamed._model.body.layers
     assert [any(not weight.is_meta for weight in layer.parameters()) for layer in layers] == [False] * 3 + [True]
-
-
-def by_head(rows):
-    return rows.reshape(len(rows), -1, 32).transpose(1, 0, 2)
 
 
 @pytest.mark.parametrize(
@@ -114,41 +111,13 @@ def by_head(rows):
 )
 def test_each_stage_follows_from_those_before(tmp_path, architecture, keys):
     reference = reference_of(tmp_path, architecture, **keys)
-    spec, x = reference.checkpoint.spec, reference.hidden([IDS], 1)[0]
-    s, (output,) = reference.stages(1, x), reference.layer(1, [x])
-
-    def weight(name):
-        return reference.checkpoint.weight(f"layer1.{name}.weight")
-
-    def norm(rows, name):
-        return rows / np.sqrt((rows**2).mean(-1, keepdims=True) + 1e-6) * weight(name)
-
-    back = np.subtract.outer(np.arange(len(x)), np.arange(len(x)))
-    odds = np.exp(s["scores"]) * ((back >= 0) & (back < (spec.window or len(x))))
-    expected = {
-        "attn_norm": norm(x, "attn_norm"),
-        **{name: s["attn_norm"] @ weight(name).T for name in ("q_proj", "k_proj", "v_proj")},
-        "k_rope": output.keys,
-        "scores": s["q_rope"] @ s["k_rope"].repeat(2, 0).transpose(0, 2, 1) / np.sqrt(32),
-        "attn_probs": odds / odds.sum(-1, keepdims=True),
-        "attn_out": s["attn_probs"] @ output.values.repeat(2, 0),
-        "o_proj": np.hstack(s.get("attn_gated", s["attn_out"])) @ weight("o_proj").T,
-        "attn_residual": x + s["o_proj"],
-        "mlp_norm": norm(s["attn_residual"], "mlp_norm"),
-        **{name: s["mlp_norm"] @ weight(name).T for name in ("gate_proj", "up_proj")},
-        "mlp_act": getattr(torch.nn.functional, spec.activation)(torch.tensor(s["gate_proj"])).numpy(),
-        "mlp_product": s["mlp_act"] * s["up_proj"],
-        "down_proj": s["mlp_product"] @ weight("down_proj").T,
-        "hidden": output.hidden,
-    }
-    if spec.qk_norm:
-        expected |= {f"{part}_norm": norm(by_head(s[f"{part}_proj"]), f"{part}_norm") for part in "qk"}
-    if spec.attn_gate:
-        expected["g_proj"] = s["attn_norm"] @ weight("g_proj").T
-        expected["attn_gate"] = (s["g_proj"] if spec.attn_gate == "silu" else 1) / (1 + np.exp(-s["g_proj"]))
-        expected["attn_gated"] = s["attn_out"] * s["attn_gate"].T[..., None]
-    assert s.keys() == expected.keys() | {"q_rope"}
-    assert {name for name in expected if snr(expected[name], s[name]) < 100} == set()
+    x = reference.hidden([IDS], 1)[0]
+    shared = {}
+    expected, found = layer_stages(reference.checkpoint, 1, x, None, shared), reference.stages(1, x)
+    assert list(found) == list(expected)
+    assert {name for name in found if snr(expected[name], found[name]) < 100} == set()
+    (output,) = reference.layer(1, [x])
+    assert min(map(snr, (expected["hidden"], *shared[1]), (output.hidden, output.keys, output.values))) > 100
 
 
 def test_bf16_stages_are_rounded_before_the_next_uses_them(tmp_path):
