@@ -1,5 +1,7 @@
 """A checkpoint's files, in a folder or on the Hugging Face Hub."""
 
+import os
+import re
 from contextlib import suppress
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, Protocol
@@ -7,6 +9,8 @@ from typing import Any, Protocol
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.progress import note
 from sparkport.runtime.text import read_json
+
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -101,6 +105,26 @@ class HubRepository:
             f"Cannot download {name} of {self.location} from Hugging Face: {why}. "
             "Or pass a folder that holds the model: --model FOLDER."
         )
+
+
+def open_files(name: str, revision: str | None = None, what: str = "model") -> Files:
+    """A folder, or else a Hugging Face repository."""
+    path = absolute(name)
+    if name and path.is_dir():
+        return Folder(path)
+    if path.is_file():
+        kind = ", and not a GGUF one" * (what == "model")
+        raise SparkportError(f"{path} is a file{kind}. Pass the {what}'s folder: {path.parent}")
+    if not HUB_ID.fullmatch(name):
+        raise SparkportError(
+            f"There is no folder or file {name!r}, and it is not a Hugging Face id (owner/name). Check the path."
+        )
+    return HubRepository(name, revision)
+
+
+def absolute(path: str | Path) -> Path:
+    # Links stay unresolved: in the Hub's cache they lead to nameless blobs, away from their neighbours.
+    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
 
 
 def _status(error: BaseException) -> int | None:

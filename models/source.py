@@ -1,13 +1,16 @@
 """Open a model in the form in which its user holds it."""
 
-import os
 import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from sparkport.models.adapter.config import CONFIG as ADAPTER_CONFIG
+from sparkport.models.adapter.merged import Adapter, MergedReader
 from sparkport.models.checkpoint import Checkpoint, Source
-from sparkport.models.files import Files, Folder, HubRepository, refuse_pointer
+from sparkport.models.files import HUB_ID, Files, Folder, HubRepository, absolute, open_files, refuse_pointer
 from sparkport.models.formats.compressed_tensors import CompressedTensorsReader
 from sparkport.models.formats.gguf.config import read_config
 from sparkport.models.formats.gguf.reader import GgufReader
@@ -16,14 +19,24 @@ from sparkport.models.formats.mlx import MlxReader
 from sparkport.models.formats.reader import Reader
 from sparkport.models.formats.safetensors import Safetensors, no_model
 from sparkport.models.formats.seeded import SeededReader
-from sparkport.models.tokenizer.reader import read_generation, read_tokenizer
+from sparkport.models.tokenizer.reader import GENERATION, read_generation, read_tokenizer
 from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.generate.tokenizer import Tokenizer
 from sparkport.runtime.progress import note
 from sparkport.runtime.text import read_json
 
 DEFAULT_MODEL = "XHToken/Spark-X2.5-1.7B"
+_SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
+@dataclass(frozen=True)
+class _Parts:
+    name: str
+    source: Source
+    config: Any
+    reader: Callable[[], Reader]
+    tokenizer: Callable[[], Tokenizer | None]
+    files: Files | None = None
 
 
 def open_checkpoint(source: Source | str | Path) -> Checkpoint:
@@ -32,13 +45,22 @@ def open_checkpoint(source: Source | str | Path) -> Checkpoint:
     if source.model is not None and (source.config or source.weights):
         raise SparkportError("Both --model and --config or --weights name the model. Pass one or the other.")
     try:
-        if source.config is not None:
-            checkpoint = _open_parts(_absolute(source.config), source.weights)
-        else:
-            checkpoint = _open_whole(source.weights or (DEFAULT_MODEL if source.model is None else source.model))
+        adapter = None if source.adapter is None else _open_adapter(source.adapter)
+        parts = _base(source, adapter)
+        commit = parts.files and parts.files.commit
+        if source.revision is not None and not commit:
+            raise SparkportError(
+                f"--revision is for a Hugging Face repository, and {parts.name} is on this machine. Leave it out."
+            )
+        if adapter:
+            parts = _adapted(parts, adapter)
+        elif parts.files and parts.files.find(ADAPTER_CONFIG, optional=True):
+            where = parts.files.location
+            note(f"Warning: {where} also holds an adapter, which is not applied. To merge it, pass --adapter {where}")
+        found = parts.source.replace(revision=commit, trust_remote_code=source.trust_remote_code)
+        checkpoint = Checkpoint(parts.name, found, parts.config, parts.reader, parts.tokenizer)
     except OSError as error:
         raise SparkportError(f"Cannot read {error.filename}: {error.strerror}. Check the path.") from None
-    checkpoint.source = checkpoint.source.replace(trust_remote_code=source.trust_remote_code)
     if checkpoint.quantised:
         note(
             f"{checkpoint.name} is already quantised ({checkpoint.quantised}). The reference is its decoded weights. "
@@ -47,34 +69,14 @@ def open_checkpoint(source: Source | str | Path) -> Checkpoint:
     return checkpoint
 
 
-def _open_whole(model: str) -> Checkpoint:
-    if _is_gguf(model):
-        return _open_gguf(model)
-    files = _files(model)
+def config_of(files: Files) -> Any:
     path = files.find("config.json")
     if path is None:
         raise no_model(files, "config.json")
-    return _open_safetensors(files, Source(model=files.location), read_json(path))
+    return read_json(path)
 
 
-def _open_parts(path: Path, weights: str | Path | None) -> Checkpoint:
-    path = path / "config.json" if path.is_dir() else path
-    config = read_json(refuse_pointer(path))
-    if weights is None:
-        name = path.parent.name if path.name == "config.json" else path.stem
-        return Checkpoint(f"{name}-random", Source(config=str(path)), config, SeededReader, lambda: None)
-    if _is_gguf(str(weights)):
-        raise SparkportError(f"{weights} is a GGUF file, which has its config inside. Pass it alone, as --model.")
-    files = _files(str(weights))
-    return _open_safetensors(files, Source(config=str(path), weights=files.location), config)
-
-
-def _open_safetensors(files: Files, source: Source, config: Any) -> Checkpoint:
-    tokenizer = partial(read_tokenizer, files, config, partial(read_generation, files, config))
-    return Checkpoint(Path(files.location).name, source, config, partial(_reader, files, config), tokenizer)
-
-
-def _reader(files: Files, config: dict[str, Any]) -> Reader:
+def reader_of(files: Files, config: dict[str, Any]) -> Reader:
     plain, where = Safetensors(files), files.location
     declared = config.get("quantization") or config.get("quantization_config") or config.get("compression_config")
     if not declared:
@@ -90,8 +92,8 @@ def _reader(files: Files, config: dict[str, Any]) -> Reader:
     )
 
 
-def _is_gguf(model: str) -> bool:
-    path = _absolute(model)
+def is_gguf(model: str) -> bool:
+    path = absolute(model)
     if path.is_file():  # by its content too, since Ollama and the Hub's cache keep files without a suffix
         with refuse_pointer(path).open("rb") as file:
             if file.read(4) == b"GGUF":
@@ -99,31 +101,95 @@ def _is_gguf(model: str) -> bool:
     return path.suffix.lower() == ".gguf" and not path.is_dir()
 
 
-def _open_gguf(model: str) -> Checkpoint:
-    path, on_hub = _absolute(model), re.fullmatch(rf"({_HUB_ID.pattern})/(.+)", model)
+def _open_adapter(name: str) -> Adapter:
+    on_hub = not absolute(name).exists() and re.fullmatch(rf"({HUB_ID.pattern})@(.+)", name)
+    return Adapter(HubRepository(on_hub[1], on_hub[2]) if on_hub else open_files(name, what="adapter"))
+
+
+def _base(source: Source, adapter: Adapter | None) -> _Parts:
+    if source.config is not None:
+        return _open_parts(absolute(source.config), source.weights, source.revision)
+    if (model := source.weights or source.model) is not None:
+        return _open_whole(model, source.revision)
+    if adapter is None:
+        return _open_default(source.revision)
+    if not (named := adapter.config.base_model_name_or_path):
+        raise SparkportError(f"{adapter.files.location} does not name its base model. Pass that as --model.")
+    try:
+        return _open_whole(named, source.revision or adapter.config.revision)
+    except SparkportError as error:
+        raise SparkportError(f"The adapter's base, {named}, cannot be opened: pass it with --model. {error}") from None
+
+
+def _open_default(revision: str | None) -> _Parts:
+    try:
+        return _open_whole(DEFAULT_MODEL, revision)
+    except SparkportError as error:
+        raise SparkportError(
+            f"No model was named, so the default was tried. {error} "
+            f"To try a small one: sparkport build --model {_SMALL_MODEL}"
+        ) from None
+
+
+def _adapted(base: _Parts, adapter: Adapter) -> _Parts:
+    if base.files is None:
+        raise SparkportError(
+            "An adapter needs the weights that it was trained on. Name them with --model or --weights."
+        )
+    config = adapter.resized(base.config)
+
+    def reader() -> Reader:
+        return MergedReader(base.reader(), adapter, config.get("tie_word_embeddings") is not False)
+
+    def tokenizer() -> Tokenizer | None:
+        """The adapter's own, if one was saved with it."""
+        has_settings = adapter.files.find(GENERATION, optional=True)
+        generation = partial(read_generation, adapter.files if has_settings else base.files or adapter.files, config)
+        return read_tokenizer(adapter.files, config, generation) or base.tokenizer()
+
+    where, commit = adapter.files.location, adapter.files.commit
+    name, source = (
+        f"{base.name}+{Path(where).name}",
+        base.source.replace(adapter=f"{where}@{commit}" if commit else where),
+    )
+    return replace(base, name=name, source=source, config=config, reader=reader, tokenizer=tokenizer)
+
+
+def _open_whole(model: str, revision: str | None) -> _Parts:
+    if is_gguf(model):
+        return _open_gguf(model, revision)
+    files = open_files(model, revision)
+    return _open_safetensors(files, Source(model=files.location), config_of(files))
+
+
+def _open_parts(path: Path, weights: str | None, revision: str | None) -> _Parts:
+    path = path / "config.json" if path.is_dir() else path
+    config = read_json(refuse_pointer(path))
+    if weights is None:
+        name = path.parent.name if path.name == "config.json" else path.stem
+        return _Parts(f"{name}-random", Source(config=str(path)), config, SeededReader, lambda: None)
+    if is_gguf(weights):
+        raise SparkportError(f"{weights} is a GGUF file, which has its config inside. Pass it alone, as --model.")
+    files = open_files(weights, revision)
+    if isinstance(files, HubRepository):
+        files.find("config.json")  # settles the commit
+    return _open_safetensors(files, Source(config=str(path), weights=files.location), config)
+
+
+def _open_safetensors(files: Files, source: Source, config: Any) -> _Parts:
+    tokenizer = partial(read_tokenizer, files, config, partial(read_generation, files, config))
+    return _Parts(Path(files.location).name, source, config, partial(reader_of, files, config), tokenizer, files)
+
+
+def _open_gguf(model: str, revision: str | None) -> _Parts:
+    path, on_hub = absolute(model), re.fullmatch(rf"({HUB_ID.pattern})/(.+)", model)
+    files: Files
     if path.is_file():
-        reader, source = GgufReader(Folder(path.parent), path.name), Source(model=str(path))
+        files, name, source = Folder(path.parent), path.name, Source(model=str(path))
     elif on_hub and not path.parent.is_dir():
-        reader, source = GgufReader(HubRepository(on_hub[1]), on_hub[2]), Source(model=model)
+        files, name, source = HubRepository(on_hub[1], revision), on_hub[2], Source(model=model)
     else:
         raise SparkportError(f"There is no file {path}. Check the path.")
-    name, config = Path(reader.name).name, read_config(reader)
-    return Checkpoint(name, source, config, lambda: reader, lambda: rebuild_tokenizer(reader.metadata, reader.where))
-
-
-def _files(model: str) -> Files:
-    path = _absolute(model)
-    if model and path.is_dir():
-        return Folder(path)
-    if path.is_file():
-        raise SparkportError(f"{path} is a file, and not a GGUF one. Pass the model's folder: {path.parent}")
-    if not _HUB_ID.fullmatch(model):
-        raise SparkportError(
-            f"There is no folder or file {model!r}, and it is not a Hugging Face id (owner/name). Check the path."
-        )
-    return HubRepository(model)
-
-
-def _absolute(path: str | Path) -> Path:
-    # Links stay unresolved: in the Hub's cache they lead to nameless blobs, away from their neighbours.
-    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
+    reader = GgufReader(files, name)
+    tokenizer = partial(rebuild_tokenizer, reader.metadata, reader.where)
+    return _Parts(Path(reader.name).name, source, read_config(reader), lambda: reader, tokenizer, files)

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from pathlib import Path
 
 from sparkport.export.weights import tensor_names
 from sparkport.models.checkpoint import Checkpoint, Source
 from sparkport.models.reference import Reference
 from sparkport.models.source import open_checkpoint
 from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.bundle.manifest import Provenance
 from sparkport.runtime.errors import SparkportError
 
 
@@ -28,25 +30,38 @@ class LazySource:
 
 def source_for(bundle: Bundle, given: Source) -> LazySource:
     """The model that the user names, which is checked at once; else the manifest's."""
-    found = _find(bundle, given) if given.named else None
+    found = _find(bundle, given) if given.named or given.revision or given.adapter else None
     return LazySource(given, lambda: found or _find(bundle, given))
 
 
 def _find(bundle: Bundle, given: Source) -> Checkpoint:
     """It must have the hash that the bundle recorded."""
-    source = bundle.manifest.source
+    recorded = bundle.manifest.source
+    source = _completed(given, recorded)
     try:
-        recorded = source.model_dump(include=set(Source.model_fields))
-        checkpoint = open_checkpoint(given if given.named else given.replace(**recorded))
+        checkpoint = open_checkpoint(source)
     except SparkportError as error:
-        if given.named:
+        if source == given:
             raise
-        where = source.model or source.config
-        raise SparkportError(f"The bundle's source, {where}, cannot be opened: pass it with --model. {error}") from None
+        where = " with the adapter ".join(filter(None, (source.model or source.config, source.adapter)))
+        flags = "--model" + " and --revision" * bool(source.revision) + " and --adapter" * bool(source.adapter)
+        raise SparkportError(f"The bundle's source, {where}, cannot be opened: pass it with {flags}. {error}") from None
     names = tensor_names(bundle.spec, bundle.settings)
-    if checkpoint.spec != bundle.spec or checkpoint.fingerprint(names) != source.sha256:
+    if checkpoint.spec != bundle.spec or checkpoint.fingerprint(names) != recorded.sha256:
         raise SparkportError(
             f"{checkpoint.name} is not the model that {bundle.folder.name} was made from: their hashes differ. "
-            f"Pass the original {source.name} with --model, or build the bundle again."
+            f"Pass the original {recorded.name} with --model{' and --adapter' * bool(recorded.adapter)}, "
+            "or build the bundle again."
         )
     return checkpoint
+
+
+def _completed(given: Source, recorded: Provenance) -> Source:
+    """The manifest supplies whatever the user leaves out. Its commit holds for its own repository alone."""
+    source = given.replace(adapter=given.adapter or recorded.adapter)
+    if not given.named:
+        source = source.replace(model=recorded.model, config=recorded.config, weights=recorded.weights)
+    name = source.weights or source.model or ""
+    if name == (recorded.weights or recorded.model) and not Path(name).exists():
+        return source.replace(revision=given.revision or recorded.revision)
+    return source

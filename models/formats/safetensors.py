@@ -128,7 +128,7 @@ def no_model(files: Files, missing: str) -> SparkportError:
     """Name what a folder holds in place of the file that a model would have."""
     names, where = files.names(), files.location
     if "adapter_config.json" in names:
-        return SparkportError(f"{where} is a LoRA adapter, not a whole model. Merge it into its base model first.")
+        return SparkportError(f"{where} is a LoRA adapter, not a whole model. Pass it as --adapter.")
     if ggufs := [name for name in names if name.lower().endswith(".gguf")]:
         return SparkportError(f"{where} holds GGUF files. Name the one to use: --model {where}/{ggufs[0]}")
     if missing == _SINGLE and any(name.endswith(".safetensors") for name in names):

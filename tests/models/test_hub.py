@@ -1,6 +1,7 @@
 """The real Hugging Face client, against a server on the loopback interface."""
 
 import hashlib
+import shutil
 import threading
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -12,19 +13,23 @@ import pytest
 from sparkport.models.reference import Reference
 from sparkport.models.source import open_checkpoint
 from sparkport.runtime.errors import SparkportError
+from tests.bundles import manifest
 from tests.models.writers import write_gguf
-from tests.tiny import write_checkpoint
+from tests.tiny import SMOL, write_checkpoint
 
 MODEL = "owner/tiny"
+FIRST, SECOND = "a" * 40, "b" * 40
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
-        path = self.server.folder / self.path.rpartition("/")[2]
+        *_, revision, name = self.path.split("/")
+        commit = self.server.branches.get(revision, revision)
+        path = self.server.commits.get(commit, self.server.folder / "nothing") / name
         status = self.server.statuses.get(path.name, 200 if path.is_file() else 404)
         content = path.read_bytes() if status == 200 else b""
         self.send_response(status)
-        self.send_header("X-Repo-Commit", "a" * 40)
+        self.send_header("X-Repo-Commit", commit)
         self.send_header("ETag", hashlib.sha1(content).hexdigest())
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()
@@ -42,6 +47,7 @@ class Handler(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.folder, server.statuses, server.sent = write_checkpoint(tmp_path / "served", shards=4), {}, []
+    server.branches, server.commits = {"main": FIRST, "v1": FIRST}, {FIRST: server.folder}
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     endpoint = f"http://127.0.0.1:{server.server_port}"
     download = partial(huggingface_hub.hf_hub_download, endpoint=endpoint, token=False)
@@ -97,3 +103,24 @@ def test_a_gguf_file_in_a_repository(hub):
     write_gguf(hub.folder, hub.folder / "tiny.gguf")
     assert open_checkpoint(f"{MODEL}/tiny.gguf").spec == open_checkpoint(hub.folder).spec
     assert hub.sent == ["tiny.gguf"]
+
+
+def test_a_later_upload_does_not_orphan_a_bundle(hub, cli, make, checkpoint, tmp_path):
+    layer = ("--layers", "0:1", "--context", 8)
+    first = make("export", "--model", MODEL, *layer)
+    hub.branches["main"], hub.commits[SECOND] = SECOND, write_checkpoint(tmp_path / "later", seed=1)
+    shutil.rmtree(tmp_path / "cache")
+    later, tagged = (make("export", "--model", MODEL, "--revision", name, *layer) for name in ("main", "v1"))
+    assert [manifest(bundle)["source"]["revision"] for bundle in (first, later)] == [FIRST, SECOND]
+    assert manifest(tagged)["source"] == manifest(first)["source"]
+    verify = ("verify", first, "--out", tmp_path / "parity.json")
+    assert cli(*verify).status == cli(*verify, "--model", MODEL).status == 0
+    assert cli(*verify, "--revision", "main").refused("hashes differ")
+    assert cli("export", "--model", MODEL, "--revision", "v2").refused("no revision 'v2'")
+    assert cli("export", "--model", checkpoint, "--revision", "v1").refused("--revision is for a Hugging Face")
+
+
+def test_the_default_model_is_called_the_default_when_it_cannot_be_fetched(hub, cli):
+    hub.statuses["config.json"] = 404
+    assert cli("build").refused("the default was tried", "Spark-X2.5-1.7B", "404", f"sparkport build --model {SMOL}")
+    assert "default" not in cli("build", "--model", MODEL).err

@@ -51,7 +51,9 @@ class GgufReader:
         self.metadata = parts[0].metadata
         self.entries = {name: entry for part in parts for name, entry in part.tensors.items()}
         if self.metadata.get("general.type") == "adapter":
-            raise SparkportError(f"{self.where} is a LoRA adapter, not a whole model. Merge it into its base first.")
+            raise SparkportError(
+                f"{self.where} is a LoRA adapter. Pass the PEFT folder that it was made from as --adapter."
+            )
         if self.metadata.get("split.tensors.count", len(self.entries)) != len(self.entries):
             raise SparkportError(
                 f"{self.where} is part of a split model whose other parts do not match it. Keep them all in one "

@@ -1,0 +1,1 @@
+"""A PEFT LoRA adapter, merged into its base as the weights are read."""
