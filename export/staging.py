@@ -1,6 +1,5 @@
-"""A bundle is made in a hidden folder beside its place, and takes that place only when it is whole."""
+"""A bundle is made in a hidden folder, and takes its place only when it is whole."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,14 +7,16 @@ from typing import Any, Self
 
 import filelock
 
+from sparkport.export.publishing import READY, check_destination, move_in, work_folder
 from sparkport.export.weights import Weights
-from sparkport.runtime.bundle.bundle import MANIFEST, Bundle, is_bundle, record_files, write_manifest
+from sparkport.runtime.bundle.bundle import Bundle, record_files, write_manifest
 from sparkport.runtime.bundle.manifest import Embedding, FileRecord, Manifest, Settings, Slice
 from sparkport.runtime.errors import BackendError, SparkportError
-from sparkport.runtime.files import PACKAGE, check_writable, file_sha256, key_of, remove, write_text
+from sparkport.runtime.files import PACKAGE, file_sha256, key_of, remove, write_text
 from sparkport.runtime.progress import note
 from sparkport.runtime.schema import Record
-from sparkport.runtime.text import read_json
+
+__all__ = ["Finisher", "Staging", "check_destination", "staging"]
 
 Finisher = Callable[[Bundle], object] | None
 """The last work on a bundle before it appears."""
@@ -26,20 +27,12 @@ class _Finished(Record):
     files: dict[str, FileRecord]
 
 
-def check_destination(out: Path) -> None:
-    check_writable(out / MANIFEST)
-    if out.exists() and not is_bundle(out) and any(out.iterdir()):
-        raise SparkportError(f"{out} exists and is not a bundle, so it is left alone. Choose another --out.")
-    if Path.cwd().is_relative_to(out.resolve()):
-        raise SparkportError(f"{out} holds the current folder, which cannot be replaced. Choose another --out.")
-
-
 @contextmanager
 def staging(out: Path, *inputs: object) -> Iterator["Staging"]:
     """`inputs` are all that determines the bundle. An interrupted run with the same ones is carried on."""
     out = out.resolve()
     check_destination(out)
-    root = out.with_name(f".{out.name}.partial")
+    root = work_folder(out)
     root.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(root / "lock", timeout=0)
     try:
@@ -62,11 +55,11 @@ def staging(out: Path, *inputs: object) -> Iterator["Staging"]:
 
 class Staging:
     def __init__(self, out: Path, root: Path, key: str) -> None:
-        self._out, self._previous, self._records = out, root / "previous", root / key
+        self._out, self._ready, self._records = out, root / READY, root / key
         self.folder, self.scratch = self._records / "bundle", self._records / "scratch"
         self._files: dict[str, FileRecord] = {}
         self._resuming = True
-        self._settle()
+        self._settle(root / "previous")
         for stale in [path for path in root.iterdir() if path.is_dir() and path != self._records]:
             remove(stale)
         for folder in (self.folder, self.scratch):
@@ -127,27 +120,15 @@ class Staging:
         if finisher:
             finisher(Bundle(self.folder))
         check_destination(self._out)
-        if self._out.exists():
-            self._out.rename(self._previous)
-        self.folder.rename(self._out)
-        self._settle()
+        move_in(self.folder.rename(self._ready), self._out)
         return Bundle(self._out)
 
-    def _settle(self) -> None:
-        """End a swap, even one that was cut short: put the old bundle back, or save the user's own files from it."""
-        previous, out = self._previous, self._out
-        if not previous.exists():
-            return
-        if not out.exists():
-            previous.rename(out)
-            return
-        listed = read_json(previous / MANIFEST).get("files") if is_bundle(previous) else None
-        ours = {MANIFEST, *(listed if isinstance(listed, dict) else ())}
-        for file in [path for path in previous.rglob("*") if path.is_symlink() or not path.is_dir()]:
-            name = file.relative_to(previous)
-            if name.as_posix() not in ours and not (out / name).exists():
-                os.renames(file, out / name)
-        remove(previous)
+    def _settle(self, previous: Path) -> None:
+        """End a swap that was cut short. Release 0.1.0 moved the whole of the old folder to `previous`."""
+        if previous.exists():
+            previous.rename(self._out.with_name(f"{self._out.name}.previous") if self._out.exists() else self._out)
+        if self._ready.exists():
+            move_in(self._ready, self._out)
 
 
 def _code() -> list[str]:

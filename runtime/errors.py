@@ -28,12 +28,7 @@ def explained() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            message = "The disk is full. Free some space and run the same command again; finished slices are kept."
-        else:
-            message = f"{error.filename or 'A file'} cannot be used: {error.strerror or error}. "
-            message += "Check the path and its rights."
-        raise SparkportError(message) from error
+        raise SparkportError(_explain(error)) from error
     except MemoryError:
         raise SparkportError(
             "Out of memory. Use a shorter --context or fewer layers, or close other programs."
@@ -41,3 +36,19 @@ def explained() -> Iterator[None]:
     except ModuleNotFoundError as error:
         message = f"This command needs the package {error.name}, which is not installed. See docs/devices.md, Install."
         raise SparkportError(message) from None
+
+
+def _explain(error: OSError) -> str:
+    file, cause = error.filename or "A file", error.strerror or error
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        where = f" at {error.filename}" if error.filename else ": the output's, the cache's, or the temporary folder's"
+        return f"The disk is full{where}. Free some space and run the same command again; finished slices are kept."
+    if error.errno == errno.EROFS:
+        return f"{file} is on a read-only file system. Choose another place, or work on a copy."
+    if error.filename or error.errno in (errno.EACCES, errno.EPERM):
+        return f"{file} cannot be used: {cause}. Check the path and its rights."
+    # numpy reports a short write, and tempfile a lack of usable folders, without the system's reason.
+    return (
+        f"A file could not be written or read ({cause}). Check whether a disk is full: the output's, or the "
+        "temporary folder's, which TMPDIR names."
+    )

@@ -15,7 +15,8 @@ from sparkport.runtime.errors import SparkportError
 PACKAGE = Path(__file__).parents[1]
 HIDDEN = ".sparkport-"
 """How the names of unfinished work begin."""
-RECORDS = ("validation.json", "estimate.json")
+VALIDATION = "validation.json"
+RECORDS = (VALIDATION, "estimate.json")
 """What commands keep in a bundle's folder about the bundle."""
 CACHE_BYTES = 16 << 30
 _IN_USE_SECONDS = 3600

@@ -47,7 +47,7 @@ def write_examples(bundle: Bundle, backend: Backend, prompt: Sequence[int], out:
             index = {}
             for name, array in tensors.items():
                 file = f"{len(calls):03}_{side}_{name}.raw"
-                array.tofile(folder / file)
+                (folder / file).write_bytes(array.tobytes())
                 index[name] = RawTensor(file=file, dtype=array.dtype.name, shape=array.shape)
             return index
 
@@ -61,6 +61,4 @@ def write_examples(bundle: Bundle, backend: Backend, prompt: Sequence[int], out:
         answers = [answer, int(session.extend([answer]).argmax())]
         examples = Examples(**backend.device.model_dump(), prompt=tokens, answer=answers, calls=calls)
         (folder / "examples.json").write_text(examples.model_dump_json(indent=1), "utf-8")
-        if out.exists():
-            out.rmdir()
     return examples

@@ -6,7 +6,7 @@ from sparkport.runtime.backends.qnn import compiler_version, require_qnn
 from sparkport.runtime.bundle.bundle import MANIFEST, Bundle, record_files, write_manifest
 from sparkport.runtime.bundle.graph import Graph
 from sparkport.runtime.bundle.manifest import Binary
-from sparkport.runtime.files import check_writable, file_sha256, key_of, remove, replacing
+from sparkport.runtime.files import VALIDATION, check_writable, file_sha256, key_of, remove, replacing
 from sparkport.runtime.locking import locked
 from sparkport.runtime.npu.chips import Chip, check_runs
 from sparkport.runtime.npu.fingerprints import compile_into, compiler_name, known_fingerprint
@@ -25,6 +25,7 @@ def check_bundle_runs(bundle: Bundle, chip: Chip) -> None:
 def compile_bundle(bundle: Bundle, chip: Chip) -> Bundle:
     """Add this chip's binaries, in place of any that it had. The manifest changes last, and all at once."""
     check_bundle_runs(bundle, chip)
+    bundle.require_weights()
     require_qnn()
     check_writable(bundle.folder / MANIFEST)
     if chip.htp == 69 and not bundle.settings.pad_rows and bundle.settings.kv_bits:
@@ -82,6 +83,9 @@ def _enter(bundle: Bundle, chip: Chip, binaries: list[Binary]) -> None:
         binaries=(*(binary for binary in manifest.binaries if binary.soc != chip.key), *binaries),
         files=files | record_files(bundle.folder, _files(binaries)),
     )
+    if manifest != bundle.manifest and (validation := bundle.folder / VALIDATION).exists():
+        note(f"Removing {validation}, which knows nothing of the new binaries. Run `sparkport gate` again.")
+        validation.unlink()
     write_manifest(bundle.folder, manifest)
     for folder in (bundle.folder / "binaries" / chip.key).iterdir():
         if not any((bundle.folder / binary.file).parent == folder for binary in binaries):
