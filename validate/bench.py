@@ -19,10 +19,13 @@ _PROMPT_TOKENS = 128
 
 class GraphTimes(Record):
     slice: str
+    graph: str
     role: Role
     tokens: int
+    context: int
     runs: int
     load_seconds: float
+    shared_binary: bool
     median_seconds: float
     p95_seconds: float
     ops: tuple[OpCost, ...]
@@ -59,14 +62,18 @@ def time_bundle(
         if not 1 <= prompt_tokens <= room:
             raise SparkportError(f"--prompt-tokens is {prompt_tokens}, and the context has room for {room}. Lower it.")
     wanted = [(part, bundle.keys[name]) for part in bundle.manifest.slices for name in part.graphs]
+    if whole:
+        backend.prepare(bundle)
     graphs = tuple(_time_graph(bundle, backend, part, key, runs, ops) for part, key in track(wanted, "Timing graphs"))
+    # Each graph of a shared binary loads all of it, which generating does once.
+    loads = {(graph.slice, None if graph.shared_binary else graph.graph): graph.load_seconds for graph in graphs}
     result = Benchmark(
         model=bundle.manifest.source.name,
         recipe=bundle.settings.recipe,
         random_weights=bundle.manifest.source.random,
         context=bundle.settings.context,
         **backend.device.model_dump(),
-        load_seconds=sum(graph.load_seconds for graph in graphs),
+        load_seconds=sum(loads.values()),
         graphs=graphs,
     )
     if not whole or room < 1:
@@ -86,8 +93,11 @@ def _time_graph(bundle: Bundle, backend: Backend, part: Slice, key: GraphKey, ru
     timing = backend.timing(bundle.graph(part, key), _feeds(bundle, part, key), runs, ops)
     return GraphTimes(
         slice=part.name,
+        graph=key.name,
         role=key.role,
         tokens=key.tokens,
+        context=key.context,
+        shared_binary=timing.shared,
         runs=len(timing.seconds),
         load_seconds=timing.load_seconds,
         median_seconds=float(np.median(timing.seconds)),
@@ -120,8 +130,8 @@ def _generate(bundle: Bundle, backend: Backend, prompt: int, runs: int) -> tuple
 
 def _add_up(bundle: Bundle, graphs: tuple[GraphTimes, ...], prompt: int) -> tuple[float, float]:
     """The same two figures from the graphs that generating would run: a head of its own sees only the last row."""
-    median = {(graph.slice, graph.role): graph.median_seconds for graph in graphs}
+    median = {(graph.slice, graph.graph): graph.median_seconds for graph in graphs}
     slices, steps = bundle.manifest.slices, plan_steps(bundle, 0, prompt)
-    body = sum(median[part.name, step.key.role] for part in slices if part.layer_range for step in steps)
+    body = sum(median[part.name, step.key.name] for part in slices if part.layer_range for step in steps)
     head = sum(median[part.name, "decode"] for part in slices if not part.layer_range)
     return body + head, sum(median[part.name, "decode"] for part in slices)

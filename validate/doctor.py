@@ -15,6 +15,7 @@ from onnx import helper, numpy_helper
 from sparkport.runtime.backends import open_backend
 from sparkport.runtime.backends.base import Backend, Device
 from sparkport.runtime.backends.qnn import QnnBackend
+from sparkport.runtime.backends.worker.machine import chip_description, is_snapdragon_pc
 from sparkport.runtime.bundle.graph import Graph
 from sparkport.runtime.errors import BackendError
 from sparkport.runtime.npu.chips import EMULATED_CHIP, find_chip
@@ -99,8 +100,8 @@ def _machine(soc: str | None, probe: Probe, versions: dict[str, str | None]) -> 
     system = sysconfig.get_platform()
     if system.startswith("macosx"):
         yield Check(name="qnn", status="absent", detail="there is no QNN for macOS: use cpu, or a device")
-    elif system == "win-amd64":
-        yield Check(name="qnn", status="absent", detail="an x86-64 Python only compiles; a Snapdragon needs ARM64's")
+    elif system == "win-amd64" and not is_snapdragon_pc(chip_description()):
+        yield Check(name="qnn", status="absent", detail="this PC has no Hexagon NPU, so QNN only compiles")
         yield _compiler(soc, probe)
     else:
         yield from _route("qnn", soc, probe)

@@ -5,13 +5,25 @@ sessions. `common` has what several routes need.
 """
 
 from sparkport.runtime.backends.base import Backend
+from sparkport.runtime.backends.common.identity import unknown_chip
 from sparkport.runtime.errors import SparkportError
-from sparkport.runtime.npu.chips import find_chip
+from sparkport.runtime.npu.chips import TAKEN_FOR, Chip, find_chip
+from sparkport.runtime.progress import note
 
 
-def open_backend(name: str, soc: str | None = None) -> Backend:
-    """`soc` is the chip that the emulator plays, or that a device must be."""
-    chip = find_chip(soc) if soc else None
+def open_backend(name: str, soc: str | None = None, *, by_user: bool = True) -> Backend:
+    """`soc` is the chip that the emulator plays, or that a device must be. Only a user can vouch for an unknown one."""
+    backend = _open(name, find_chip(soc) if soc else None)
+    detected, unknown, taken = (backend.device.soc or "").rpartition(TAKEN_FOR)
+    if unknown and not by_user:
+        backend.close()
+        raise unknown_chip(backend.device.backend, detected)
+    if unknown:
+        note(f"Warning: sparkport does not know the chip of {name} ({detected}), and takes it for {taken}.")
+    return backend
+
+
+def _open(name: str, chip: Chip | None) -> Backend:
     match name.partition("://"):
         case "cpu", "", _:
             from sparkport.runtime.backends.cpu.backend import CpuBackend

@@ -30,11 +30,12 @@ class OpCost(Record):
 
 
 class Timing(Record):
-    """One graph, by the clock of the machine that ran it."""
+    """One graph, by the clock of the machine that ran it. With a `shared` binary, its whole slice was loaded."""
 
     load_seconds: float
     seconds: tuple[float, ...]
     ops: tuple[OpCost, ...] = ()
+    shared: bool = False
 
 
 class EngineLike(Protocol):
@@ -64,6 +65,13 @@ class Backend(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def prepare(self, bundle: Bundle) -> None:  # noqa: B027
+        """Compile what `engine` would, so that `timing` loads the same binaries."""
+
+    def copied_bytes(self) -> int | None:
+        """How much its engines have copied into and out of the buffers that graphs run on, where there are such."""
+        return None
 
     def engine(self, bundle: Bundle) -> EngineLike:
         return Engine(bundle, self.run)

@@ -11,6 +11,7 @@ from typing import Any
 import onnxruntime as ort
 import onnxruntime_qnn
 
+from sparkport.runtime.backends.cpu.session import quiet_telemetry
 from sparkport.runtime.npu.chips import Chip
 
 QNN_VERSION: str = onnxruntime_qnn.build_and_package_info.qnn_version
@@ -19,6 +20,7 @@ _BOARD_FOLDERS = "/usr/lib/rfsa/adsp;/usr/lib/dsp/cdsp;/dsp"
 
 @cache
 def _devices() -> list[Any]:
+    quiet_telemetry()
     if sysconfig.get_platform() == "linux-aarch64":
         # The NPU loads its half of the library from here, and the board's own copy may be older.
         folders = [onnxruntime_qnn.LIB_DIR_FULL_PATH, os.environ.get("ADSP_LIBRARY_PATH") or _BOARD_FOLDERS]
@@ -43,11 +45,11 @@ def open_session(
     for key, value in {"session.disable_cpu_ep_fallback": "1", **entries}.items():
         options.add_session_config_entry(key, value)
     settings = {
-        "backend_path": onnxruntime_qnn.get_qnn_htp_path(),
+        "backend_type": "htp",  # on Windows, a `backend_path` with letters beyond ASCII does not open
         "offload_graph_io_quantization": "0",
         "soc_model": str(chip.soc_model),
         "htp_arch": str(chip.htp),
-        "vtcm_mb": str(chip.vtcm_mb),  # the default is 4 on every chip
+        "vtcm_mb": str(chip.vtcm_mb),  # without it, a binary asks for 4 on every chip
         "htp_graph_finalization_optimization_mode": "3",
     }
     options.add_provider_for_devices([npu] if (npu := real_npu()) else _devices(), settings | dict(provider))

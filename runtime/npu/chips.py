@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from sparkport.runtime.errors import SparkportError
 
+TAKEN_FOR = " as "
+"""Results name a chip that is not in the table by its own name, this, and the chip that it was taken for."""
+
 
 @dataclass(frozen=True)
 class Chip:
@@ -36,12 +39,16 @@ class Chip:
 
 CHIPS = (
     Chip("888", ("SM8350",), 30, 68, 4, fp16=False),
+    Chip("SM8325", ("SM8325",), 34, 68, 4, fp16=False),
     Chip("8 Gen 1", ("SM8450",), 36, 69, 8),
+    Chip("8 Plus Gen 1", ("SM8475",), 42, 69, 8),
+    Chip("7 Plus Gen 3", ("SM7675",), 70, 73, 4),
     Chip("8 Gen 2", ("SM8550",), 43, 73, 8),
     Chip("8s Gen 3", ("SM8635",), 68, 73, 4),
     Chip("8 Gen 3", ("SM8650",), 57, 75, 8),
     Chip("8 Elite", ("SM8750",), 69, 79, 8),
     Chip("8 Elite Gen 5", ("SM8850",), 87, 81, 8),
+    Chip("SM8975", ("SM8975",), 103, 85, 8),  # it has 12 MB, of which the compiler plans for 8
     Chip("X Elite", ("SC8380XP", "SC8340XP"), 60, 73, 8, aliases=("X Plus",)),
     Chip("X2 Elite", ("SC8480XP",), 88, 81, 8),
     Chip("Dragonwing 6490", ("QCS6490",), 93, 68, 2, fp16=False, aliases=("6490",)),
@@ -52,7 +59,7 @@ CHIPS = (
 
 def find_chip(name: str) -> Chip:
     """The chip with this name, part number or id, in any letter case."""
-    wanted = _plain(name).removeprefix("snapdragon")
+    wanted = _plain(name.rpartition(TAKEN_FOR)[2]).removeprefix("snapdragon")
     for chip in CHIPS:
         if wanted in map(_plain, (chip.name, *chip.parts, *chip.aliases, str(chip.soc_model))):
             return chip
@@ -71,7 +78,7 @@ def check_runs(chip: Chip, recipe: str, kv_bits: int | None) -> None:
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"[^a-z0-9]", "", name.lower())
+    return re.sub(r"[^a-z0-9]", "", name.lower().replace("+", "plus"))
 
 
 EMULATED_CHIP = find_chip("8elite")

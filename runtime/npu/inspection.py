@@ -112,8 +112,8 @@ def _inspect(bundle: Bundle, binary: Binary, graphs: dict[str, Graph], reader: _
     if problems or other:
         return result("described", *problems, limit=other)
 
-    if not all(entry.graph.data for entry in entries):
-        return result("described", limit="the bundle has no weights to compile")
+    if bundle.manifest.left_out:
+        return result("described", limit="the weights to compile it from were left out of the bundle")
     if _compiles_to(bundle.manifest.files[binary.file].sha256, binary, chip, entries):
         return result("compared")
     if (maker := entries[0].loader.metadata.get(COMPILER, compiler_name())) != compiler_name():
@@ -137,7 +137,7 @@ def _loader_problems(bundle: Bundle, binary: Binary, entries: list[_Entry]) -> I
                 yield f"{entry.file} does not have the inputs and outputs of its graph"
             elif data.find(loader.name.encode()) < 0:
                 yield f"{binary.file} does not hold the graph that {PurePosixPath(entry.file).name} loads"
-            elif graph.data and loader.metadata.get(GRAPH_KEY, graph.key) != graph.key:
+            elif loader.metadata.get(GRAPH_KEY, graph.key) != graph.key:
                 yield f"{entry.file} is stale: {graph.path.name} or its weights have changed since it was compiled"
             elif loader.metadata.get(BINARY_HASH, record.sha256) != record.sha256:
                 yield f"{binary.file} is not the binary that {PurePosixPath(entry.file).name} was made with"

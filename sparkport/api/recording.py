@@ -61,10 +61,13 @@ def activations(
     *,
     prompt: str | None = None,
     layer: int | str | None = None,
+    revision: str | None = None,
+    adapter: File | None = None,
     trust_remote_code: bool = False,
 ) -> Activations:
     """Write the real inputs of a layer's matrix products as .f32bin files."""
-    checkpoint = open_checkpoint(source_of({"model": model, "trust_remote_code": trust_remote_code}))
+    flags = SourceFlags(model=model, revision=revision, adapter=adapter, trust_remote_code=trust_remote_code)
+    checkpoint = open_checkpoint(source_of(flags))
     return Activations(
         files=write_activations(checkpoint, path(output_dir), prompt, None if layer is None else str(layer))
     )

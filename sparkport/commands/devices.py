@@ -26,13 +26,13 @@ def bench(
     lines = [
         f"{result.model} {result.recipe}{' (random weights)' * result.random_weights} on {result.backend}"
         f"{f', {result.soc}' if result.soc else ''} [{place}]",
-        f"{'slice':<16}{'graph':<9}{'tokens':>6}{'load ms':>11}{'median ms':>11}{'p95 ms':>11}",
+        f"{'slice':<16}{'graph':<14}{'tokens':>6}{'load ms':>11}{'median ms':>11}{'p95 ms':>11}",
     ]
     for graph in result.graphs:
         times = (
             f"{1000 * seconds:>11.2f}" for seconds in (graph.load_seconds, graph.median_seconds, graph.p95_seconds)
         )
-        lines.append(f"{graph.slice:<16}{graph.role:<9}{graph.tokens:>6}{''.join(times)}")
+        lines.append(f"{graph.slice:<16}{graph.graph:<14}{graph.tokens:>6}{''.join(times)}")
         lines += [f"    {op.cost:>14,.0f} {op.unit}  {op.name}" for op in graph.ops[:_OPS_SHOWN]]
     lines.append(f"Loading {result.load_seconds:.2f} s [{place}]")
     if result.first_token_seconds is not None:

@@ -26,7 +26,7 @@ def capture(
     show(result, lines, json)
 
 
-@command("activations", "Run", "trust_remote_code")
+@command("activations", "Run", "revision adapter trust_remote_code")
 def activations(
     model: Annotated[str, Argument(help="A Hugging Face id, a folder or a .gguf file.")],
     output_dir: Annotated[Path, Argument(help="Where the files go.")],

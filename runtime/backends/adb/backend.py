@@ -1,5 +1,6 @@
 """Jobs for qnn-net-run: push a context binary and raw inputs, run, and pull the raw outputs."""
 
+import json
 import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,7 @@ from sparkport.runtime.backends.base import Device, Timing
 from sparkport.runtime.backends.common.batch import BatchBackend
 from sparkport.runtime.backends.common.binary import ContextBinary, Slot
 from sparkport.runtime.backends.common.content import file_key
-from sparkport.runtime.backends.common.identity import confirm_chip, release_of
+from sparkport.runtime.backends.common.identity import confirm_chip, recorded_name, release_of
 from sparkport.runtime.backends.common.logs import Event, op_cycles, profile_events
 from sparkport.runtime.backends.qnn import compiler_version
 from sparkport.runtime.bundle.encoding import Array, Tensors
@@ -28,6 +29,13 @@ _QUESTIONS = {
     "virtual": "getprop ro.kernel.qemu; getprop ro.boot.qemu",
     "model": "getprop ro.product.model",
     "android": "getprop ro.build.version.release",
+}
+# Only the HTP's extension sets the NPU's clocks. The first file names it, and the second is its own.
+_CONFIGS = {
+    "config.json": {
+        "backend_extensions": {"shared_library_path": "libQnnHtpNetRunExtensions.so", "config_file_path": "in/htp.json"}
+    },
+    "htp.json": {"devices": [{"cores": [{"core_id": 0, "perf_profile": "burst", "rpc_control_latency": 100}]}]},
 }
 
 
@@ -50,9 +58,9 @@ class AdbBackend(BatchBackend):
         self._stored: set[str] = set()
         # The ARM build of QNN has no emulator: whatever it runs, the NPU ran.
         real = facts["machine"] == "aarch64" and "1" not in facts["virtual"]
-        device = Device(
-            backend=phone.name, where="hardware" if real else "emulated", soc=chip.key, qnn_version=sdk.version
-        )
+        soc = recorded_name(facts["chip"], chip)
+        device = Device(backend=phone.name, where="hardware" if real else "emulated", soc=soc, qnn_version=sdk.version)
+        self.loads_shared = real
         super().__init__(device, chip, {key: facts[key] for key in ("model", "android", "machine")})
 
     def _run_job(self, binary: ContextBinary, batch: Sequence[Tensors]) -> list[Tensors]:
@@ -92,7 +100,7 @@ class AdbBackend(BatchBackend):
             command = (
                 f"{tools}/qnn-net-run --backend libQnnHtp.so --retrieve_context {context}/context.bin "
                 f"--input_list {lists} --output_dir out --use_native_input_files --use_native_output_files "
-                f"--perf_profile burst{flags}"
+                f"--config_file in/config.json --perf_profile burst{flags}"
             )
             with tempfile.TemporaryDirectory(prefix="sparkport-") as local:
                 _write_inputs(Path(local, "in"), batch)
@@ -123,10 +131,12 @@ def _setup(tools: str, job: str) -> str:
 
 def _write_inputs(folder: Path, batch: Sequence[Tensors]) -> None:
     folder.mkdir()
+    for name, config in _CONFIGS.items():
+        (folder / name).write_text(json.dumps(config))
     lines = []
     for index, feeds in enumerate(batch):
         for alias, array in feeds.items():
-            array.tofile(folder / f"{index}_{alias}.raw")
+            (folder / f"{index}_{alias}.raw").write_bytes(array.tobytes())
         lines.append(" ".join(f"{alias}:=in/{index}_{alias}.raw" for alias in feeds) + "\n")
     (folder / "list.txt").write_bytes("".join(lines).encode())
 

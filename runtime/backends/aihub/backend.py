@@ -15,7 +15,7 @@ from sparkport.runtime.backends.base import Device, OpCost, Timing
 from sparkport.runtime.backends.common.batch import BatchBackend
 from sparkport.runtime.backends.common.binary import ContextBinary
 from sparkport.runtime.backends.common.content import file_key
-from sparkport.runtime.backends.common.identity import confirm_chip, release_of
+from sparkport.runtime.backends.common.identity import confirm_chip, recorded_name, release_of
 from sparkport.runtime.backends.common.limits import time_limit
 from sparkport.runtime.backends.common.logs import diagnose
 from sparkport.runtime.backends.common.resume import feeds_key
@@ -43,6 +43,7 @@ class AiHubBackend(BatchBackend):
             releases = [f.api_version for f in self._account.client.get_frameworks() if f.name.upper() == "QAIRT"]
         chipsets = [a.removeprefix("chipset:") for a in self._target.attributes if a.startswith("chipset:")]
         chip = confirm_chip(" ".join(chipsets), chip, f"aihub://{name}")
+        soc = recorded_name(" ".join(chipsets), chip)
         compiler, release = compiler_version() or "0", max(releases, key=release_of, default="0")
         if release_of(release) < release_of(compiler):
             raise BackendError(
@@ -51,7 +52,7 @@ class AiHubBackend(BatchBackend):
             )
         ask_to_upload()
         # No result is returned before its job's profile has put every op on the NPU.
-        device = Device(backend=f"aihub://{name}", where="hardware", soc=chip.key, qnn_version=release)
+        device = Device(backend=f"aihub://{name}", where="hardware", soc=soc, qnn_version=release)
         super().__init__(device, chip, {"model": self._target.name, "os": self._target.os})
 
     def _run_job(self, binary: ContextBinary, batch: Sequence[Tensors]) -> list[Tensors]:

@@ -18,6 +18,8 @@ class BatchBackend(Backend):
     interactive = False
     job_bytes: int
     """The most that a job's inputs, or its outputs, may hold."""
+    loads_shared = False
+    """Whether it can be given a binary of several graphs, so that it runs the one that ships."""
 
     def __init__(self, device: Device, chip: Chip, details: Mapping[str, str]) -> None:
         self.device, self._chip, self.details = device, chip, details
@@ -36,7 +38,7 @@ class BatchBackend(Backend):
 
     def timing(self, graph: Graph, feeds: Tensors, runs: int, ops: bool = False) -> Timing:
         binary = self._binary(graph)
-        return self._time_job(binary, _bind(binary, feeds), runs, ops)
+        return self._time_job(binary, _bind(binary, feeds), runs, ops).replace(shared=binary.count > 1)
 
     def engine(self, bundle: Bundle) -> EngineLike:
         raise SparkportError(
@@ -54,7 +56,7 @@ class BatchBackend(Backend):
         self._kept.close()
 
     def _binary(self, graph: Graph) -> ContextBinary:
-        return context_binary(graph, self._chip, str(self.device.qnn_version))
+        return context_binary(graph, self._chip, str(self.device.qnn_version), self.loads_shared)
 
     def _run_jobs(self, graph: Graph, batch: Sequence[Tensors]) -> Iterator[Tensors]:
         binary = self._binary(graph)

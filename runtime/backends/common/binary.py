@@ -48,13 +48,14 @@ class ContextBinary:
     count: int
 
 
-def context_binary(graph: Graph, chip: Chip, runtime: str) -> ContextBinary:
+def context_binary(graph: Graph, chip: Chip, runtime: str, loads_shared: bool = False) -> ContextBinary:
     """The bundle's own binary if QNN release `runtime` can load it, else one that is compiled here and kept."""
     version = compiler_version()
     for binary in graph.binaries:
-        # A binary of several graphs cannot be tried on the emulator, so it is the last resort.
-        alone = not binary.shared or version is None
-        if binary.soc == chip.key and release_of(binary.qnn_version) <= release_of(runtime) and alone:
+        # Where a binary of several graphs may not load, it is the last resort.
+        usable = loads_shared or not binary.shared or version is None or graph.path == binary.loader
+        suits = binary.soc == chip.key and binary.vtcm_mb <= chip.vtcm_mb
+        if suits and release_of(binary.qnn_version) <= release_of(runtime) and usable:
             return _describe(graph, binary.loader, binary.binary, {})
     if version is None:
         raise BackendError(

@@ -5,8 +5,7 @@ import re
 from sparkport.runtime.backends.base import Device
 from sparkport.runtime.bundle.graph import Graph, Precompiled
 from sparkport.runtime.errors import BackendError
-from sparkport.runtime.npu.chips import CHIPS, Chip, find_chip
-from sparkport.runtime.progress import note
+from sparkport.runtime.npu.chips import CHIPS, TAKEN_FOR, Chip, find_chip
 
 # What Windows and Linux call the chips whose part numbers they do not give.
 _OTHER_NAMES = {
@@ -24,14 +23,18 @@ def recognise(description: str) -> Chip | None:
     return find_chip(key) if (key := next(found, None)) else None
 
 
+def unknown_chip(what: str, description: str) -> BackendError:
+    return BackendError(
+        f"{what} has a chip that sparkport does not know ({description or 'it gives no name'}). "
+        f"If it is a Snapdragon, name one with the same NPU with --soc: {', '.join(chip.key for chip in CHIPS)}."
+    )
+
+
 def confirm_chip(description: str, wanted: Chip | None, what: str) -> Chip:
     """The chip of the device `what`. Only one that is not recognised is taken on trust."""
     found = recognise(description)
     if found is None and wanted is None:
-        raise BackendError(
-            f"{what} has a chip that sparkport does not know ({description or 'it gives no name'}). "
-            f"If it is a Snapdragon, name one with the same NPU with --soc: {', '.join(chip.key for chip in CHIPS)}."
-        )
+        raise unknown_chip(what, description)
     if found and wanted and found != wanted:
         raise BackendError(
             f"{what} is a Snapdragon {found.name}, but the bundle or --soc names the {wanted.name}. "
@@ -39,9 +42,14 @@ def confirm_chip(description: str, wanted: Chip | None, what: str) -> Chip:
         )
     chip = found or wanted
     assert chip is not None
-    if found is None:
-        note(f"Warning: {what} has a chip that sparkport does not know ({description}); taking it for the {chip.name}.")
     return chip
+
+
+def recorded_name(description: str, chip: Chip) -> str:
+    """What results call a device's chip, which was taken for `chip`."""
+    if recognise(description):
+        return chip.key
+    return f"{' '.join(description.split()) or 'an unnamed chip'}{TAKEN_FOR}{chip.key}"
 
 
 def release_of(version: str) -> tuple[int, ...]:
@@ -50,11 +58,12 @@ def release_of(version: str) -> tuple[int, ...]:
 
 
 def loadable_binary(graph: Graph, device: Device) -> Precompiled | None:
+    chip = find_chip(str(device.soc))
     for binary in graph.binaries:
         if device.where == "hardware":
             loads = release_of(binary.qnn_version) <= release_of(str(device.qnn_version))
         else:  # the emulator crashes on a binary with shared weights
             loads = binary.qnn_version == device.qnn_version and not binary.shared
-        if loads and binary.soc == device.soc:
+        if loads and binary.soc == chip.key and binary.vtcm_mb <= chip.vtcm_mb:
             return binary
     return None

@@ -16,7 +16,11 @@ _KNOWN_FAILURES = {
     r"\b14001\b|failed to load skel|transport layer setup failed|DspTransport.{0,40}fail": (
         "The NPU cannot be reached. Check that the device lets this user open it, and that the chip is the one named."
     ),
-    r"(err\w*|code)\W{1,3}(5000|5005|30010)\b|newer context binary": (
+    r"(err\w*|code)\W{1,3}(5005|0x138d)\b|vtcm size.{0,40}unsupported": (
+        "The context binary probably asks for more on-chip memory (VTCM) than this chip has. Run "
+        "`sparkport compile BUNDLE --soc CHIP` with the device's own chip."
+    ),
+    r"(err\w*|code)\W{1,3}(5000|30010)\b|newer context binary": (
         "The context binary does not suit the device's chip or QNN release. Use a QAIRT SDK at least as new as "
         "the compiler, and compile for this chip."
     ),

@@ -8,10 +8,17 @@ import onnxruntime as ort
 from sparkport.runtime.bundle.encoding import Tensors
 
 
+def quiet_telemetry() -> None:
+    """The variable, which sparkport sets unless its user has, stops the uploader. This stops Windows' trace events."""
+    if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":
+        ort.disable_telemetry_events()
+
+
 def cpu_session(
     model: Path | bytes, data_folder: Path | None = None, profile: Path | None = None
 ) -> ort.InferenceSession:
     """`data_folder` is where a model given as bytes has its external data."""
+    quiet_telemetry()
     options = ort.SessionOptions()
     if data_folder:
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(data_folder))

@@ -75,7 +75,7 @@ class SshConnection(Connection):
 
     def _ended(self, doing: str, status: int, log: str) -> BackendError:
         if lacking := re.search(f"{supervisor.REFUSAL}(.*)", log):
-            return BackendError(f"{self.name} needs {lacking[1].strip()}. {_remedy(lacking[1])}")
+            return BackendError(f"{self.name} needs {lacking[1].strip()}. {remedy(lacking[1], log)}")
         last = "".join(f"\n  {line[:300]}" for line in log.strip().splitlines()[-2:])
         if not self._greeted and status != _SSH_FAILED:
             return _NoPython(f"{self.name} has no python3 or python. Install Python 3.11 or later there.{last}")
@@ -92,7 +92,7 @@ def _ssh(address: str) -> list[str]:
     if parts is None or not 0 < int(parts["port"] or 22) < 1 << 16:
         raise SparkportError(f"{'ssh://' + address!r} is not an address. Write it as ssh://[user@]host[:port].")
     try:
-        program, *options = shlex.split(os.environ.get("SPARKPORT_SSH") or "ssh")
+        program, *options = split_command(os.environ.get("SPARKPORT_SSH") or "ssh", os.name)
     except ValueError:
         raise SparkportError("SPARKPORT_SSH is not a command. Set it like `ssh -F my_config`.") from None
     if not (found := shutil.which(program)):
@@ -103,6 +103,13 @@ def _ssh(address: str) -> list[str]:
     options += [f"-o{setting}" for setting in settings]
     options += [word for flag, key in (("-l", "user"), ("-p", "port")) if parts[key] for word in (flag, parts[key])]
     return [found, *options, "-T", "--", parts["host"] or parts["ip6"]]
+
+
+def split_command(command: str, system: str) -> list[str]:
+    """`system` is `os.name`. On Windows, a backslash is part of a path."""
+    words = shlex.shlex(command, posix=True)
+    words.whitespace_split, words.commenters, words.escape = True, "", "" if system == "nt" else "\\"
+    return list(words)
 
 
 def _program(limit: int) -> bytes:
@@ -118,12 +125,19 @@ def _program(limit: int) -> bytes:
     return Path(supervisor.__file__).read_bytes() + f"\nsupervise{arguments!a}\n".encode()
 
 
-def _remedy(lacking: str) -> str:
-    if lacking.startswith("room"):
+def remedy(lacking: str, log: str) -> str:
+    """In the words of the device's own shell; on Windows, ones that cmd and PowerShell both take."""
+    place = re.search(f"{supervisor.PLACE}(\\w+) ([^\\r\\n]*)", log)
+    if lacking.startswith("room") or not place:
         return "Free some space there, or name another folder in SPARKPORT_SSH_DIR."
-    venv = f"{os.environ.get('SPARKPORT_SSH_DIR') or '~'}/.sparkport/venv"
+    if place[1] == "nt":
+        steps = [f'pushd "{place[2]}"', "python -m venv venv", r".\venv\Scripts\pip"]
+    else:
+        steps = [f"cd {shlex.quote(place[2])}", "python3 -m venv venv", "venv/bin/pip"]
     return (
-        f"With Python 3.11 or later, run there:\n  python3 -m venv {venv}\n  {venv}/bin/pip install "
+        "With Python 3.11 or later, run there:\n  "
+        + "\n  ".join(steps)
+        + " install "
         + " ".join(f'"{need}"' for need in NEEDS)
         + "\nOr name a Python that has these in SPARKPORT_SSH_PYTHON."
     )

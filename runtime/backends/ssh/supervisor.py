@@ -13,6 +13,7 @@ from pathlib import Path
 
 GREETING = b"sparkport is here\n"
 REFUSAL = "sparkport refuses: "
+PLACE = "sparkport works in: "
 
 _START = """
 import re, sys
@@ -38,6 +39,8 @@ def supervise(parent: str, python: str, archive: str, runtime: bytes, needs: "li
     sys.stdout.buffer.write(b"\n" + GREETING)
     sys.stdout.buffer.flush()
     folder = Path(parent).expanduser().absolute() / ".sparkport"
+    sys.stderr.buffer.write((PLACE + os.name + " " + str(folder) + "\n").encode("utf-8", "replace"))
+    sys.stderr.buffer.flush()
     try:
         (folder / "tmp").mkdir(parents=True, exist_ok=True)
         if not (folder / archive).exists():
@@ -47,7 +50,7 @@ def supervise(parent: str, python: str, archive: str, runtime: bytes, needs: "li
     except OSError as error:
         sys.exit(REFUSAL + "room to write in " + str(folder) + " (" + str(error.strerror) + ")")
     own = folder / "venv" / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-    if "/" in python:
+    if "/" in python or os.sep in python:
         python = str(Path(python).expanduser().absolute())
     python = python or (str(own) if own.exists() else sys.executable)
     # Whatever the worker and its libraries write stays in the folder.

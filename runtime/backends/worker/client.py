@@ -42,6 +42,12 @@ class WorkerBackend(Backend):
         placed = asdict(self._place_graph(graph))
         return Timing(**self._worker.call(f"time {graph.path.name}", "timing", placed, feeds, runs, ops))
 
+    def prepare(self, bundle: Bundle) -> None:
+        self._worker.call("compile the bundle", "prepare", self._place_bundle(bundle))
+
+    def copied_bytes(self) -> int | None:
+        return int(self._worker.call("count its copies", "copied_bytes"))
+
     def engine(self, bundle: Bundle) -> EngineLike:
         return RemoteEngine(self._worker, self._place_bundle(bundle))
 
@@ -83,6 +89,12 @@ class RemoteEngine:
 
     def accept(self, rows: Sequence[int]) -> None:
         self._call("accept", list(rows))
+
+    def widest(self) -> int:
+        return self._call("widest")
+
+    def head_inputs(self) -> Array:
+        return self._call("head_inputs")
 
     def mark(self) -> None:
         self._call("mark")

@@ -1,8 +1,10 @@
 """What this machine has to run QNN on: an NPU, the emulator, or neither."""
 
+import os
 import sys
 from contextlib import suppress
 from pathlib import Path
+from platform import machine
 
 from sparkport.runtime.backends.base import Where
 from sparkport.runtime.backends.common.identity import confirm_chip
@@ -10,12 +12,23 @@ from sparkport.runtime.errors import BackendError
 from sparkport.runtime.npu.chips import EMULATED_CHIP, Chip
 
 _NO_NPU = {
-    "win-amd64": "With an x86-64 Python on Windows, QNN only compiles. On a Snapdragon, install the ARM64 Python; "
-    "elsewhere use --backend cpu, or a device.",
+    "win-amd64": "This PC has no Hexagon NPU, so QNN only compiles here. Use --backend cpu, or a device.",
     "win-arm64": "QNN finds no NPU on this machine. Install the Hexagon NPU driver from Windows Update.",
     "linux-aarch64": "QNN finds no NPU on this machine. A board needs /dev/fastrpc-cdsp, open to this user, and "
     "libcdsprpc.so: install its vendor's FastRPC package and NPU firmware.",
 }
+
+
+_NO_NPU_FOR_X86 = (
+    "QNN finds no NPU on this Snapdragon. An x86-64 Python reaches it from 3.12 on, and an ARM64 one always. "
+    "With one of those, install the Hexagon NPU driver from Windows Update."
+)
+
+
+def is_snapdragon_pc(description: str) -> bool:
+    """Whatever Python was built for. Before 3.12, an x86-64 one takes the machine for x86-64 too."""
+    words = f"{description} {os.environ.get('PROCESSOR_IDENTIFIER', '')}".lower()
+    return machine() == "ARM64" or "snapdragon" in words or "qualcomm" in words
 
 
 def chip_description(root: Path = Path("/")) -> str:
@@ -37,6 +50,8 @@ def identify(platform: str, has_npu: bool, description: str, wanted: Chip | None
     """`platform` is Python's, in the words of `sysconfig`: it decides which build of QNN was installed."""
     if platform == "linux-x86_64":
         return "emulated", wanted or EMULATED_CHIP
+    if not has_npu and platform == "win-amd64" and is_snapdragon_pc(description):
+        raise BackendError(_NO_NPU_FOR_X86)
     if not has_npu:
         raise BackendError(_NO_NPU.get(platform, f"QNN does not run on {platform}. Use --backend cpu, or a device."))
     return "hardware", confirm_chip(description, wanted, "The device")

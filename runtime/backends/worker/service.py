@@ -59,6 +59,12 @@ class Service:
     def ran_shipped(self, key: str) -> bool:
         return key in self._backend.shipped
 
+    def copied_bytes(self) -> int:
+        return self._backend.buffers.copied_bytes
+
+    def prepare(self, folder: str) -> None:
+        self._backend.prepare(Bundle(folder))
+
     def start_engine(self, folder: str) -> int:
         self._engines.append(self._backend.engine(Bundle(folder)))
         return len(self._engines) - 1

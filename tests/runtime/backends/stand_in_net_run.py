@@ -19,6 +19,7 @@ def parse():
     for name in ("use_native_input_files", "use_native_output_files"):
         parser.add_argument(f"--{name}", action="store_true", required=True)
     parser.add_argument("--perf_profile", choices=["burst", "balanced", "default"])
+    parser.add_argument("--config_file")
     parser.add_argument("--profiling_level", choices=["basic", "detailed"])
     parser.add_argument("--num_inferences", type=int)
     parser.add_argument("--keep_num_outputs", type=int)
@@ -35,6 +36,17 @@ def check_paths(backend, htp):
         sys.exit("[ ERROR ] Stub lib id mismatch: expected (v2.51.0), detected (v2.28.0)")
     if not {"/vendor/dsp/cdsp", "/vendor/lib/rfsa/adsp"} <= set(others):
         sys.exit("[ ERROR ] Transport layer setup failed: 14001")
+
+
+def check_clocks(options):
+    """A phone would run on at its default clocks, and say nothing."""
+    if not options.config_file:
+        sys.exit("[ ERROR ] --perf_profile does nothing without the HTP extension")
+    extension = json.loads(Path(options.config_file).read_text())["backend_extensions"]
+    assert extension["shared_library_path"] == "libQnnHtpNetRunExtensions.so"
+    assert Path(os.environ["PHONE_LIBRARY_PATH"].split(":")[0], extension["shared_library_path"]).is_file()
+    [device] = json.loads(Path(extension["config_file_path"]).read_text())["devices"]
+    assert [core["perf_profile"] for core in device["cores"]] == [options.perf_profile] == ["burst"]
 
 
 def load(binary, name, inputs, outputs, provider):
@@ -65,6 +77,7 @@ def load(binary, name, inputs, outputs, provider):
 def main():
     options, (soc_model, htp) = parse(), SOC_MODELS[STATE["soc"]]
     check_paths(options.backend, htp)
+    check_clocks(options)
     if STATE.get("hang"):
         time.sleep(600)
     if STATE.get("failure"):

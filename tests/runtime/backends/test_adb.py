@@ -5,6 +5,7 @@ import pytest
 
 import sparkport
 from sparkport.runtime.backends import open_backend
+from sparkport.runtime.backends.choice import backend_for
 from sparkport.runtime.backends.common import binary as binaries
 from sparkport.runtime.backends.worker.system import describe
 from sparkport.runtime.bundle.bundle import Bundle
@@ -111,6 +112,21 @@ def test_an_input_of_the_wrong_type_is_refused(phone, graph):
     [feeds] = samples(1)
     with open_backend("adb://") as backend, pytest.raises(BackendError, match=r"q_rope/cos as uint16 \[1, 512\]"):
         backend.run(graph, [feeds | {COS: feeds[COS].view(np.int16)}])
+
+
+def test_an_unknown_chip_needs_soc_and_is_recorded_as_itself(phone, small_bundle, capsys):
+    script(phone.folder / "system/bin/getprop", "case $1 in ro.soc.model) echo QCS8275;; esac")
+    with pytest.raises(BackendError, match=r"does not know \(QCS8275\).*--soc"):
+        backend_for(Bundle(small_bundle), "adb://")
+    assert backend_for(Bundle(small_bundle), "adb://", "8elite").device.soc == "QCS8275 as 8elite"
+    assert "Warning" in capsys.readouterr().err
+
+
+def test_a_real_phone_is_given_the_binary_that_ships(phone, small_bundle):
+    script(phone.folder / "system/bin/uname", "echo aarch64")
+    bundle = Bundle(small_bundle)
+    graph = bundle.graphs(bundle.manifest.slices[0])[0]
+    assert open_backend("adb://")._binary(graph).file == graph.binaries[0].binary
 
 
 def test_only_an_arm_phone_counts_as_hardware(phone):

@@ -31,6 +31,21 @@ def test_the_median_and_the_95th_percentile(small_bundle):
     assert (result.graphs[0].median_seconds, result.graphs[0].p95_seconds, result.load_seconds) == (11, 20, 4)
 
 
+def test_a_shared_binary_is_loaded_once(small_bundle):
+    class Shared(CpuBackend):
+        def timing(self, graph, feeds, runs, ops=False):
+            return Timing(load_seconds=1, seconds=(1,), shared=True)
+
+    result = time_bundle(Bundle(small_bundle), Shared(), 1)
+    assert (len(result.graphs), result.load_seconds) == (4, 2)
+
+
+def test_examples_go_into_the_current_folder(cli, w8_bundle, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    calls = cli("examples", w8_bundle, "--out", ".", "--json").json["calls"]
+    assert (tmp_path / calls[0]["inputs"]["x"]["file"]).is_file() and (tmp_path / "examples.json").is_file()
+
+
 def test_no_emulated_time_goes_unlabelled(cli, small_bundle):
     lines = cli("bench", small_bundle, "--backend", "qnn", "--runs", 1, "--ops").out.splitlines()
     assert all("[emulated: not a device's speed]" in line for line in (lines[0], *lines[-2:]))

@@ -10,16 +10,20 @@ import pytest
 from sparkport.runtime.backends import open_backend
 from sparkport.runtime.backends.base import Device
 from sparkport.runtime.backends.common.identity import loadable_binary, recognise
+from sparkport.runtime.backends.common.logs import diagnose
 from sparkport.runtime.backends.cpu.session import cpu_session, run_session
-from sparkport.runtime.backends.qnn import QnnBackend
+from sparkport.runtime.backends.qnn import QnnBackend, compiler_version
 from sparkport.runtime.backends.worker import uploads
-from sparkport.runtime.backends.worker.buffers import BoundSession, shared_memory
+from sparkport.runtime.backends.worker.buffers import BoundSession, Buffers, shared_memory
 from sparkport.runtime.backends.worker.machine import chip_description, identify
+from sparkport.runtime.backends.worker.residency import shared_loaders
+from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.graph import Graph, Precompiled
 from sparkport.runtime.errors import BackendError, SparkportError
 from sparkport.runtime.files import file_sha256
 from sparkport.runtime.npu.chips import CHIPS, find_chip
-from tests.runtime.backends.graphs import assert_same, samples
+from sparkport.runtime.npu.loaders import read_loader, read_ports
+from tests.runtime.backends.graphs import COS, assert_same, samples
 
 
 @pytest.mark.parametrize(
@@ -46,7 +50,7 @@ def test_a_board_describes_itself(tmp_path, emulator):
     assert identify("linux-aarch64", True, chip_description(tmp_path), None) == ("hardware", find_chip("6490"))
 
 
-def test_hardware_is_claimed_only_with_an_npu(capsys):
+def test_hardware_is_claimed_only_with_an_npu():
     assert identify("linux-x86_64", True, "SM8550", None) == ("emulated", find_chip("8elite"))
     for platform, words in (("win-amd64", "only compiles"), ("win-arm64", "driver"), ("linux-aarch64", "fastrpc")):
         with pytest.raises(BackendError, match=words):
@@ -54,7 +58,9 @@ def test_hardware_is_claimed_only_with_an_npu(capsys):
     with pytest.raises(BackendError, match="--soc xelite"):
         identify("win-arm64", True, "X1E80100", find_chip("8elite"))
     assert identify("linux-aarch64", True, "QCS8275", find_chip("8gen3")) == ("hardware", find_chip("8gen3"))
-    assert "does not know (QCS8275)" in capsys.readouterr().err
+    with pytest.raises(BackendError, match=r"x86-64 Python reaches it from 3\.12"):
+        identify("win-amd64", False, "Snapdragon(R) X Elite - X1E78100", None)
+    assert identify("win-amd64", True, "X1E78100", None) == ("hardware", find_chip("xelite"))
 
 
 @pytest.mark.parametrize(
@@ -74,14 +80,46 @@ def test_which_binary_a_device_loads(tmp_path, where, soc, version, shared, load
     assert bool(loadable_binary(graph, device)) == loads
 
 
+def test_a_binary_that_asks_for_more_vtcm_than_the_chip_has_is_passed_over(tmp_path):
+    device = Device(backend="qnn", where="hardware", soc="dragonwing6490", qnn_version="2.51.0")
+    binaries = tuple(Precompiled(device.soc, "2.51.0", False, tmp_path, tmp_path, size) for size in (4, 2))
+    assert loadable_binary(Graph(tmp_path, binaries=binaries), device).vtcm_mb == 2
+    assert "VTCM" in diagnose("Failed to create context from binary. Error code: 5005")
+
+
+def test_first_use_on_hardware_compiles_a_slice_into_one_binary(small_bundle):
+    """The bundle's own are for the 8 Elite."""
+    bundle = Bundle(small_bundle)
+
+    def loaders(soc, where="hardware"):
+        device = Device(backend="qnn", where=where, soc=soc, qnn_version=compiler_version())
+        return next(shared_loaders(bundle, device), {})
+
+    assert not loaders("8gen1") and not loaders("8gen3", "emulated")
+    assert {loader.is_relative_to(small_bundle) for loader in loaders("8elite").values()} == {True}
+    made = loaders("8gen3")
+    [binary] = {loader.with_name(read_loader(loader).binary) for loader in made.values()}
+    assert [read_loader(loader).ports for loader in made.values()] == [read_ports(graph.path) for graph in made]
+    assert (
+        len(made) == 2
+        and binary.stat().st_size < 1.2 * (small_bundle / bundle.manifest.binaries[0].file).stat().st_size
+    )
+
+
 def test_bound_buffers_give_what_a_plain_run_gives(graph):
     session, batch = cpu_session(graph.path), samples(3)
     memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_DEVICE_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
     npu = SimpleNamespace(memory_info=lambda kind: memory)
     assert shared_memory(npu) is None  # it has no allocator yet
     ort.create_and_register_allocator(memory, None)
-    bound = BoundSession(session, shared_memory(npu))
-    assert_same([bound(feeds) for feeds in batch], [run_session(session, feeds) for feeds in batch])
+    buffers = Buffers(shared_memory(npu))
+    bound, kept = BoundSession(session, buffers), buffers.allocate(batch[0][COS].shape, np.uint16)
+    found = []
+    for feeds in batch:
+        kept[...] = feeds[COS]
+        found.append(bound(feeds | {COS: kept}))
+    assert_same(found, [run_session(session, feeds) for feeds in batch])
+    assert buffers.copied_bytes == len(batch) * 3 * kept.nbytes  # one of two inputs, and two outputs
 
 
 def test_provider_options_reach_the_session_and_a_hung_worker_is_ended(graph, tmp_path, emulator):

@@ -153,6 +153,14 @@ def test_a_bad_address_never_reaches_ssh(address, monkeypatch):
         open_backend(f"ssh://{address}")
 
 
+def test_advice_for_windows_and_its_paths():
+    advice = connection.remedy("numpy>=2", f"{supervisor.PLACE}nt C:\\Users\\Zoë B\\.sparkport\r\n")
+    assert 'pushd "C:\\Users\\Zoë B\\.sparkport"\n' in advice and r".\venv\Scripts\pip install" in advice
+    command = r""""C:\Program Files\ssh.exe" -F C:\me\#config"""
+    assert connection.split_command(command, "nt") == [r"C:\Program Files\ssh.exe", "-F", r"C:\me\#config"]
+    assert connection.split_command(r"ssh -F my\ config", "posix") == ["ssh", "-F", "my config"]
+
+
 def test_the_device_needs_what_the_project_does():
     project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
     assert set(connection.NEEDS) <= {need.split(";")[0] for need in project["dependencies"]}
@@ -163,7 +171,7 @@ def test_the_supervisor_parses_on_an_old_python():
 
 
 def test_the_worker_imports_only_what_a_device_is_asked_to_install():
-    absent = ["onnx", "onnx_ir", "psutil", "scipy", "torch", "transformers", "typer"]
+    absent = ["filelock", "onnx", "onnx_ir", "psutil", "scipy", "torch", "transformers", "typer"]
     modules = "sparkport.runtime.backends.worker.service, sparkport.runtime.backends.worker.sessions"
     program = f"import sys; sys.modules.update(dict.fromkeys({absent})); import {modules}"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

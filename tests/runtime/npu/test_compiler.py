@@ -1,6 +1,8 @@
 """These run Qualcomm's real compiler and emulator."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -14,6 +16,8 @@ from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.graph import Graph
 from sparkport.runtime.errors import BackendError
 from sparkport.runtime.npu.chips import CHIPS, EMULATED_CHIP, find_chip
+from sparkport.runtime.npu.compiler import compile_bundle
+from sparkport.runtime.npu.inspection import inspect_binaries
 from sparkport.runtime.npu.loaders import read_ports
 from sparkport.validate.metrics import snr_db
 from tests.bundles import contents, copy, manifest
@@ -96,6 +100,16 @@ def test_shared_binaries_hold_the_weights_once_and_are_the_same_bytes_twice(cli,
     assert verified(cli, first, tmp_path, "--backend", "qnn")["hidden_snr_db"] >= 30
 
 
+def test_two_compiles_at_once_keep_both_chips(one_layer):
+    folder = one_layer("--chunk", 2, "--draft", 0)
+    (folder / "validation.json").write_text('{"complete": true}')
+    opened = [Bundle(folder), Bundle(folder)]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(compile_bundle, opened, map(find_chip, ("8gen2", "8sgen3"))))
+    assert {(b.soc, b.vtcm_mb) for b in Bundle(folder).manifest.binaries} == {("8gen2", 8), ("8sgen3", 4)}
+    assert set(map(Path.as_posix, contents(folder))) == {"manifest.json", *manifest(folder)["files"]}
+
+
 def test_a_matching_binary_is_used_instead_of_compiling(cli, one_layer, tmp_path, monkeypatch):
     bundle = one_layer("--soc", "8gen1")
     monkeypatch.setenv("SPARKPORT_CACHE", str(tmp_path / "cache"))
@@ -115,7 +129,9 @@ def test_a_matching_binary_is_used_instead_of_compiling(cli, one_layer, tmp_path
 @pytest.mark.parametrize("chip", CHIPS, ids=lambda chip: chip.key)
 def test_every_chip_compiles_and_is_right(cli, one_layer, tmp_path, chip):
     bundle = one_layer("--soc", chip.key)
-    assert {binary.shared for binary in Bundle(bundle).manifest.binaries} == {chip.htp >= 73}
+    binaries = Bundle(bundle).manifest.binaries
+    assert {binary.shared for binary in binaries} == {chip.htp >= 73}
+    assert [found.problems for found in inspect_binaries(Bundle(bundle))] == [()] * len(binaries)
     assert verified(cli, bundle, tmp_path, "--backend", "qnn")["hidden_snr_db"] >= 25
 
 
@@ -134,6 +150,7 @@ def test_what_a_chip_cannot_run_is_refused_before_the_model_is_opened(cli, flags
 
 def test_chips_are_found_by_name_part_or_id():
     assert {find_chip(name).soc_model for name in ("8elite", "8 Elite", "SM8750", "69", "Snapdragon 8-ELITE")} == {69}
+    assert [find_chip(name).soc_model for name in ("8 Gen 1", "8+ Gen 1", "7+ Gen 3")] == [36, 42, 70]
 
 
 def test_a_sketch_costs_what_the_built_bundle_does(cli, checkpoint, one_layer):
