@@ -48,7 +48,6 @@ CHIPS = (
     Chip("8 Gen 3", ("SM8650",), 57, 75, 8),
     Chip("8 Elite", ("SM8750",), 69, 79, 8),
     Chip("8 Elite Gen 5", ("SM8850",), 87, 81, 8),
-    Chip("SM8975", ("SM8975",), 103, 85, 8),  # it has 12 MB, of which the compiler plans for 8
     Chip("X Elite", ("SC8380XP", "SC8340XP"), 60, 73, 8, aliases=("X Plus",)),
     Chip("X2 Elite", ("SC8480XP",), 88, 81, 8),
     Chip("Dragonwing 6490", ("QCS6490",), 93, 68, 2, fp16=False, aliases=("6490",)),
