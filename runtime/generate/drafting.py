@@ -1,29 +1,71 @@
-"""Guess the next tokens from the text so far: what followed its last few tokens the time before."""
+"""Guess a tree of next tokens, from the bundle's table and from the text so far."""
 
-from collections.abc import Iterable
+import heapq
+from collections.abc import Sequence
+from typing import NamedTuple
 
-_LONGEST_MATCH = 4
+from sparkport.runtime.bundle.encoding import Array
+from sparkport.runtime.generate.draft_table import Context, DraftTable, Followers, likeliest
+
+# For each size of context: the times that it must be seen to count for as much as all the shorter ones together.
+_DOUBT = {0: 20.0, 1: 6.0, 2: 3.0, 3: 3.0, 5: 1.5, 8: 1.0}
+_LONGEST = max(_DOUBT)
+_PROMPT_TOKENS = 4096
+# A guess with less chance than this seldom makes the tree, and leaving it out early spares most of the work.
+_HOPELESS = 0.002
+
+
+class Tree(NamedTuple):
+    """Token i follows token `parents[i]`, which comes before it. The first is the text's last, and has -1."""
+
+    tokens: list[int]
+    parents: list[int]
 
 
 class Drafter:
-    def __init__(self, tokens: Iterable[int]) -> None:
-        self._tokens: list[int] = []
-        self._follower: dict[tuple[int, ...], int] = {}
-        for token in tokens:
-            self.add(token)
+    """It learns for one answer only, so that a request is drafted alike whatever came before it."""
 
-    def add(self, token: int) -> None:
-        for size in range(1, min(_LONGEST_MATCH, len(self._tokens)) + 1):
-            self._follower[tuple(self._tokens[-size:])] = token
-        self._tokens.append(token)
+    def __init__(self, table: DraftTable, prompt: Sequence[int]) -> None:
+        self._stored, self._learnt = table, DraftTable(_DOUBT)
+        self._learnt.learn_text(prompt[-_PROMPT_TOKENS:])
+        self._learnt.prune(self._learnt.rows)
+        self._recent: Context = tuple(prompt[-_LONGEST:])
 
-    def draft(self, limit: int) -> list[int]:
-        recent, draft = self._tokens[-_LONGEST_MATCH:], list[int]()
-        while len(draft) < limit:
-            matches = (self._follower.get(tuple(recent[-size:])) for size in range(_LONGEST_MATCH, 0, -1))
-            token = next((match for match in matches if match is not None), None)
-            if token is None:
+    def add(self, token: int, logits: Array) -> None:
+        """The text's next token, and the logits that it was chosen from."""
+        recent = self._recent
+        self._learnt.learn(recent, likeliest(logits))
+        self._learnt.prune(recent[len(recent) - size :] for size in _DOUBT if size <= len(recent))
+        self._recent = (*recent, token)[-_LONGEST:]
+
+    def draft(self, size: int) -> Tree:
+        """Up to `size` of the likeliest paths from the last token on."""
+        tree, frontier = Tree([], []), [(-1.0, -1, self._recent[-1], self._recent[:-1])]
+        while frontier and len(tree.tokens) < size:
+            negated, parent, token, before = heapq.heappop(frontier)
+            row, recent = len(tree.tokens), (*before, token)[-_LONGEST:]
+            tree.tokens.append(token)
+            tree.parents.append(parent)
+            for follower, chance in self._followers(recent, -negated).items():
+                heapq.heappush(frontier, (-chance, row, follower, recent))
+        return tree
+
+    def _followers(self, recent: Context, chance: float) -> Followers:
+        """Share a path's `chance` among its next tokens. Each context leaves its doubt to the shorter ones."""
+        matches = []
+        for size, doubt in _DOUBT.items():
+            context = recent[len(recent) - size :]
+            stored, learnt = self._stored.rows.get(context), self._learnt.rows.get(context)
+            if size > len(recent) or not (stored or learnt):
                 break
-            draft.append(token)
-            recent.append(token)
-        return draft
+            matches.append((doubt, stored or (0, {}), learnt or (0, {})))
+        mixed = Followers()
+        for doubt, (stored_times, stored_followers), (learnt_times, learnt_followers) in reversed(matches):
+            each = chance / (stored_times + learnt_times + doubt)
+            for followers in (stored_followers, learnt_followers):
+                for token, times in followers.items():
+                    if each * times < _HOPELESS:
+                        break
+                    mixed[token] = mixed.get(token, 0) + each * times
+            chance = each * doubt
+        return mixed

@@ -1,42 +1,127 @@
 """Choosing the next token."""
 
-from typing import Annotated
+from collections.abc import Sequence
+from typing import Annotated, Any, NamedTuple, Protocol
 
 import numpy as np
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
-from sparkport.runtime.bundle.encoding import Array, Encoding
+from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.schema import Record
+
+_BLOCK = 256
+
+
+def _a_number(given: Any) -> Any:
+    if isinstance(given, bool | str):
+        raise ValueError(f"{given!r} is not a number")
+    return given.item() if isinstance(given, np.generic) else given
+
+
+Whole = Annotated[int, BeforeValidator(_a_number)]
+Real = Annotated[float, BeforeValidator(_a_number)]
 
 
 class Sampling(Record):
     """Greedy at temperature 0. A `top_k` of 0 or less is off."""
 
-    temperature: Annotated[float, Field(ge=0)] = 0.0
-    top_k: int = 0
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    seed: Annotated[int, Field(ge=0)] | None = None
+    temperature: Annotated[Real, Field(ge=0)] = 0.0
+    top_k: Whole = 0
+    top_p: Annotated[Real, Field(gt=0, le=1)] = 1.0
+    min_p: Annotated[Real, Field(ge=0, le=1)] = 0.0
+    repetition_penalty: Annotated[Real, Field(ge=0.01, le=100)] = 1.0
+    """As in transformers, it falls on the prompt's tokens too. OpenAI's two fall on the answer's alone."""
+    presence_penalty: Annotated[Real, Field(ge=-2, le=2)] = 0.0
+    frequency_penalty: Annotated[Real, Field(ge=-2, le=2)] = 0.0
+    logit_bias: dict[int, Annotated[Real, Field(ge=-100, le=100)]] = {}
+    seed: Annotated[Whole, Field(ge=0)] | None = None
+
+
+class Constraint(Protocol):
+    def allowed(self) -> Array: ...
+    def advance(self, token: int) -> None: ...
+    @property
+    def complete(self) -> bool: ...
 
 
 class Sampler:
-    def __init__(self, sampling: Sampling, encoding: Encoding) -> None:
-        self._sampling, self._encoding = sampling, encoding
-        self._random = np.random.default_rng(sampling.seed)
+    """Called once for each token of an answer, in order, with the model's logits there."""
 
-    def __call__(self, codes: Array) -> int:
+    def __init__(self, sampling: Sampling, prompt: Sequence[int] = (), constraint: Constraint | None = None) -> None:
+        self._sampling, self._constraint = sampling, constraint
+        self._random = np.random.default_rng(sampling.seed)
+        self._seen, self._counts = set(prompt), dict[int, int]()
+
+    @property
+    def complete(self) -> bool:
+        """Whether the constraint lets nothing more follow."""
+        return self._constraint is not None and self._constraint.complete
+
+    def __call__(self, logits: Array) -> int:
+        logits = self._penalised(logits)
+        if self._constraint:
+            logits = np.where(self._constraint.allowed(), logits, -np.inf)
+        token = self._draw(logits) if self._sampling.temperature else int(logits.argmax())
+        if self._constraint:
+            self._constraint.advance(token)
+        self._seen.add(token)
+        self._counts[token] = self._counts.get(token, 0) + 1
+        return token
+
+    def _penalised(self, logits: Array) -> Array:
         sampling = self._sampling
-        if sampling.temperature == 0:
-            return int(codes.argmax())
-        logits = self._encoding.decode(codes).astype(np.float64)
+        if (penalty := sampling.repetition_penalty) != 1:
+            logits, seen = logits.copy(), list(self._seen)
+            logits[seen] = np.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            logits, counts = logits.copy(), np.array(list(self._counts.values()))
+            logits[list(self._counts)] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+        if sampling.logit_bias:
+            logits = logits.copy()
+            logits[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
+        return logits
+
+    def _draw(self, logits: Array) -> int:
+        sampling = self._sampling
         candidates = np.arange(len(logits))
         if 0 < sampling.top_k < len(logits):
-            candidates = np.sort(np.argpartition(logits, -sampling.top_k)[-sampling.top_k :])
-        weights = np.exp((logits[candidates] - logits.max()) / sampling.temperature)
-        weights /= weights.sum()
+            candidates = np.sort(best(logits, sampling.top_k))
+            logits = logits[candidates]
+        with np.errstate(over="ignore"):  # a temperature near 0
+            weights = np.exp((logits - logits.max()).astype(np.float64) / sampling.temperature)
         if sampling.top_p < 1:
+            total = weights.sum()
             # No token below this weight can be in the nucleus, and leaving them out spares most of the sort.
-            likely = np.flatnonzero(weights >= min((1 - sampling.top_p) / len(weights), weights.max()))
+            likely = np.flatnonzero(weights >= min((1 - sampling.top_p) * total / len(weights), 1))
             order = likely[np.argsort(-weights[likely], kind="stable")]
-            kept = order[: np.searchsorted(weights[order].cumsum(), sampling.top_p) + 1]
-            candidates, weights = candidates[kept], weights[kept] / weights[kept].sum()
-        return int(self._random.choice(candidates, p=weights))
+            kept = order[: np.searchsorted(weights[order].cumsum(), sampling.top_p * total) + 1]
+            candidates, weights = candidates[kept], weights[kept]
+        if sampling.min_p:
+            weights[weights < sampling.min_p] = 0
+        edges = weights.cumsum()
+        return int(candidates[np.searchsorted(edges, self._random.random() * edges[-1], side="right")])
+
+
+def best(logits: Array, count: int) -> Array:
+    """The `count` likeliest tokens, in order."""
+    # They lie in the blocks with the largest peaks, which spares a partition of the whole vocabulary.
+    peaks = np.maximum.reduceat(logits, np.arange(0, len(logits), _BLOCK))
+    near = (np.sort(np.argsort(-peaks, kind="stable")[:count])[:, None] * _BLOCK + np.arange(_BLOCK)).ravel()
+    near = near[near < len(logits)]
+    if 0 < count < len(near):
+        near = near[logits[near] >= np.partition(logits[near], -count)[-count]]
+    return np.asarray(near[np.argsort(-logits[near], kind="stable")[:count]])
+
+
+class Score(NamedTuple):
+    """The model's own log-probability of a token, before temperature and penalties, and those of its best."""
+
+    token: int
+    logprob: float
+    top: dict[int, float]
+
+
+def score(logits: Array, token: int, top: int) -> Score:
+    peak = float(logits.max())
+    total = peak + float(np.log(np.exp(logits - peak).sum(dtype=np.float64)))
+    return Score(token, float(logits[token]) - total, {int(i): float(logits[i]) - total for i in best(logits, top)})

@@ -11,8 +11,8 @@ _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 class TextStream:
     """The pieces join to what decoding all the tokens at once gives, `after` those of a prompt."""
 
-    def __init__(self, tokenizer: tokenizers.Tokenizer, special: frozenset[int], after: Sequence[int] = ()) -> None:
-        self._tokenizer, self._special = tokenizer, special
+    def __init__(self, tokenizer: tokenizers.Tokenizer, hidden: frozenset[int], after: Sequence[int] = ()) -> None:
+        self._tokenizer, self._hidden = tokenizer, hidden
         self._held: list[int] = []
         # A decoder drops the space that opens a text, so new tokens are decoded behind some that were shown.
         shown = [token for token in after if self._visible(token)]
@@ -35,11 +35,14 @@ class TextStream:
         return text
 
     def _text(self) -> str:
-        before, both = self._tokenizer.decode(self._shown), self._tokenizer.decode(self._shown + self._held)
-        return str(both[len(before) :] if both.startswith(before) else self._tokenizer.decode(self._held))
+        before, both = self._decode(self._shown), self._decode(self._shown + self._held)
+        return both[len(before) :] if both.startswith(before) else self._decode(self._held)
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
 
     def _visible(self, token: int) -> bool:
-        return token not in self._special and self._tokenizer.id_to_token(token) is not None
+        return token not in self._hidden and self._tokenizer.id_to_token(token) is not None
 
     def _is_byte(self, token: int) -> bool:
         return bool(_BYTE_TOKEN.fullmatch(self._tokenizer.id_to_token(token) or ""))

@@ -39,6 +39,8 @@ class Tokenizer:
 
     def encode(self, text: str, *, special: bool = False) -> list[int]:
         """Token ids; with `special`, including whatever the tokenizer adds by default."""
+        if not isinstance(text, str):
+            raise SparkportError(f"Expected text, not a {type(text).__name__}. Messages need the chat template.")
         try:
             text.encode()
         except UnicodeEncodeError:
@@ -48,9 +50,9 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=True))
 
-    def stream(self, after: Sequence[int] = ()) -> TextStream:
-        """A decoder of one token at a time, for a new text or for what follows the tokens `after`."""
-        return TextStream(self._tokenizer, self._special, after)
+    def stream(self, after: Sequence[int] = (), shown: Sequence[str] = ()) -> TextStream:
+        """A decoder of one token at a time, for what follows the tokens `after`. It hides special ones but `shown`."""
+        return TextStream(self._tokenizer, self._special - set(map(self._tokenizer.token_to_id, shown)), after)
 
     def encode_chat(
         self,
@@ -86,6 +88,15 @@ class Tokenizer:
     def template(self, tools: bool = False) -> Template | None:
         source = self.chat.templates.get("tool_use", self.chat.template) if tools else self.chat.template
         return None if source is None else compiled(source)
+
+    def unread(self, tools: Objects, documents: Objects) -> list[str]:
+        """Which of the two are given, and have no place in the chat template."""
+        template, given = self.template(bool(tools)), {"tools": tools, "documents": documents}
+        return [name for name, value in given.items() if value and not (template and name in template.variables)]
+
+    @property
+    def size(self) -> int:
+        return int(self._tokenizer.get_vocab_size())
 
     @cached_property
     def _special(self) -> frozenset[int]:

@@ -1,19 +1,27 @@
 """Answer a prompt."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 from sparkport import load
-from sparkport.api.arguments import Count, File, public
+from sparkport.api.arguments import File, Names, path, public
 from sparkport.runtime.backends.base import Where
+from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.generate.messages import Conversation, Message
 from sparkport.runtime.generate.model import Model
+from sparkport.runtime.generate.options import Options
+from sparkport.runtime.generate.sampling import Real, Whole
 from sparkport.runtime.schema import Record
+from sparkport.runtime.text import read_json
+
+_JSON_OPTIONS = ("json_schema", "tools", "documents")
 
 
 class Answer(Record):
     """The text, and the fields of `Model.last`."""
 
     text: str
+    message: Message
     where: Where
     prompt_tokens: int
     reused_tokens: int
@@ -32,31 +40,55 @@ class Answer(Record):
 def generate(
     bundle: File,
     *,
-    prompt: str,
-    max_tokens: Count | None = None,
+    prompt: str | list[Any],
+    max_tokens: Whole | None = None,
     system: str | None = None,
     thinking: bool = True,
     raw: bool = False,
-    temperature: float | None = None,
-    top_k: int | None = None,
-    top_p: float | None = None,
-    seed: int | None = None,
+    temperature: Real | None = None,
+    top_k: Whole | None = None,
+    top_p: Real | None = None,
+    min_p: Real | None = None,
+    repetition_penalty: Real | None = None,
+    presence_penalty: Real | None = None,
+    frequency_penalty: Real | None = None,
+    seed: Whole | None = None,
+    generation_config: bool = False,
+    stop: Names = None,
+    json_schema: File | dict[str, Any] | None = None,
+    tools: File | list[Any] | None = None,
+    tool_choice: str = "auto",
+    documents: File | list[Any] | None = None,
     speculate: bool = True,
     backend: str = "cpu",
     soc: str | None = None,
     on_text: Callable[[str], object] | None = None,
 ) -> Answer:
     """One answer, whose pieces go to `on_text` as they come. For several, keep the model that `load` gives."""
-    messages = [{"role": "system", "content": system}] if system else []
-    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed, "speculate": speculate}
+    options = read_options(locals() | {"chat": not raw})
+    if raw and (system or not isinstance(prompt, str)):
+        raise SparkportError("--raw skips the chat template, which a system message and messages need. Leave it out.")
+    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    messages = Conversation.of([{"role": "system", "content": system}, *turns] if system else turns).messages
     with load(bundle, backend, soc) as model:
-        asked = prompt if raw else [*messages, {"role": "user", "content": prompt}]
-        return answer(model, asked, on_text, max_tokens=max_tokens, thinking=thinking, chat=not raw, **sampling)
+        return collect(model, model.generate(prompt if raw else messages, **options), on_text)
 
 
-def answer(model: Model, prompt: Any, on_text: Callable[[str], object] | None, **options: Any) -> Answer:
+def read_options(given: dict[str, Any]) -> dict[str, Any]:
+    """The keywords for `Model.generate` among `given`, with their files read, and checked before a model loads."""
+    options = {name: value for name, value in given.items() if name in Options.model_fields}
+    for name in _JSON_OPTIONS:
+        if isinstance(file := options[name], File):
+            options[name] = read_json(path(file))
+            if options[name] is None:
+                raise SparkportError(f"{file} holds only null. Put the {name.replace('_', ' ')} in it.")
+    Options.of({}, **options)
+    return options
+
+
+def collect(model: Model, pieces: Iterable[str], on_text: Callable[[str], object] | None) -> Answer:
     text = ""
-    for piece in model.generate(prompt, **options):
+    for piece in pieces:
         text += piece
         if on_text:
             on_text(piece)

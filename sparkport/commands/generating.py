@@ -1,5 +1,6 @@
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -12,6 +13,19 @@ from sparkport.runtime.progress import note
 
 if TYPE_CHECKING:
     from sparkport.api.generating import Answer
+    from sparkport.runtime.generate.chat import Chat
+    from sparkport.runtime.generate.model import Model
+
+_HELP = """/help   show this
+/reset  forget the chat
+/exit   leave, as the end of input does
+Start a message with // to send one that starts with /."""
+# A model can be talked into writing a terminal's escape codes.
+_CONTROLS = {code: "\ufffd" for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n"} | {ord("\r"): ""}
+
+
+def _sampling(help: str) -> Any:
+    return Option(help=help, rich_help_panel="Sampling")
 
 
 @command("generate", "Run", "backend soc")
@@ -22,10 +36,20 @@ def generate(
     system: Annotated[str | None, Option(help="A system message.")] = None,
     thinking: Annotated[bool, Option(help="For a template that can switch thinking off.")] = True,
     raw: Annotated[bool, Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
-    temperature: Annotated[float | None, Option(help="Sample at this temperature; by default greedy.")] = None,
-    top_k: Annotated[int | None, Option(help="Sample from the k best tokens.")] = None,
-    top_p: Annotated[float | None, Option(help="Sample from the best tokens that hold this probability.")] = None,
-    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
+    stop: Annotated[list[str] | None, Option(help="End before this text. It may be repeated.")] = None,
+    json_schema: Annotated[Path | None, Option(help="A file with the JSON schema that the answer must fit.")] = None,
+    tools: Annotated[Path | None, Option(help="A JSON file with a list of tools, in OpenAI's form.")] = None,
+    tool_choice: Annotated[str, Option(help="auto, none, required, or the name of the tool to call.")] = "auto",
+    documents: Annotated[Path | None, Option(help="A JSON file with a list of documents for the template.")] = None,
+    temperature: Annotated[float | None, _sampling("Sample at this temperature; by default greedy.")] = None,
+    top_k: Annotated[int | None, _sampling("Sample from the k best tokens.")] = None,
+    top_p: Annotated[float | None, _sampling("Sample from the best tokens that hold this probability.")] = None,
+    min_p: Annotated[float | None, _sampling("Sample from tokens with this share of the best's probability.")] = None,
+    repetition_penalty: Annotated[float | None, _sampling("Above 1, holds back any token of the text.")] = None,
+    presence_penalty: Annotated[float | None, _sampling("Taken from the logit of a token in the answer.")] = None,
+    frequency_penalty: Annotated[float | None, _sampling("The same, for each time that it is there.")] = None,
+    seed: Annotated[int | None, _sampling("Makes sampling repeatable.")] = None,
+    generation_config: Annotated[bool, _sampling("Take the defaults from the model's generation_config.json.")] = False,
     speculate: Annotated[bool, Option(help="Check several guessed tokens in one pass.")] = True,
     json: o.Json = False,
     **flags: Any,
@@ -37,44 +61,58 @@ def generate(
         return
     if json or raw:
         raise SparkportError("--json and --raw are for one answer. Pass --prompt too.")
-    from sparkport.api.generating import answer
+    from sparkport.api.generating import read_options
 
-    history = [{"role": "system", "content": system}] if system else []
-    options = {
-        name: given[name] for name in ("max_tokens", "thinking", "temperature", "top_k", "top_p", "seed", "speculate")
-    }
+    options = read_options(given)
     with load(bundle, **flags) as model:
-        model.bundle.require_tokenizer()
-        note("Type a message. /reset forgets the chat; /exit or the end of input leaves.")
-        for line in _lines():
-            if line == "/reset":
-                del history[bool(system) :]
-                continue
-            turn = {"role": "user", "content": line}
-            try:
-                said = answer(model, [*history, turn], _write, **options)
-            except SparkportError as error:
-                if not sys.stdin.isatty():
-                    raise
-                note(f"{error} /reset starts a new chat.")
-                continue
-            _conclude(said, json)
-            # Templates expect earlier turns without their thinking.
-            history += [turn, {"role": "assistant", "content": said.text.split("</think>")[-1]}]
+        _converse(model, model.chat(system, **options))
+
+
+def _converse(model: "Model", chat: "Chat") -> None:
+    from sparkport.api.generating import collect
+
+    note("Type a message, or /help.")
+    said = list[dict[str, Any]]()
+    for line in _lines():
+        if line == "/reset":
+            chat.reset()
+            said.clear()
+            continue
+        calls = (chat.messages and chat.messages[-1].tool_calls) or []
+        speaker = {"role": "tool", "tool_call_id": calls[len(said)].id} if calls else {"role": "user"}
+        said.append(speaker | {"content": line[1:] if line.startswith("//") else line})
+        if len(said) < len(calls):
+            continue
+        try:
+            answer = collect(model, chat.say(*said), _write)
+        except SparkportError as error:
+            if not sys.stdin.isatty():
+                raise
+            note(f"{error} /reset starts a new chat.")
+            continue
+        finally:
+            said.clear()
+        _conclude(answer, json=False)
+        if asked := answer.message.tool_calls:
+            note(f"Type the result of each call on a line of its own: {', '.join(c.function.name for c in asked)}.")
 
 
 def _lines() -> Iterator[str]:
+    """Messages and /reset. The other commands end here."""
     while True:
         print("> ", end="", file=sys.stderr, flush=True)
-        line = sys.stdin.readline()
-        if not line or line.strip() in ("/exit", "/quit"):
+        typed = sys.stdin.readline()
+        line = typed.lstrip("\ufeff").strip()
+        if not typed or line in ("/exit", "/quit"):
             return
-        if line := line.lstrip("\ufeff").strip():
+        if line.startswith("/") and line[1:].isalpha() and line != "/reset":
+            note(_HELP if line == "/help" else f"There is no command {line}. Type /help.")
+        elif line:
             yield line
 
 
 def _write(piece: str) -> None:
-    print(piece, end="", flush=True)
+    print(piece.translate(_CONTROLS) if sys.stdout.isatty() else piece, end="", flush=True)
 
 
 def _conclude(said: "Answer", json: bool) -> None:

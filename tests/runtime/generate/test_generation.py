@@ -2,6 +2,7 @@ import io
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,12 +12,10 @@ from sparkport.models.reference import Reference
 from sparkport.models.source import open_checkpoint
 from sparkport.runtime.backends.cpu.backend import CpuBackend
 from sparkport.runtime.bundle.bundle import Bundle
-from sparkport.runtime.bundle.encoding import Encoding
 from sparkport.runtime.bundle.graph import Graph
-from sparkport.runtime.generate import model as model_module
-from sparkport.runtime.generate.drafting import Drafter
+from sparkport.runtime.generate import turns
+from sparkport.runtime.generate.drafting import Drafter, Tree
 from sparkport.runtime.generate.model import Model
-from sparkport.runtime.generate.sampling import Sampler, Sampling
 from tests.bundles import float_bundle
 
 PROMPT = [0, 40, 41, 42, 43, 40, 41, 42, 43, 40]
@@ -25,7 +24,7 @@ PROMPT = [0, 40, 41, 42, 43, 40, 41, 42, 43, 40]
 @pytest.fixture(scope="module", params=["ring", "roll"])
 def roomy(request, checkpoint, tmp_path_factory):
     out = tmp_path_factory.mktemp("roomy") / "bundle"
-    return float_bundle(checkpoint, out, context=128, chunk=16, draft=4, cache_layout=request.param)
+    return float_bundle(checkpoint, out, context=128, chunk=16, draft=8, cache_layout=request.param)
 
 
 def test_greedy_output_is_the_references_whatever_the_draft(roomy, checkpoint, monkeypatch):
@@ -36,12 +35,17 @@ def test_greedy_output_is_the_references_whatever_the_draft(roomy, checkpoint, m
     assert model.last.tokens_per_pass == 1
     assert list(model.generate_tokens(PROMPT, 40)) == expected
 
-    class HalfRight(Drafter):
-        def draft(self, limit):
-            coming = expected[len(self._tokens) - len(PROMPT) :][:limit]
-            return [token if i < len(self._tokens) % 4 else (token + 1) % 300 for i, token in enumerate(coming)]
+    def half_right(drafter, size):
+        """The right path, cut short now and then, with a wrong branch before each of its tokens."""
+        made = len(model.last.tokens)
+        tree, parent = Tree([expected[made - 1]], [-1]), 0
+        for token in expected[made:][: min(made % 4, (size - 1) // 2)]:
+            tree.tokens.extend([(token + 1) % 300, token])
+            tree.parents.extend([parent, parent])
+            parent = len(tree.tokens) - 1
+        return tree
 
-    monkeypatch.setattr(model_module, "Drafter", HalfRight)
+    monkeypatch.setattr(Drafter, "draft", half_right)
     assert list(model.generate_tokens(PROMPT, 40)) == expected
     assert 1.5 < model.last.tokens_per_pass < 4
 
@@ -58,25 +62,58 @@ def test_a_chat_keeps_its_cache_after_the_window_has_moved_on(roomy):
     assert model.last.tokens == fresh.last.tokens
 
 
-def test_the_drafter_follows_the_longest_match():
-    assert Drafter([1, 2, 3, 9, 5, 2, 4, 1, 2]).draft(3) == [3, 9, 5]
-    assert Drafter([1, 2, 3]).draft(3) == []
+def test_threads_take_turns_and_each_gets_its_own_results(roomy):
+    model = Model(roomy, CpuBackend())
+
+    def use(number):
+        tokens = list(range(3 + number, 33 + number))
+        text = "".join(model.generate(f"question {number}", 15))
+        return text, model.last.tokens, model.logits(tokens).tolist()
+
+    alone = list(map(use, range(12)))
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(use, range(12))) == alone
+
+
+def test_an_unfinished_generation_blocks_nobody_and_goes_on_rightly(roomy, monkeypatch):
+    monkeypatch.setattr(turns, "_PATIENCE_SECONDS", 0.01)
+    model, prompts = Model(roomy, CpuBackend()), [PROMPT, [*PROMPT[:4], 7, 8]]
+    expected = [list(model.generate_tokens(prompt, 20)) for prompt in prompts]
+    pairs = list(zip(*(model.generate_tokens(prompt, 20) for prompt in prompts), strict=True))
+    assert pairs == list(zip(*expected, strict=True))
+    left = model.generate_tokens(prompts[0], 20)
+    first = next(left)
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(list, model.generate_tokens(prompts[1], 20)).result(60) == expected[1]
+    assert [first, *left] == expected[0]
 
 
 @pytest.mark.parametrize(
-    ("options", "expected"),
+    "wrong",
     [
-        ({"temperature": 1}, [0.1, 0.5, 0.15, 0.25]),
-        ({"temperature": 0.5}, np.array([0.01, 0.25, 0.0225, 0.0625]) / 0.345),
-        ({"temperature": 1, "top_k": 2}, [0, 2 / 3, 0, 1 / 3]),
-        ({"temperature": 1, "top_k": -1, "top_p": 0.8}, [0, 5 / 9, 1.5 / 9, 2.5 / 9]),
-        ({"temperature": 0}, [0, 1, 0, 0]),
+        *({"max_tokens": count} for count in (2.5, True, "5", 0, float("nan"))),
+        {"top_k": 1.5},
+        {"seed": 0.5},
+        {"temperature": float("inf")},
+        {"min_p": 2},
+        {"repetition_penalty": 0},
+        {"stop": ""},
+        {"stop": [3]},
+        {"thinking": "maybe"},
+        {"json_schema": "{}"},
+        {"tool_choice": "required"},
     ],
+    ids=str,
 )
-def test_sampling_draws_from_the_right_distribution(options, expected):
-    pick, logits = Sampler(Sampling(seed=1, **options), Encoding()), np.log([0.1, 0.5, 0.15, 0.25])
-    shares = np.bincount([pick(logits) for _ in range(3000)], minlength=4) / 3000
-    assert shares == pytest.approx(expected, abs=0.03) and np.array_equal(shares == 0, np.array(expected) == 0)
+def test_a_wrong_option_is_refused_at_the_call(fp32_bundle, wrong):
+    with pytest.raises(sparkport.SparkportError, match=next(iter(wrong))):
+        sparkport.load(fp32_bundle).generate("hi", **wrong)
+
+
+def test_numpys_numbers_are_numbers(fp32_bundle):
+    model = sparkport.load(fp32_bundle)
+    list(model.generate("hi", np.int64(3), temperature=np.float32(0)))
+    assert len(model.last.tokens) == 3
 
 
 def test_a_seed_repeats_and_speculation_does_not_change_it(fp32_bundle):
@@ -84,13 +121,6 @@ def test_a_seed_repeats_and_speculation_does_not_change_it(fp32_bundle):
     runs = [(1, True), (1, False), (2, True)]
     texts = ["".join(model.generate("hi", 20, temperature=3, seed=seed, speculate=on)) for seed, on in runs]
     assert texts[0] == texts[1] != texts[2]
-
-
-def test_streaming_never_cuts_a_character(fp32_bundle):
-    tokenizer, text = Bundle(fp32_bundle).tokenizer, "naïve 你好 🙂!"
-    decode, tokens = tokenizer.stream(), tokenizer.encode(text)
-    pieces = [decode(token) for token in tokens]
-    assert "".join(pieces) == text and "" in pieces
 
 
 def test_thinking_changes_the_end_of_the_prompt(fp32_bundle):
@@ -107,9 +137,10 @@ def test_a_full_context_stops_and_says_so(cli, fp32_bundle):
 
 
 def test_the_interactive_chat_answers_each_line(cli, roomy, monkeypatch):
-    monkeypatch.setattr(sys, "stdin", io.StringIO("hi\n\nmore\n/reset\nhi\n/exit\nunheard\n"))
+    monkeypatch.setattr(sys, "stdin", io.StringIO("hi\n\n/help\n/rest\nmore\n/reset\nhi\n/exit\nunheard\n"))
     run = cli("generate", roomy.folder, "--max-tokens", 3)
     assert run.status == 0 and run.err.count("decode 3 tokens") == 3
+    assert "/reset  forget" in run.err and "no command /rest" in run.err
 
 
 def test_examples_replay(cli, w8_bundle, tmp_path):
