@@ -1,0 +1,64 @@
+"""Serve a bundle over OpenAI's HTTP API."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.util import find_spec
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from sparkport import load
+from sparkport.api.arguments import File, Names, names, public
+from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.schema import Record
+
+_PACKAGES = ("starlette", "uvicorn", "llguidance")
+
+
+class Served(Record):
+    url: str
+    requests: int
+
+
+@public
+def serve(
+    bundle: File,
+    *,
+    backend: str = "cpu",
+    soc: str | None = None,
+    host: str = "127.0.0.1",
+    port: Annotated[int, Field(ge=0, le=65535)] = 8000,
+    api_key: str | None = None,
+    allow_origin: Names = None,
+    queue: Annotated[int, Field(ge=0)] = 32,
+    on_ready: Callable[[Any], object] | None = None,
+) -> Served:
+    """Serve until interrupted. `on_ready` is given the server, which has a `url` and a `stop()` for any thread."""
+    if missing := [package for package in _PACKAGES if find_spec(package) is None]:
+        raise SparkportError(f"Serving needs {', '.join(missing)}. Install 'sparkport[serve]'.")
+    from sparkport.runtime.serve.access import is_loopback
+    from sparkport.runtime.serve.server import Server, listen
+
+    if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):
+        raise SparkportError("The API key is empty, or has spaces or other than ASCII in it. Choose another.")
+    if api_key is None and not is_loopback(host):
+        raise SparkportError(f"Other machines could reach {host!r}. Pass --api-key, or leave --host out.")
+    origins = [_origin(given) for given in names(allow_origin)]
+    with listen(host, port) as listener, load(bundle, backend, soc) as model:
+        model.bundle.require_tokenizer()
+        model.require_decoder()
+        server = Server(model, listener, api_key, origins, queue)
+        if on_ready:
+            on_ready(server)
+        with suppress(KeyboardInterrupt):
+            server.run()
+    return Served(url=server.url, requests=server.requests)
+
+
+def _origin(given: str) -> str:
+    """As a browser writes it."""
+    origin = given.lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+", origin):
+        raise SparkportError(f"--allow-origin {given!r} is not an origin. Write one such as http://localhost:3000.")
+    return origin

@@ -1,0 +1,33 @@
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from sparkport.commands import options as o
+from sparkport.commands.app import call, command
+from sparkport.commands.output import show
+from sparkport.runtime.progress import note
+
+if TYPE_CHECKING:
+    from sparkport.runtime.serve.server import Server
+
+
+@command("serve", "Run", "backend soc")
+def serve(
+    bundle: o.BundleFolder,
+    host: Annotated[str, Option(help="The address to listen on. Any but loopback needs --api-key.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    api_key: Annotated[str | None, Option(envvar="SPARKPORT_API_KEY", help="The key that clients must send.")] = None,
+    allow_origin: Annotated[
+        list[str] | None, Option(metavar="ORIGIN", help="Let the web pages of this origin call. It may be repeated.")
+    ] = None,
+    queue: Annotated[int, Option(min=0, help="The requests that may wait; more get status 429.")] = 32,
+    json: o.Json = False,
+    **flags: Any,
+) -> None:
+    """Serve OpenAI's HTTP API, until Ctrl-C."""
+    served = call("serve", locals() | {"on_ready": _announce})
+    show(served, [f"Stopped after {served.requests} requests."], json)
+
+
+def _announce(server: "Server") -> None:
+    note(f"Serving at {server.url}")
