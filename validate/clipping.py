@@ -25,7 +25,7 @@ class ClipCounter(Backend):
         layers = (describe(bundle.spec, layer, Form.of(bundle.settings)) for layer in range(bundle.spec.layers + 1))
         # The edges of the others are ordinary values, and masked slots hold anything.
         self._counted = {name for stages in layers for name in stages if stages[name].range in ("observed", "cache")}
-        self._backend, self.device = backend, backend.device
+        self._backend, self.device, self.interactive = backend, backend.device, backend.interactive
         self.sees_every_stage = isinstance(backend, CpuBackend)
         self.clipped: Counter[str] = Counter()
         self.values = 0

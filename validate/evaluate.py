@@ -1,122 +1,81 @@
 """`eval`: teacher-forced windows of held-out text, against the fp32 reference's logits."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
-from pathlib import Path
 
 import numpy as np
 
 from sparkport.calibration.data.corpus import find_passages
-from sparkport.calibration.data.windows import after
+from sparkport.models.reference import Reference
 from sparkport.runtime.backends.base import Backend
 from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.files import cache_entry, key_of
-from sparkport.runtime.generate.teacher_forcing import forced_logits
-from sparkport.runtime.progress import note
+from sparkport.runtime.generate.teacher_forcing import forced_blocks
 from sparkport.validate.clipping import ClipCounter
-from sparkport.validate.metrics import decibels, score_tokens
-from sparkport.validate.parity import held_out_corpus
+from sparkport.validate.held_out import HeldOut, calibration_passages
 from sparkport.validate.result import Result
-from sparkport.validate.saved_reference import Header, SavedReference, save_reference
+from sparkport.validate.saved_reference import BLOCK_ROWS, Arrays, Header, SavedReference, save_reference
+from sparkport.validate.schedules import named_graph, onwards
+from sparkport.validate.scores import Evaluation, score_blocks
 from sparkport.validate.source import LazySource
 
-WINDOWS = 8
-WINDOW_TOKENS = 256
+CACHED_LOGITS_BYTES = 2 << 30
+"""Beyond this the cache keeps the head's inputs, and the reference's head runs again for each block."""
+_REFERENCE_TOKENS = 2048
 _WORST_STAGES = 5
 
 
-class Evaluation(Result):
-    text: str
-    calibration_text: bool
-    windows: int
-    window_tokens: int
-    tokens: int
-    kl: float
-    kl_stderr: float
-    kl_p99: float
-    top1: float
-    ppl: float
-    reference_ppl: float
-    ppl_ratio: float
-    snr_db: float
-    clipped: int | None = None
-    clipped_of: int | None = None
-    clipped_in: str | None = None
-    clipped_stages: dict[str, int] = {}
-    failure: str | None = None
-    """The limit that was missed, if any."""
-
-
-def reference_logits(
-    bundle: Bundle,
-    source: LazySource,
-    text: Sequence[Path] = (),
-    windows: int | None = None,
-    window_tokens: int | None = None,
-) -> SavedReference:
+def reference_logits(bundle: Bundle, source: LazySource, text: HeldOut) -> SavedReference:
     """The reference's logits on the text, from the cache if they are there."""
-    bundle.require_whole()
-    length = window_tokens or min(WINDOW_TOKENS, bundle.settings.context)
-    bundle.check_fits(length, "A window")
-    corpus = held_out_corpus(text, bundle.tokenizer, bundle.spec.vocab, (windows or WINDOWS) * length)
-    cut = _windows(bundle, corpus.tokens, windows, length, spread=not text)
-    seen = tuple(sorted(find_passages(corpus.tokens, _passages(bundle))))
-    return window_logits(bundle, source, cut, corpus.name, seen)
-
-
-def window_logits(
-    bundle: Bundle, source: LazySource, cut: list[list[int]], text: str, seen: tuple[str, ...] = ()
-) -> SavedReference:
-    sha256, layers = bundle.manifest.source.sha256, bundle.settings.layers
-    header = Header(kind="eval", source_sha256=sha256, layers=layers, text=text, passages=seen)
+    header = Header(
+        kind="eval",
+        source_sha256=bundle.manifest.source.sha256,
+        layers=bundle.settings.layers,
+        text=text.name,
+        passages=text.passages,
+        position=text.position,
+        unscored=text.unscored,
+    )
+    windows = np.array(text.windows, np.int64)
+    whole = 4 * windows[:, text.unscored :].size * bundle.spec.vocab <= CACHED_LOGITS_BYTES
+    head = None if whole else source.reference.head
     cached = not source.given.trust_remote_code  # a checkpoint's own code can change under the same hash
-    path = cache_entry("references", key_of(header, cut, cached, _versions()) + ".safetensors")
+    path = cache_entry("references", key_of(header, text.windows, cached, whole, _versions()) + ".safetensors")
     if cached and path.exists():
         with suppress(SparkportError):  # a damaged entry is made again
-            return SavedReference(path, bundle)
-    reference = source.reference
-    logits = {f"logits.{i}": reference.head(hidden) for i, hidden in enumerate(reference.hidden(cut))}
-    save_reference(path, header, logits | {"windows": np.array(cut)})
-    return SavedReference(path, bundle)
+            return SavedReference.of(path, bundle, head)
+    states = _final_states(source.reference, text.windows)
+
+    def blocks() -> Iterator[Array]:
+        hidden = next(states)[text.unscored :]
+        for rows in np.split(hidden, range(BLOCK_ROWS, len(hidden), BLOCK_ROWS)):
+            yield source.reference.head(rows) if whole else rows
+
+    arrays: Arrays = {f"{'logits' if whole else 'hidden'}.{i}": blocks() for i in range(len(windows))}
+    save_reference(path, header, {"windows": windows, **arrays})
+    return SavedReference.of(path, bundle, head)
 
 
-def score_windows(bundle: Bundle, backend: Backend, saved: SavedReference, windows: int | None = None) -> Evaluation:
-    if saved.header.kind != "eval":
-        raise SparkportError(f"{saved.path} was saved by `verify` and has one token. Save one with `eval`.")
-    cut = saved["windows"][:windows]
-    passages = _passages(bundle)
-    shared = passages.intersection(saved.header.passages) | find_passages(cut[:, 1:].ravel().tolist(), passages)
-    calibration_text = len(shared) >= min(2, len(passages)) > 0  # one passage alone may be boilerplate
-    if calibration_text:
-        note("Warning: this is the calibration text, so the figures flatter the bundle. Evaluate on other text.")
+def window_logits(bundle: Bundle, source: LazySource, windows: list[list[int]], name: str) -> SavedReference:
+    return reference_logits(bundle, source, HeldOut(name, windows))
+
+
+def score_windows(
+    bundle: Bundle, backend: Backend, saved: SavedReference, windows: int | None = None, graph: str | None = None
+) -> Evaluation:
+    """The first so many `windows`, through the graphs of one name: by default those that read a prompt."""
+    tokens, passages = saved.windows[:windows], calibration_passages(bundle)
+    key = named_graph(bundle, graph, tokens.shape[1])
+    shared = passages.intersection(saved.header.passages) | find_passages(tokens.ravel().tolist(), passages)
     counter = ClipCounter(backend, bundle) if bundle.settings.kv_bits else None
-    scores = [
-        score_tokens(saved[f"logits.{i}"][1:], logits[1:], cut[i, 2:])
-        for i, logits in enumerate(forced_logits(bundle, counter or backend, cut.tolist()))
-    ]
-    kl = np.concatenate([score.kl for score in scores])
-    # Tokens of one window are alike, so the error is taken over windows where there are several.
-    units = np.array([score.kl.mean() for score in scores]) if len(scores) > 1 else kl
-    loss = float(np.concatenate([score.loss for score in scores]).mean())
-    reference_loss = float(np.concatenate([score.reference_loss for score in scores]).mean())
-    result = Evaluation(
-        **Result.origin(bundle, backend.device),
-        text=saved.header.text,
-        calibration_text=calibration_text,
-        windows=len(cut),
-        window_tokens=cut.shape[1],
-        tokens=len(kl),
-        kl=float(kl.mean()),
-        kl_stderr=float(units.std(ddof=1) / np.sqrt(len(units))),
-        kl_p99=float(np.percentile(kl, 99)),
-        top1=float(np.concatenate([score.agree for score in scores]).mean()),
-        ppl=float(np.exp(loss)),
-        reference_ppl=float(np.exp(reference_loss)),
-        ppl_ratio=float(np.exp(loss - reference_loss)),
-        snr_db=decibels(sum(score.signal for score in scores), sum(score.noise for score in scores)),
-    )
+    schedule = onwards(bundle, key, saved.header.position, tokens.shape[1])
+    blocks = forced_blocks(bundle, counter or backend, tokens.tolist(), schedule)
+    result = score_blocks(saved, blocks, Result.origin(bundle, backend.device))
+    # One passage alone may be boilerplate.
+    result = result.replace(graph=key.name, calibration_text=len(shared) >= min(2, len(passages)) > 0)
     if counter is None:
         return result
     return result.replace(
@@ -127,26 +86,11 @@ def score_windows(bundle: Bundle, backend: Backend, saved: SavedReference, windo
     )
 
 
-def _windows(bundle: Bundle, tokens: list[int], count: int | None, length: int, spread: bool) -> list[list[int]]:
-    """From the start of a user's text; `spread` over the built-in one, to meet each of its kinds."""
-    first = bundle.first_token
-    lead = [] if first is None else [first]
-    size = length - len(lead)
-    available = len(tokens) // size if length > 2 else 0
-    if not available:
-        raise SparkportError(
-            f"A window of {length} tokens (at least 3) does not fit a text of {len(tokens)}. "
-            "Pass a longer text, or change --window-tokens."
-        )
-    if count and available < count:
-        note(f"The text fills {available} of the {count} windows asked for.")
-    count = min(count or WINDOWS, available)
-    stride = available // count * size if spread else size
-    return [lead + after(first, tokens[i * stride : i * stride + size]) for i in range(count)]
-
-
-def _passages(bundle: Bundle) -> set[str]:
-    return set(bundle.manifest.calibration.passages if bundle.manifest.calibration else ())
+def _final_states(reference: Reference, windows: list[list[int]]) -> Iterator[Array]:
+    """Several windows at a time, since a large model's layers are read anew for each call."""
+    together = max(1, _REFERENCE_TOKENS // len(windows[0]))
+    for at in range(0, len(windows), together):
+        yield from reference.hidden(windows[at : at + together])
 
 
 def _versions() -> list[str]:

@@ -45,11 +45,20 @@ def score_tokens(reference: Array, logits: Array, following: Array) -> TokenScor
     kl, losses = np.empty(len(logits)), np.empty((2, len(following)))
     for row, pair in enumerate(zip(reference, logits, strict=True)):
         exact, other = map(_log_softmax, pair)
-        kl[row] = np.exp(exact) @ (exact - other)
+        kl[row] = _kl(exact, other)
         if row < len(following):
             losses[:, row] = -exact[following[row]], -other[following[row]]
     agree = reference.argmax(-1) == logits.argmax(-1)
     return TokenScores(kl, agree, losses[0], losses[1], _energy(reference), _energy(logits - reference))
+
+
+def divergence(reference: Array, logits: Array) -> float:
+    """One token's KL from the reference, in nats."""
+    return _kl(_log_softmax(reference), _log_softmax(logits))
+
+
+def _kl(exact: Array, other: Array) -> float:
+    return float(np.exp(exact) @ (exact - other))
 
 
 def _log_softmax(logits: Array) -> Array:

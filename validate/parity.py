@@ -1,27 +1,26 @@
 """`verify`: one decode step on the reference's KV cache, against the reference's own next-token logits."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import cycle, islice
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
-from sparkport.calibration.data.corpus import Corpus, load_corpus
-from sparkport.models.reference import Reference
+from sparkport.models.carry import Carry
+from sparkport.models.reference import LayerOutput, Reference
 from sparkport.runtime.backends.base import Backend
 from sparkport.runtime.bundle.bundle import Bundle
-from sparkport.runtime.bundle.encoding import Array, Tensors
+from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.generate.state import SliceState, Step
-from sparkport.runtime.generate.teacher_forcing import forced_logits
-from sparkport.runtime.generate.tokenizer import Tokenizer
+from sparkport.runtime.generate.teacher_forcing import forced_blocks
 from sparkport.runtime.progress import track
+from sparkport.validate.held_out import added_tokens, held_out_corpus, opened
 from sparkport.validate.metrics import snr_db, top_tokens
 from sparkport.validate.result import Result
 from sparkport.validate.saved_reference import Header, SavedReference, save_reference
-
-HELD_OUT_TEXTS = Path(__file__).with_name("texts")
 
 
 class Parity(Result):
@@ -46,42 +45,44 @@ class Parity(Result):
 class Prompted:
     """The reference after a prompt: the step's input `x`, each layer's `keys` and `values`, and the `logits`."""
 
-    arrays: Tensors | SavedReference
+    arrays: SavedReference
     before_last: Array | None = None
     """The bundle's last layer's output at every position, from which the layers after it go on."""
-
-
-def held_out_corpus(paths: Sequence[Path], tokenizer: Tokenizer | None, vocab: int, tokens: int) -> Corpus:
-    return load_corpus(paths, tokenizer, vocab, tokens, HELD_OUT_TEXTS)
+    tokens: Sequence[int] = ()
 
 
 def prompt_tokens(bundle: Bundle, reference: Reference, text: Sequence[Path]) -> list[int]:
     """The context's tokens and the one that is stepped. A short text is repeated."""
-    checkpoint, count = reference.checkpoint, bundle.settings.context + 1
-    tokens = held_out_corpus(text, checkpoint.tokenizer(), bundle.spec.vocab, count).tokens
-    first = [] if checkpoint.first_token is None or tokens[0] == checkpoint.first_token else [checkpoint.first_token]
-    return first + list(islice(cycle(tokens), count - len(first)))
+    tokenizer, count = reference.checkpoint.tokenizer(), bundle.settings.context + 1
+    return opened(added_tokens(tokenizer), held_out_corpus(text, tokenizer, bundle.spec.vocab, count).tokens, count)
 
 
-def run_reference(bundle: Bundle, reference: Reference, tokens: Sequence[int]) -> Prompted:
-    start, stop = bundle.settings.layers
-    [hidden] = reference.hidden([tokens], start)
-    arrays = {"x": hidden[None, -1:].copy()}
-    for layer in track(range(start, stop), "Reference layers"):
-        [output] = reference.layer(layer, [hidden])
-        arrays |= {f"keys.{layer}": output.keys[:, :-1], f"values.{layer}": output.values[:, :-1]}
+def layer_outputs(
+    reference: Reference, hidden: Array, carry: Carry, layers: range
+) -> Iterator[tuple[int, LayerOutput]]:
+    for layer in track(layers, "Reference layers"):
+        [output] = reference.layer(layer, [hidden], [carry])
         hidden = output.hidden
-    return Prompted(arrays | {"logits": _finish(reference, stop, hidden)}, hidden)
+        yield layer, output
 
 
-def save_prompted(path: Path, bundle: Bundle, prompted: Prompted) -> None:
-    assert isinstance(prompted.arrays, dict)
-    if not bundle.settings.head or bundle.settings.layers[1] < bundle.spec.layers:
-        raise SparkportError(
-            "A bundle that ends before the head needs the model for the rest. Leave out --save-reference."
-        )
+def run_reference(bundle: Bundle, reference: Reference, tokens: Sequence[int], path: Path) -> Prompted:
+    """The caches go to `path` a layer at a time."""
+    layers, carry = bundle.settings.layer_range, Carry(tokens)
+    [hidden] = reference.hidden([tokens], layers.start, [carry])
+
+    def results() -> Iterator[Array]:
+        nonlocal hidden
+        yield hidden[None, -1:]
+        for _, output in layer_outputs(reference, hidden, carry, layers):
+            hidden = output.hidden
+            yield from (output.keys[:, :-1], output.values[:, :-1])
+        yield _finish(reference, layers.stop, hidden, carry)
+
+    names, stream = ["x", *(f"{side}.{i}" for i in layers for side in ("keys", "values")), "logits"], results()
     header = Header(kind="verify", source_sha256=bundle.manifest.source.sha256, layers=bundle.settings.layers, text="")
-    save_reference(path, header, prompted.arrays)
+    save_reference(path, header, {name: islice(stream, 1) for name in names})
+    return Prompted(SavedReference.of(path, bundle), hidden, tokens)
 
 
 def verify_step(bundle: Bundle, backend: Backend, prompted: Prompted, reference: Reference | None = None) -> Parity:
@@ -107,7 +108,8 @@ def verify_step(bundle: Bundle, backend: Backend, prompted: Prompted, reference:
         raise SparkportError("This bundle ends before the model does, so it needs the model. Leave out --reference.")
     if settings.head:  # a head put on early is compared with the reference's at the same depth
         return _compare(bundle, backend, reference.head(prompted.before_last[-1:])[0], result)
-    logits = _finish(reference, settings.layers[1], np.concatenate([prompted.before_last[:-1], result]))
+    hidden = np.concatenate([prompted.before_last[:-1], result])
+    logits = _finish(reference, settings.layers[1], hidden, Carry(prompted.tokens))
     hidden_snr = snr_db(prompted.before_last[-1:], result)
     return _compare(bundle, backend, arrays["logits"], logits).replace(hidden_snr_db=hidden_snr)
 
@@ -116,15 +118,15 @@ def verify_saved(bundle: Bundle, backend: Backend, saved: SavedReference) -> Par
     """A file that `eval` saved holds no cache, so the bundle fills its own over the file's first window."""
     if saved.header.kind == "verify":
         return verify_step(bundle, backend, Prompted(saved))
-    tokens = saved["windows"][0].tolist()
-    [logits] = forced_logits(bundle, backend, [tokens])
-    parity = _compare(bundle, backend, saved["logits.0"][-1], logits[-1])
+    tokens = saved.windows[0].tolist()
+    [(_, _, logits)] = deque(forced_blocks(bundle, backend, [tokens]), 1)
+    parity = _compare(bundle, backend, saved.logits(0, len(tokens) - 1, len(tokens))[0], logits[-1])
     return parity.replace(context=len(tokens) - 1, cache_from="bundle")
 
 
-def _finish(reference: Reference, start: int, hidden: Array) -> Array:
-    for layer in track(range(start, reference.checkpoint.spec.layers), "Reference layers after the slice"):
-        hidden = reference.layer(layer, [hidden])[0].hidden
+def _finish(reference: Reference, start: int, hidden: Array, carry: Carry) -> Array:
+    for _, output in layer_outputs(reference, hidden, carry, range(start, reference.checkpoint.spec.layers)):
+        hidden = output.hidden
     return reference.head(hidden[-1:])[0]
 
 

@@ -1,9 +1,10 @@
 """What every measurement says of itself: of which model, and where it was taken."""
 
+import math
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import ConfigDict
+from pydantic import BeforeValidator, ConfigDict
 
 from sparkport.runtime.backends.base import Device, Where
 from sparkport.runtime.bundle.bundle import Bundle
@@ -11,12 +12,16 @@ from sparkport.runtime.files import write_text
 from sparkport.runtime.schema import Record, check_version
 from sparkport.runtime.text import read_json
 
+Figure = Annotated[float, BeforeValidator(lambda value: math.nan if value is None else value)]
 
-class Result(Record):
-    """A figure that is not finite is written to JSON as null."""
+
+class Measured(Record):
+    """A figure that is not finite is written to JSON as null, and read back as NaN."""
 
     model_config = ConfigDict(allow_inf_nan=True)
 
+
+class Result(Measured):
     format_version: int = 1
     model: str
     recipe: str
@@ -39,8 +44,19 @@ class Result(Record):
         }
 
     def label(self) -> str:
-        place = self.where if self.soc is None else f"{self.where}, {self.soc}"
-        return f"{self.model} {self.recipe} on {self.backend} ({place}{', random weights' * self.random_weights})"
+        remarks = [self.where != self.backend and self.where, self.soc, self.random_weights and "random weights"]
+        aside = ", ".join(remark for remark in remarks if remark)
+        return f"{self.model} {self.recipe} on {self.backend}" + f" ({aside})" * bool(aside)
+
+    def place(self) -> str:
+        """Where it ran, for a sentence."""
+        if self.where == "emulated":
+            return f"the NPU emulator playing the {self.soc}, not a device"
+        return f"hardware, {self.soc or 'an NPU'} through {self.backend}" if self.where == "hardware" else "the CPU"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 R = TypeVar("R", bound=Result)

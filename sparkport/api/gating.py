@@ -1,20 +1,25 @@
 """The checks before publishing."""
 
-from typing import Unpack
+from functools import partial
+from typing import Annotated, Unpack
+
+from pydantic import Field
 
 from sparkport.api.arguments import Count, File, Files, SourceFlags, path, paths, public, source_of
+from sparkport.api.outputs import guard_outputs
+from sparkport.api.scoring import Limit
 from sparkport.models.source import open_checkpoint
 from sparkport.runtime.backends.choice import backend_for
 from sparkport.runtime.bundle.bundle import MANIFEST, Bundle
 from sparkport.runtime.errors import DamagedBundle, SparkportError
 from sparkport.runtime.files import check_writable
-from sparkport.validate.evaluate import reference_logits
-from sparkport.validate.gate.bundles import damaged_bundle, gate_bundle
+from sparkport.validate.gate.bundles import BundleGate, damaged_bundle
 from sparkport.validate.gate.cases import read_cases
 from sparkport.validate.gate.checkpoints import gate_checkpoint
 from sparkport.validate.gate.expected import Expected
+from sparkport.validate.gate.limits import limits_for
 from sparkport.validate.gate.record import VALIDATION, Validation
-from sparkport.validate.parity import held_out_corpus
+from sparkport.validate.held_out import hold_out
 from sparkport.validate.result import write_result
 from sparkport.validate.saved_reference import SavedReference
 from sparkport.validate.source import source_for
@@ -29,6 +34,8 @@ def gate(
     text: Files = None,
     windows: Count | None = None,
     window_tokens: Count | None = None,
+    max_kl: Limit | None = None,
+    min_top1: Annotated[float, Field(ge=0)] | None = None,
     backend: str = "cpu",
     soc: str | None = None,
     reference: File | None = None,
@@ -38,15 +45,18 @@ def gate(
     """Check a bundle, or a packed checkpoint against its `source`, and write validation.json into its folder."""
     folder, given = path(bundle), source_of(flags)
     out, asked = folder / VALIDATION, read_cases(path(cases)) if cases else None
-    for file in filter(None, (out, path(save_reference))):
-        check_writable(file)
+    check_writable(out)
+    guard_outputs(save_reference, inputs=[bundle, source, flags, text, cases, reference])
+    if min_top1 is not None and min_top1 > 1:
+        raise SparkportError(f"--min-top1 is a share between 0 and 1, not {min_top1:g}. For 95% write 0.95.")
     if reference and (text or window_tokens or save_reference):
         raise SparkportError("--reference brings its own windows. Leave out --text, --window-tokens, --save-reference.")
 
     def of_checkpoint() -> Validation:
         if source is None:
             raise SparkportError(f"{folder} is a checkpoint, not a bundle. Name its original with --source.")
-        if backend != "cpu" or any((soc, text, windows, window_tokens, reference, save_reference, given.named)):
+        scoring = (soc, text, windows, window_tokens, reference, save_reference, given.named)
+        if backend != "cpu" or any(scoring) or (max_kl, min_top1) != (None, None):
             raise SparkportError("A checkpoint is gated on the CPU, against its original. Pass only --source, --cases.")
         return gate_checkpoint(folder, open_checkpoint(folder), open_checkpoint(source), asked)
 
@@ -56,19 +66,19 @@ def gate(
         except DamagedBundle as error:
             return damaged_bundle(folder, backend, str(error))
         opened.require_whole()
-        saved = SavedReference(path(reference), opened) if reference else None
+        opened.require_weights()
+        if source and given.model:
+            raise SparkportError("For a bundle, --source is another name of --model. Pass one of them.")
+        saved = SavedReference.of(path(reference), opened) if reference else None
         original = source_for(opened, given.replace(model=given.model or (source and str(source))))
+        if saved is None:
+            original.reference  # noqa: B018  # refused now, if it is missing
+        opened.check_fits(saved.windows.shape[1] if saved else window_tokens or 0, "A window")
         expected = Expected(opened, original, saved, path(save_reference))
-        expected.require()
-        opened.check_fits(window_tokens or 0, "A window")
-        if text:
-            held_out_corpus(paths(text), opened.tokenizer, opened.spec.vocab, 0)
-
-        def logits() -> SavedReference:
-            return saved or reference_logits(opened, original, paths(text), windows, window_tokens)
-
+        limits = limits_for(opened.settings.recipe, max_kl, min_top1)
+        held_out = partial(hold_out, opened, paths(text), windows, window_tokens)
         with backend_for(opened, backend, soc) as running:
-            return gate_bundle(opened, running, backend, expected, logits, asked, windows)
+            return BundleGate(opened, running, backend, expected, limits, held_out, asked, windows).run()
 
     result = of_checkpoint() if (folder / "config.json").exists() and not (folder / MANIFEST).exists() else of_bundle()
     write_result(out, result)

@@ -5,9 +5,10 @@ from typing import Unpack
 
 from sparkport.api.arguments import File, SourceFlags, path, public, source_of
 from sparkport.api.debugging import bisect
-from sparkport.runtime.bundle.bundle import MANIFEST, Bundle
+from sparkport.api.outputs import guard_outputs
+from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.errors import SparkportError
-from sparkport.runtime.files import check_writable, write_text
+from sparkport.runtime.files import write_text
 from sparkport.runtime.schema import Record
 from sparkport.validate.bisect.findings import Bisection
 from sparkport.validate.gate.contents import check_files
@@ -38,9 +39,7 @@ def report(
 ) -> Report:
     """Write one HTML page: the gate's verdict, the error of every layer and stage, generated text and sizes."""
     opened, out = Bundle(bundle), path(out)
-    check_writable(out)
-    if out.resolve() in {opened.folder / name for name in (*opened.manifest.files, MANIFEST, VALIDATION)}:
-        raise SparkportError(f"{out} is a file of the bundle. Choose another --out.")
+    guard_outputs(out, inputs=[bundle, source, bisection])
     if prompt is not None:
         opened.require_whole()
         opened.require_tokenizer()

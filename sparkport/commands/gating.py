@@ -11,6 +11,13 @@ from sparkport.commands.output import show
 if TYPE_CHECKING:
     from sparkport.validate.gate.record import Validation
 
+_BINARIES = {
+    "run": "The shipped context binaries were run.",
+    "inspected": "The shipped context binaries were only inspected.",
+    "neither": "The shipped context binaries were neither run nor inspected.",
+    "none": "No context binaries ship.",
+}
+
 
 @command("gate", "Check", "text backend soc reference save_reference source")
 def gate(
@@ -19,6 +26,8 @@ def gate(
     cases: Annotated[Path | None, Option(help="Chat cases in place of the built-in ones.")] = None,
     windows: Annotated[int | None, Option(min=1, help="By default 8.")] = None,
     window_tokens: Annotated[int | None, Option(min=3, help="By default 256, or the context if shorter.")] = None,
+    max_kl: Annotated[float | None, Option(help="The most mean KL, in place of the recipe's.")] = None,
+    min_top1: Annotated[float | None, Option(help="The least top-1 agreement, such as 0.95.")] = None,
     json: o.Json = False,
     **flags: Any,
 ) -> None:
@@ -36,4 +45,7 @@ def _lines(result: "Validation") -> Iterator[str]:
     for row in result.cases:
         answer = " ".join(row.final_answer.split())
         yield f"          {row.name}: {row.status.replace('_', ' ')}, {row.output_tokens} tokens, {answer[-60:]!r}"
+    if result.binaries:
+        yield _BINARIES[result.binaries]
+    yield from (f"Not checked: {line}" for line in result.not_checked)
     yield "Passed." if result.complete else "Not passed."

@@ -6,6 +6,7 @@ from typer import Argument, Option
 from sparkport.commands import options as o
 from sparkport.commands.app import call, command
 from sparkport.commands.output import fail_with, kv_line, show
+from sparkport.runtime.errors import SparkportError
 
 
 @command("eval", "Check", "text backend soc reference save_reference source")
@@ -13,6 +14,8 @@ def evaluate(
     bundle: o.BundleFolder,
     windows: Annotated[int | None, Option(min=1, help="By default 8.")] = None,
     window_tokens: Annotated[int | None, Option(min=3, help="By default 256, or the context if shorter.")] = None,
+    position: Annotated[int, Option(min=0, help="Score each window after this many tokens of the text before it.")] = 0,
+    graph: Annotated[str | None, Option(help="The graphs to score: prefill (the default), decode or draft.")] = None,
     max_kl: Annotated[float | None, Option(help="Exit 1 above this mean KL.")] = None,
     min_snr: Annotated[float | None, Option(help="Exit 1 below this many dB.")] = None,
     json: o.Json = False,
@@ -20,11 +23,15 @@ def evaluate(
 ) -> None:
     """Score a bundle on held-out text against fp32 transformers: KL, top-1, perplexity and SNR."""
     result = call("evaluate", locals())
+    scored = f"{result.windows} window{'s' * (result.windows > 1)} of {result.window_tokens} tokens"
+    place = f" from position {result.position}" * bool(result.position)
+    error = "" if result.kl_stderr is None else f" ± {result.kl_stderr:.5f}"
     lines = [
-        f"{result.label()}: {result.windows} windows of {result.window_tokens} tokens ({result.text})",
-        f"KL {result.kl:.5f} ± {result.kl_stderr:.5f}, 99th percentile {result.kl_p99:.5f}",
+        f"{result.label()}: {scored}{place} through {result.graph} ({result.text})",
+        f"KL {result.kl:.5f}{error}, 99th percentile {result.kl_p99:.5f}",
         f"Top-1 agreement {result.top1:.1%}, logits SNR {result.snr_db:.1f} dB",
         f"Perplexity {result.ppl:.3f} against {result.reference_ppl:.3f}: ratio {result.ppl_ratio:.4f}",
+        "KL by position: " + ", ".join(f"{band.first}-{band.last} {band.kl:.5f}" for band in result.by_position),
     ]
     if result.clipped is not None:
         worst = "".join(f"; {stage} {count}" for stage, count in result.clipped_stages.items())
@@ -47,6 +54,8 @@ def verify(
     **flags: Any,
 ) -> None:
     """Compare the next token's logits with fp32 transformers, on the reference's KV cache."""
+    if folder and bundle and folder.expanduser().resolve() != bundle.expanduser().resolve():
+        raise SparkportError(f"Two bundles were named, {folder} and --bundle {bundle}. Pass one; a model is --model.")
     bundle = bundle or folder
     result = call("verify", locals(), "folder")
     lines = [

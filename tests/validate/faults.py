@@ -1,9 +1,12 @@
 """Plant faults in a copy of a bundle, and record its hashes again so that only running it can find them."""
 
+import json
 import shutil
 
 import numpy as np
 import onnx
+from onnx import TensorProto, helper, numpy_helper
+from safetensors.numpy import load_file, save_file
 
 from sparkport.runtime.bundle.bundle import Bundle, record_files, write_manifest
 
@@ -18,10 +21,10 @@ def reseal(folder, **changes):
     return folder
 
 
-def edit_graphs(folder, edit, roles=("decode", "prefill")):
+def edit_graphs(folder, edit, roles=("decode", "prefill"), part=0):
     manifest = Bundle(folder).manifest
     for role in roles:
-        path = folder / manifest.slices[0].graphs[role].file
+        path = folder / manifest.slices[part].graphs[role].file
         model = onnx.load(path, load_external_data=False)
         edit(model.graph)
         path.write_bytes(model.SerializeToString())
@@ -46,6 +49,56 @@ def swap_readers(a, b):
             node.input[:] = [{a: b, b: a}.get(name, name) for name in node.input]
 
     return edit
+
+
+def garble(port, first=None, last=None):
+    """Move a port's channels on by one: at these positions, which the graph counts in its mask, or else at all."""
+
+    def edit(graph):
+        [value] = [value for value in (*graph.input, *graph.output) if value.name == port]
+        kind, shape = value.type.tensor_type.elem_type, [dim.dim_value for dim in value.type.tensor_type.shape.dim]
+        is_input, nodes = value in graph.input, []
+        sound, garbled = (port, "garbled") if is_input else ("sound", port)
+        for node in graph.node:
+            for names in (node.input, node.output):
+                names[:] = [(garbled if is_input else sound) if name == port else name for name in names]
+
+        def op(name, *inputs, out=None, **attributes):
+            out = out or f"fault{len(nodes)}"
+            for i, given in enumerate(inputs):
+                if not isinstance(given, str):
+                    graph.initializer.append(numpy_helper.from_array(np.asarray(given), f"{out}.{i}"))
+            inputs = [given if isinstance(given, str) else f"{out}.{i}" for i, given in enumerate(inputs)]
+            nodes.append(helper.make_node(name, inputs, [out], **attributes))
+            return out
+
+        plain = op("Cast", sound, to=TensorProto.FLOAT)
+        result = op("Gather", plain, np.roll(np.arange(shape[-1]), 1), axis=-1)
+        if first is not None:
+            seen = op("ReduceSum", op("Sign", op("Cast", "mask_full", to=TensorProto.FLOAT)), [-1])
+            seen = op("Reshape", seen, [-1, 1])
+            inside = op("And", op("Greater", seen, np.float32(first)), op("Less", seen, np.float32(last + 2)))
+            result = op("Where", inside, result, plain)
+        op("Cast", result, out=garbled, to=kind)
+        ordered = [*nodes, *graph.node] if is_input else [*graph.node, *nodes]
+        graph.CopyFrom(helper.make_graph(ordered, graph.name, graph.input, graph.output, graph.initializer))
+
+    return edit
+
+
+def edit_table(folder, part, name, change):
+    path = folder / Bundle(folder).manifest.slices[part].tables
+    tables = load_file(path)
+    save_file(tables | {name: np.ascontiguousarray(change(tables[name].copy()))}, path)
+    return reseal(folder)
+
+
+def edit_tokenizer(folder, change):
+    manifest, data = Bundle(folder).manifest, json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
+    change(data)
+    (folder / "tokenizer.json").write_text(json.dumps(data))
+    write_manifest(folder, manifest.replace(files=record_files(folder, manifest.files)))
+    return folder
 
 
 def flip_byte(path):

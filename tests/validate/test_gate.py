@@ -11,12 +11,12 @@ from sparkport.models.checkpoint import Source
 from sparkport.models.source import open_checkpoint
 from sparkport.runtime.backends.cpu.backend import CpuBackend
 from sparkport.runtime.bundle.bundle import Bundle
-from sparkport.validate.gate.bundles import generate_replies
-from sparkport.validate.gate.cases import Case, built_in_cases, chat_tokens, final_answer, read_cases
-from sparkport.validate.gate.chat import Reply, chat_check, follow_on_device, judge
+from sparkport.validate.gate.cases import Case, built_in_cases, case_tokens, final_answer, read_cases
+from sparkport.validate.gate.chat import Reply, chat_check, follow_on_device, judge, replies_on
 from sparkport.validate.gate.contents import check_quantised_weights, check_source_tensors
 from sparkport.validate.gate.expected import Expected
 from sparkport.validate.gate.probe import check_probe, check_reload
+from sparkport.validate.gate.verdict import read_verdict
 from sparkport.validate.source import LazySource
 from tests.models.editing import edit_json
 from tests.tiny import SHARED, SMOL, needs_shared, write_checkpoint
@@ -69,12 +69,18 @@ def gated(cli, build_talker, cases):
 def test_a_sound_bundle_passes(gated):
     result = json.loads((gated / "validation.json").read_text())
     assert (result["complete"], result["bundle_sha256"], result["where"]) == (True, Bundle(gated).sha256, "cpu")
-    names = "files real_weights quantised_weights source_tensors probe reload accuracy chat"
+    names = "files tokenizer real_weights quantised_weights source_tensors tables probe reload accuracy graphs chat"
     assert [check["name"] for check in result["checks"]] == names.split()
+    assert (result["binaries"], result["not_checked"]) == ("none", [])
     right, excused = result["cases"]
     assert (right["output"], right["final_answer"], right["output_tokens"]) == ("a</think>7", "7", 4)
     assert right["matched_expected"] and right["finished_by_eos"] and right["peak_memory_bytes"] > 1 << 20
     assert (excused["status"], excused["matched_expected"]) == ("reference_wrong", False)
+
+
+def test_a_sound_bundle_of_4_bits_passes(cli, build_talker, cases):
+    run = cli("gate", build_talker("--recipe", "w4a16", "--draft", 4), "--cases", cases, *SHORT)
+    assert run.status == 0, run.out
 
 
 def test_a_saved_reference_stands_for_the_source(cli, gated, cases, tmp_path):
@@ -83,6 +89,49 @@ def test_a_saved_reference_stands_for_the_source(cli, gated, cases, tmp_path):
     assert cli("gate", bundle, "--cases", cases).refused("--model")
     result = cli("gate", bundle, "--cases", cases, "--reference", gated.parent / "reference", "--json").json
     assert result["complete"] and [row["status"] for row in result["cases"]] == ["passed", "reference_wrong"]
+    first = json.loads((gated / "validation.json").read_text())
+    assert (result["checks"], result["graphs"], result["not_checked"]) == (first["checks"], first["graphs"], [])
+
+
+def test_a_file_from_eval_checks_what_it_can_and_says_the_rest(cli, gated, cases, tmp_path):
+    bundle = copy(gated, tmp_path)
+    assert cli("eval", bundle, "--window-tokens", 20, "--save-reference", tmp_path / "eval.ref").status == 0
+    reseal(bundle, source=Bundle(bundle).manifest.source.replace(model=str(tmp_path / "gone")))
+    limits = ("--max-kl", 0.5, "--min-top1", 0.25)
+    run = cli("gate", bundle, "--cases", cases, "--reference", tmp_path / "eval.ref", *limits)
+    for lacking in ("The tokenizer", "The tensors that must", "The stored first token", "Positions from 20 on"):
+        assert f"Not checked: {lacking}" in run.out
+    assert "(at most 0.5)" in run.out and "(at least 25%)" in run.out and "from prefill" in run.out
+    assert "on cpu\n" in run.out and "was not at hand to compare with" in run.out and run.status == 1
+
+
+def test_the_verdict_holds_until_the_bundle_changes(gated, tmp_path):
+    verdict = read_verdict(gated, Bundle(gated).sha256)
+    assert (verdict.status, verdict.reason) == ("passed", "All 11 checks passed on the CPU.")
+    assert read_verdict(gated, "another").status == "out of date"
+    assert read_verdict(tmp_path, "any").status == "not gated"
+
+
+def test_a_case_may_be_a_whole_conversation(gated, talker, tmp_path):
+    import transformers
+
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": 3}}}
+    tools = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
+    messages = [
+        {"role": "user", "content": "3+4?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "7"},
+    ]
+    (tmp_path / "cases").write_text(json.dumps({"system": "Add.", "messages": messages, "tools": tools, "expect": "7"}))
+    [case] = read_cases(tmp_path / "cases")
+    template = "{{ tools | tojson }}{% for m in messages %}{{ m.role }}{{ m.content }}{{ m.tool_calls }}{% endfor %}"
+    ours = Bundle(gated).tokenizer
+    ours.chat = ours.chat.replace(template=template)
+    theirs = transformers.AutoTokenizer.from_pretrained(talker).apply_chat_template(
+        [{"role": "system", "content": "Add."}, *messages], tools=tools, chat_template=template, return_dict=False
+    )
+    assert case_tokens(ours, case) == theirs
+    assert case.question == "system: Add.\nuser: 3+4?\nassistant: (calls a tool)\ntool: 7"
 
 
 def test_one_changed_byte_in_any_file_fails(cli, gated, tmp_path):
@@ -104,7 +153,7 @@ def test_a_missing_file_takes_back_an_earlier_pass(cli, gated, tmp_path):
 def test_a_ruinous_recipe_fails(cli, build_talker, cases, tmp_path):
     (tmp_path / "ruin.toml").write_text('base = "w8a16"\n[[override]]\nstages = "logits"\nheadroom = 0.02\n')
     run = cli("gate", build_talker("--recipe", tmp_path / "ruin.toml"), "--cases", cases, *SHORT, "--json")
-    assert (run.status, run.json["complete"], failed(run.json)) == (1, False, ["accuracy", "chat"])
+    assert (run.status, run.json["complete"], failed(run.json)) == (1, False, ["accuracy", "graphs", "chat"])
     assert (run.json["cases"][0]["reference_output"], run.json["cases"][0]["status"]) == ("a</think>7", "failed")
 
 
@@ -116,9 +165,8 @@ def test_random_weights_never_pass(cli, make, talker):
 
 def test_changes_that_the_hashes_were_made_to_fit(gated, fp32_bundle, talker, checkpoint, tmp_path):
     def source_check(folder, source):
-        return check_source_tensors(
-            Bundle(folder), Expected(Bundle(folder), LazySource(Source(), lambda: open_checkpoint(source)))
-        )
+        expected = Expected(Bundle(folder), LazySource(Source(), lambda: open_checkpoint(source)))
+        return check_source_tensors(Bundle(folder), expected.digests())
 
     bundle = copy(gated, tmp_path)
     flip_byte(bundle / "embedding.bin")
@@ -158,7 +206,7 @@ def test_the_probe_and_the_reload_can_fail(gated):
 def test_how_a_case_is_judged(gated, ours, theirs, context, status, says):
     tokenizer = Bundle(gated).tokenizer
     case = Case(prompt="?", expect="7", max_tokens=5)
-    reply = Reply(case, chat_tokens(tokenizer, "?"), "cpu", tokenizer.encode(ours))
+    reply = Reply(case, case_tokens(tokenizer, case), "cpu", tokenizer.encode(ours))
     row = judge(reply, tokenizer, context, lambda *_: theirs and tokenizer.encode(theirs))
     assert row.status == status and says in row.detail
     assert chat_check([row]).passed == (status == "passed")
@@ -166,7 +214,7 @@ def test_how_a_case_is_judged(gated, ours, theirs, context, status, says):
 
 def test_a_device_that_takes_batches_is_checked_token_by_token(gated, tmp_path):
     bundle = Bundle(gated)
-    replies = generate_replies(bundle, CpuBackend(), [Case(prompt="3+4?", expect="7")] * 2)
+    replies = replies_on(bundle, CpuBackend(), [Case(prompt="3+4?", expect="7")] * 2)
     replies[1].tokens[2] += 1
     follow_on_device(bundle, CpuBackend(), replies)
     assert [reply.device_differs_at for reply in replies] == [None, 2]
@@ -177,7 +225,7 @@ def test_a_device_that_takes_batches_is_checked_token_by_token(gated, tmp_path):
 def test_the_built_in_cases(gated, context):
     tokenizer = Bundle(gated).tokenizer
     _, product, equation, code_word = built_in_cases(tokenizer, context)
-    assert 0.6 * context < len(chat_tokens(tokenizer, code_word.prompt)) <= context - min(512, context // 4)
+    assert 0.6 * context < len(case_tokens(tokenizer, code_word)) <= context - min(512, context // 4)
     answers = {
         product: (["391", "17 * 23 = **391**."], ["3910", "1391", "391 or 392"]),
         equation: (["8", "x = 8.0."], ["18", "-8", "0.8", "8.5", "3 * 8 + 7 = 31, so x = 24"]),
@@ -198,10 +246,25 @@ def test_case_files_as_people_save_them(cases, tmp_path, encoding):
 def test_bad_input_leaves_the_verdict_alone(cli, gated, talker, tmp_path):
     before = (gated / "validation.json").read_bytes()
     files = {"[]": "no cases", "{": "JSON", '{"prompt": "a"}': "expect", '{"prompt": "a", "expect": "("}': "regular"}
-    for text, says in (files | {'{"prompt": "a", "expect": "a*"}': "empty answer"}).items():
+    files |= {
+        '{"prompt": "a", "expect": "a*"}': "empty answer",
+        r'{"prompt": "a", "expect": "\b391\b"}': r"write \\b",
+        r'{"prompt": "a \frac", "expect": "a"}': r"write \\f",
+        '{"prompt": "a", "expect": "a"}\n' + r'{"prompt": "a", "expect": "\d"}': "line 2",
+        '{"expect": "a"}': '"prompt" or "messages"',
+        '{"messages": ["a"], "expect": "a"}': "a message is an object",
+        '{"messages": [{"role": "assistant", "content": "a"}], "expect": "a"}': "nothing to answer",
+    }
+    for text, says in files.items():
         (tmp_path / "cases.json").write_text(text)
         assert cli("gate", gated, "--cases", tmp_path / "cases.json").refused(says)
     assert cli("gate", gated, "--text", tmp_path / "gone.txt").refused("gone.txt")
+    assert cli("gate", gated, "--min-top1", 95).refused("0.95")
+    assert cli("gate", gated, "--max-kl", "nan").refused("max_kl")
+    assert cli("gate", gated, "--save-reference", gated / "head.data").refused("file of the bundle")
+    assert cli("gate", gated, "--text", tmp_path / "cases.json", "--save-reference", tmp_path / "cases.json").refused(
+        "input"
+    )
     assert cli("gate", tmp_path).refused("not a bundle")
     assert cli("gate", talker).refused("--source")
     assert cli("gate", talker, "--source", talker).refused("MLX")
@@ -234,7 +297,8 @@ def test_a_packed_checkpoint_of_another_source_fails(cli, packed, tmp_path):
 
 @pytest.mark.slow
 @needs_shared
+@pytest.mark.parametrize("recipe", ["w8a16", "w4a16"])
 @pytest.mark.parametrize(("model", "context"), [(SHARED / "models/spark-tiny", 256), (SMOL, 1024)])
-def test_real_models_pass_at_8_bits(cli, make, model, context):
-    run = cli("gate", make("build", "--model", model, "--context", context))
+def test_real_models_pass(cli, make, model, context, recipe):
+    run = cli("gate", make("build", "--model", model, "--context", context, "--recipe", recipe))
     assert run.status == 0, run.out

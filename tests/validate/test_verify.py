@@ -46,3 +46,6 @@ def test_another_model_or_context_is_refused(cli, w8_bundle, tmp_path):
     assert cli("eval", w8_bundle, "--model", other).refused("hashes differ")
     assert cli("verify", w8_bundle, "--context", 12, "--out", tmp_path / "p").refused("--context 48, not 12")
     assert cli("verify", w8_bundle, "--out", tmp_path).refused("is a folder")
+    assert cli("verify", w8_bundle, "--out", w8_bundle / "manifest.json").refused("file of the bundle")
+    assert cli("verify", other, "--bundle", w8_bundle).refused("Two bundles", other)
+    assert cli("verify", w8_bundle, "--no-lm-head", "--out", tmp_path / "p").refused("has a head")

@@ -9,11 +9,15 @@ from dataclasses import dataclass, field
 import psutil
 
 from sparkport.runtime.backends.base import Backend
+from sparkport.runtime.backends.cpu.backend import CpuBackend
 from sparkport.runtime.bundle.bundle import Bundle
-from sparkport.runtime.generate.teacher_forcing import forced_logits
+from sparkport.runtime.generate.model import Model
+from sparkport.runtime.generate.teacher_forcing import forced_blocks
 from sparkport.runtime.generate.tokenizer import Tokenizer
-from sparkport.validate.gate.cases import Case, FillingCase, chat_tokens, final_answer
+from sparkport.runtime.progress import note, track
+from sparkport.validate.gate.cases import Case, FillingCase, case_tokens, final_answer
 from sparkport.validate.gate.record import CaseRow, Check
+from sparkport.validate.result import counted
 
 # A device may round two logits this close the other way.
 _TIE = 0.1
@@ -37,7 +41,7 @@ Answer = Callable[[Reply, bool], list[int] | None]
 
 
 def ask(case: Case, tokenizer: Tokenizer, context: int, generate: Generate, where: str) -> Reply:
-    prompt = chat_tokens(tokenizer, case.prompt)
+    prompt = case_tokens(tokenizer, case)
     reply = Reply(case, prompt, where, peak_memory=_memory())
     started, room = time.perf_counter(), min(case.max_tokens, context - len(reply.prompt))
     for token in generate(reply.prompt, room) if room > 0 else ():
@@ -47,13 +51,24 @@ def ask(case: Case, tokenizer: Tokenizer, context: int, generate: Generate, wher
     return reply
 
 
+def replies_on(bundle: Bundle, backend: Backend, cases: Sequence[Case]) -> list[Reply]:
+    note(f"Asking {counted(len(cases), 'chat case')}")
+    if backend.interactive:
+        return _generate(bundle, backend, cases)
+    with CpuBackend() as cpu:
+        replies = _generate(bundle, cpu, cases)
+    follow_on_device(bundle, backend, replies)
+    return replies
+
+
 def follow_on_device(bundle: Bundle, backend: Backend, replies: Sequence[Reply]) -> None:
     """For a device that only takes batches: would it have chosen each token that the CPU chose?"""
     replies = [reply for reply in replies if reply.tokens]
-    runs = forced_logits(bundle, backend, [reply.prompt + reply.tokens[:-1] for reply in replies]) if replies else ()
-    for reply, logits in zip(replies, runs, strict=True):
-        rows = enumerate(zip(logits[-len(reply.tokens) :], reply.tokens, strict=True))
-        reply.device_differs_at = next((i for i, (row, token) in rows if not row.max() - row[token] <= _TIE), None)
+    for i, start, logits in forced_blocks(bundle, backend, [reply.prompt + reply.tokens[:-1] for reply in replies]):
+        reply = replies[i]
+        for at, row in enumerate(logits, start + 1 - len(reply.prompt)):
+            if at >= 0 and reply.device_differs_at is None and not row.max() - row[reply.tokens[at]] <= _TIE:
+                reply.device_differs_at = at
 
 
 def judge(reply: Reply, tokenizer: Tokenizer, context: int, answer: Answer) -> CaseRow:
@@ -79,8 +94,10 @@ def judge(reply: Reply, tokenizer: Tokenizer, context: int, answer: Answer) -> C
         detail = "The answer does not match." if ours.stopped else f"No stop token within {case.max_tokens} tokens."
         detail += " The fp32 model gets it right." if theirs else " The fp32 model was not at hand to compare with."
     return CaseRow.model_validate(
-        case.model_dump(exclude={"max_tokens"})
-        | {
+        {
+            "name": case.name,
+            "prompt": case.question,
+            "expect": case.expect,
             "prompt_tokens": len(reply.prompt),
             "output_tokens": len(reply.tokens),
             "output": ours.text,
@@ -118,6 +135,16 @@ class _Reading:
         self.answer = final_answer(tokenizer.decode(reply.prompt), self.text)
         self.matched = re.search(reply.case.expect, self.answer) is not None
         self.right = self.matched and self.stopped
+
+
+def _generate(bundle: Bundle, backend: Backend, cases: Sequence[Case]) -> list[Reply]:
+    tokenizer, context = bundle.require_tokenizer(), bundle.settings.context
+    generate = Model(bundle, backend).generate_tokens
+    try:
+        return [ask(case, tokenizer, context, generate, backend.device.where) for case in track(cases, "Cases")]
+    finally:
+        for graph in (graph for part in bundle.manifest.slices for graph in bundle.graphs(part)):
+            backend.release(graph)
 
 
 def _memory() -> int:

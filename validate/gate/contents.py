@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator
 from math import prod
+from pathlib import Path
 
 import numpy as np
 import onnx
 import onnx_ir as ir
+from google.protobuf.message import DecodeError
 
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.manifest import Slice
-from sparkport.runtime.errors import SparkportError
-from sparkport.validate.gate.expected import Expected, digest, untouched_names
+from sparkport.runtime.errors import DamagedBundle, SparkportError
+from sparkport.validate.gate.expected import digest, untouched_names
 from sparkport.validate.gate.record import Check
 
 _BITS = {onnx.TensorProto.INT4: 4, onnx.TensorProto.INT8: 8}
@@ -26,14 +28,17 @@ def check_files(bundle: Bundle) -> Check:
     return Check.of("files", problems, f"All {len(bundle.manifest.files)} have their recorded hashes.")
 
 
-def check_source_tensors(bundle: Bundle, expected: Expected) -> Check:
-    names, found = untouched_names(bundle), {"embedding.weight": digest(bundle.embedding)}
+def check_source_tensors(bundle: Bundle, digests: list[str]) -> Check:
+    """Every graph must read them, and `digests` are the source's."""
+    names = untouched_names(bundle)
+    wanted, found = dict(zip(names, digests, strict=True)), {("embedding.weight", digest(bundle.embedding))}
     for part in bundle.manifest.slices if len(names) > 1 else ():
-        for name, value in ir.load(bundle.graph(part, bundle.keys["decode"]).path).graph.initializers.items():
-            if isinstance(tensor := value.const_value, ir.ExternalTensor):
-                found[name] = digest(np.fromfile(tensor.path, np.uint8, tensor.nbytes, offset=tensor.offset or 0))
-    pairs = zip(names, expected.digests(), strict=True)
-    problems = [f"{name} differs from the source's." for name, wanted in pairs if found.get(name) != wanted]
+        graphs = [ir.load(graph.path).graph for graph in bundle.graphs(part)]
+        tensors = ((name, value.const_value) for graph in graphs for name, value in graph.initializers.items())
+        places = {(name, t.path, t.nbytes, t.offset or 0) for name, t in tensors if isinstance(t, ir.ExternalTensor)}
+        found |= {(name, digest(np.fromfile(path, np.uint8, size, offset=at))) for name, path, size, at in places}
+    wrong = {name for name, _ in found ^ wanted.items()}
+    problems = [f"{name} differs from the source's." for name in names if name in wrong]
     weights = f" and {len(names) - 1} weights" * (len(names) > 1)
     return Check.of("source_tensors", problems, f"Bit-exact against the source: the embedding table{weights}.")
 
@@ -43,10 +48,17 @@ def check_quantised_weights(bundle: Bundle) -> Check:
         f"{entry.file}: {problem}"
         for part in bundle.manifest.slices
         for entry in part.graphs.values()
-        for problem in _departures(part, onnx.load(bundle.path(entry.file), load_external_data=False).graph)
+        for problem in _departures(part, _read_graph(bundle.path(entry.file)))
     ]
     count = sum(len(part.quantised_weights) for part in bundle.manifest.slices)
     return Check.of("quantised_weights", problems, f"The graphs have the manifest's {count}, and its encodings.")
+
+
+def _read_graph(path: Path) -> onnx.GraphProto:
+    try:
+        return onnx.load(path, load_external_data=False).graph
+    except DecodeError:
+        raise DamagedBundle(f"{path.name} is not an ONNX graph") from None
 
 
 def _departures(part: Slice, graph: onnx.GraphProto) -> Iterator[str]:

@@ -14,11 +14,11 @@ from sparkport.runtime.backends.base import Backend
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.files import child_environment
-from sparkport.runtime.generate.model import Model
 from sparkport.runtime.generate.teacher_forcing import forced_logits
 from sparkport.runtime.generate.tokenizer import Tokenizer
 from sparkport.validate.gate.expected import digest
 from sparkport.validate.gate.record import Check
+from sparkport.validate.schedules import onwards
 
 _TEXT = "The quick brown fox jumps over the lazy dog, and 12 + 30 = 42."
 _TOKENS = 16
@@ -26,14 +26,10 @@ _DECODED = 2
 
 
 def bundle_probe(bundle: Bundle, backend: Backend) -> Array:
-    """Through the prefill graphs and, where the back end can step, through the decode graphs too."""
+    """Through the graphs that read a prompt, and its last tokens through the decode graphs."""
     tokens = _tokens(bundle.tokenizer, bundle.spec.vocab)[: bundle.settings.context]
-    fixed = int(bundle.manifest.first_token is not None)
-    [logits] = forced_logits(bundle, backend, [tokens])
-    if not backend.interactive:
-        return logits[fixed:]
-    decoded = Model(bundle, backend).logits(tokens[: fixed + _DECODED], prefill=False)
-    return np.concatenate([logits[fixed:], decoded[fixed:]])
+    schedule = onwards(bundle, bundle.keys["decode"], len(tokens) - _DECODED, len(tokens))
+    return forced_logits(bundle, backend, [tokens], schedule)[0]
 
 
 def checkpoint_probe(reference: Reference) -> Array:

@@ -3,12 +3,16 @@
 from collections.abc import Sequence
 from typing import Literal
 
+from sparkport.runtime.npu.inspection import Inspection
 from sparkport.runtime.schema import Record
-from sparkport.validate.evaluate import Evaluation
-from sparkport.validate.result import Result
+from sparkport.validate.result import Figure, Measured, Result
+from sparkport.validate.scores import Band, Evaluation
 
 VALIDATION = "validation.json"
 _SHOWN_PROBLEMS = 3
+
+Evidence = Literal["run", "inspected", "neither", "none"]
+"""What was done with the context binaries that ship; `none` where none do."""
 
 
 class Check(Record):
@@ -21,6 +25,31 @@ class Check(Record):
         more = len(problems) - _SHOWN_PROBLEMS
         detail = " ".join(problems[:_SHOWN_PROBLEMS]) + f" And {more} more." * (more > 0)
         return cls(name=name, passed=not problems, detail=detail or otherwise)
+
+
+class Limits(Record):
+    max_kl: float
+    min_top1: float
+
+
+class GraphRow(Measured):
+    """The graphs of one name, in every slice, `against` the fp32 model or against the graphs of another name."""
+
+    graph: str
+    context: int
+    against: str
+    tokens: int
+    longest_gap: int
+    """The most positions in a row at which it was not scored."""
+    kl: Figure
+    max_kl: float
+    by_position: tuple[Band, ...]
+    fault: Band | None
+    """The first stretch of positions that is over the limit."""
+
+
+class BinaryRow(Inspection):
+    evidence: Evidence
 
 
 class CaseRow(Record):
@@ -49,8 +78,15 @@ class CaseRow(Record):
 class Validation(Result):
     """`bundle_sha256` is the hash of the manifest, or for a checkpoint of all its files' names and hashes."""
 
+    format_version: int = 2
     complete: bool
     bundle_sha256: str
     checks: list[Check]
+    not_checked: list[str] = []
+    binaries: Evidence | None = None
+    """The least that holds for every one of `binary_files`. Format 1 does not say."""
+    binary_files: list[BinaryRow] = []
+    limits: Limits | None = None
     evaluation: Evaluation | None = None
+    graphs: list[GraphRow] = []
     cases: list[CaseRow] = []

@@ -2,8 +2,8 @@
 
 from sparkport.runtime.backends.cpu.backend import CpuBackend
 from sparkport.runtime.bundle.bundle import Bundle
-from sparkport.validate.gate.bundles import generate_replies, judge_replies
 from sparkport.validate.gate.cases import EASY_CASE, Case
+from sparkport.validate.gate.chat import judge, replies_on
 from sparkport.validate.gate.expected import Expected
 from sparkport.validate.gate.record import CaseRow
 
@@ -16,7 +16,8 @@ def sample_text(bundle: Bundle, expected: Expected, prompt: str | None) -> list[
         return []
     case = Case(name="sample", prompt=prompt or EASY_CASE.prompt, expect=".", max_tokens=_TOKENS)
     with CpuBackend() as cpu:
-        [reply] = generate_replies(bundle, cpu, [case])
+        [reply] = replies_on(bundle, cpu, [case])
     bundle.check_fits(len(reply.prompt) + 1 if prompt else 0, "The prompt with one token of answer")
     reply.case = case.replace(max_tokens=min(_TOKENS, bundle.settings.context - len(reply.prompt)))
-    return [row.replace(detail="") for row in judge_replies(bundle, [reply], expected) if row.output_tokens]
+    row = judge(reply, bundle.tokenizer, bundle.settings.context, expected.answer)
+    return [row.replace(detail="")] if row.output_tokens else []

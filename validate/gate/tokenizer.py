@@ -1,0 +1,59 @@
+"""Compare a bundle's tokenizer, chat template and stop tokens with the source's, by what they do."""
+
+import json
+from hashlib import sha256
+
+import tokenizers
+
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.generate.tokenizer import Tokenizer
+from sparkport.validate.gate.record import Check
+
+# A saved reference holds hashes of what these give, so another text needs another name.
+_PLAIN = "The quick brown fox, in 1984, paid $12.50 for it.\nIt's QUITE a story: naïve, 你好, and print(x + 1)!"
+_UNUSUAL = "  a\n\n1.\t x \r\n   23456 e\u0301 ﬁ Ａ\u00a0😀 WE'LL <b>... \n"
+_SPLITTING = "splitting of unusual text"
+_SINCE_FORMAT_2 = ("further chat templates", "names of special tokens", "generation config")
+
+
+def tokenizer_hashes(tokenizer: Tokenizer | None) -> dict[str, str]:
+    """By what the user would call each part."""
+    if tokenizer is None:
+        return {}
+    inner, chat = tokenizers.Tokenizer.from_str(tokenizer.tokenizer_json), tokenizer.chat
+    vocabulary = sorted(inner.get_vocab().items())
+    special = sorted(number for number, token in inner.get_added_tokens_decoder().items() if token.special)
+    added = "a ".join(token.content for _, token in sorted(inner.get_added_tokens_decoder().items()))
+    parts = {
+        "vocabulary": vocabulary,
+        # An entry of the vocabulary is put together by the merges that lead to it.
+        "merges": [[piece.id for piece in inner.model.tokenize(entry)] for entry, _ in vocabulary],
+        "special tokens": [special, tokenizer.encode(added), chat.bos, chat.eos],
+        "splitting of text": tokenizer.encode(_PLAIN, special=True),
+        _SPLITTING: tokenizer.encode(_UNUSUAL),
+        "decoding": tokenizer.decode(tokenizer.encode(_PLAIN)),
+        "chat template": chat.template,
+        "stop tokens": sorted(chat.stop),
+        **dict(zip(_SINCE_FORMAT_2, (chat.templates, chat.special_tokens, chat.generation), strict=True)),
+    }
+    return {name: sha256(json.dumps(part, sort_keys=True).encode()).hexdigest() for name, part in parts.items()}
+
+
+def check_tokenizer(bundle: Bundle, source: dict[str, str]) -> Check:
+    try:
+        found = tokenizer_hashes(bundle.tokenizer)
+    except SparkportError as error:
+        return Check(name="tokenizer", passed=False, detail=str(error))
+    if not (found and source):
+        problems = [f"The {'source' if source else 'bundle'} has a tokenizer, and the other none."] * (found != source)
+        return Check.of("tokenizer", problems, "Neither the bundle nor the source has one.")
+    differing = [name for name in found if found[name] != source.get(name, found[name])]
+    detail = "The vocabulary, merges, chat template and stop tokens are the source's."
+    if bundle.manifest.chat.generation is None:  # release 0.1.0 made it, and took tokenizer.json as it was saved
+        detail += " Transformers splits some unusual text otherwise: build again to follow it." * (
+            _SPLITTING in differing
+        )
+        differing = [name for name in differing if name not in (_SPLITTING, *_SINCE_FORMAT_2)]
+    problems = [f"It differs from the source's in its {', '.join(differing)}. Build the bundle again."]
+    return Check.of("tokenizer", problems * bool(differing), detail)
