@@ -12,6 +12,7 @@ _COMMON = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "vocab_size": 300,
+    "rms_norm_eps": 1e-6,
     "max_position_embeddings": 4096,
     "bos_token_id": 0,
     "eos_token_id": 1,
@@ -94,14 +95,18 @@ FAMILIES = {
 }
 
 
+def config_of(family, **overrides):
+    keys = deepcopy(_COMMON | FAMILIES[family] | overrides)
+    outer = keys.pop("inside", None)
+    return outer | {"text_config": keys} if outer else keys
+
+
 def write_model(folder, family, *, seed=0, dtype="bfloat16", edit=None, **overrides):
     """Save a model with random gains and scalars and the tiny tokenizer. `edit(model)` may change its weights first."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    keys = deepcopy(_COMMON | FAMILIES[family] | overrides)
-    if outer := keys.pop("inside", None):
-        keys = outer | {"text_config": keys}
+    keys = config_of(family, **overrides)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**keys))
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt
+from pydantic import ConfigDict, Field, PositiveFloat
 
 from sparkport.models.architectures.inert_keys import INERT_KEYS, SHARED_KEYS, STORAGE_KEYS
 from sparkport.models.architectures.places import EMBEDDING as EMBEDDING
@@ -18,6 +18,7 @@ LayerType = Literal["sliding_attention", "full_attention"]
 KINDS: dict[LayerType, Kind] = {"sliding_attention": "sw", "full_attention": "full"}
 
 Layers = Annotated[int, Field(gt=0, le=MAX_LAYERS)]
+Length = Annotated[int, Field(gt=1, le=1 << 40)]
 Vocab = Annotated[int, Field(gt=0, le=MAX_VOCAB)]
 
 
@@ -43,8 +44,8 @@ class Architecture(Keys):
     num_attention_heads: Width
     vocab_size: Vocab
     rms_norm_eps: PositiveFloat
-    max_position_embeddings: PositiveInt | None = None
-    attention_bias: Literal[False] = False
+    max_position_embeddings: Length | None = None
+    attention_bias: bool = False
     mlp_bias: Literal[False] = False
 
     @classmethod
@@ -75,7 +76,10 @@ class Architecture(Keys):
             "eps": self.rms_norm_eps,
         }
         try:
-            return Spec.parse(common | self.spec_fields(), what, FIX)
+            fields = common | self.spec_fields()
+            if self.attention_bias and not fields.get("qkv_bias"):  # Qwen2 has its biases whatever this key says
+                raise ValueError(f"attention_bias is not implemented for {self.model_type}")
+            return Spec.parse(fields, what, FIX)
         except ValueError as error:
             raise SparkportError(f"{what}: {error}. {FIX}") from None
 

@@ -2,9 +2,9 @@
 
 from typing import Any, ClassVar, Literal
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveFloat
 
-from sparkport.models.architectures.base import Architecture, LayerType
+from sparkport.models.architectures.base import Architecture, LayerType, Length
 from sparkport.models.architectures.places import MODULES
 from sparkport.runtime.bundle.spec import Kind, Width
 
@@ -25,7 +25,7 @@ class Gemma(Architecture):
     head_dim: Width = 256
     hidden_activation: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
     rms_norm_eps: PositiveFloat = 1e-6
-    max_position_embeddings: PositiveInt = 131072
+    max_position_embeddings: Length = 131072
     tie_word_embeddings: bool = True
     layer_types: list[LayerType] | None = None
     final_logit_softcapping: PositiveFloat | None = None

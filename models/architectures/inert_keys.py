@@ -1,4 +1,4 @@
-"""Config keys that are known to leave a decoder's maths alone. Any other must be implemented, or never read."""
+"""Config keys that are known to leave a decoder's maths alone. A family's own fields come before this list."""
 
 _BOOKKEEPING = """
     _attn_implementation _attn_implementation_autoset _commit_hash _flash_attn_2_enabled _from_model_config
@@ -11,7 +11,7 @@ _TRAINING = """
     resid_pdrop router_aux_loss_coef
 """
 _EXECUTION = """
-    add_cross_attention chunk_size_feed_forward is_decoder is_encoder_decoder
+    add_cross_attention chunk_size_feed_forward is_decoder is_encoder_decoder max_window_layers
     output_attentions output_hidden_states return_dict tf_legacy_loss tie_encoder_decoder torchscript use_bfloat16
     use_cache
 """

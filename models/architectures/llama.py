@@ -1,10 +1,8 @@
 """Llama, and the models that use its class, such as SmolLM2. Most families are written as changes to it."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
-from pydantic import Field
-
-from sparkport.models.architectures.base import Architecture
+from sparkport.models.architectures.base import Architecture, Length
 from sparkport.models.architectures.rope_keys import Fraction, RopeKeys, Theta
 from sparkport.runtime.bundle.spec import Kind, Width
 
@@ -21,7 +19,7 @@ class Llama(Architecture):
     rope_parameters: RopeKeys | None = None
     rope_interleaved: Literal[False] = False
     partial_rotary_factor: Fraction | None = None
-    original_max_position_embeddings: Annotated[int, Field(gt=1)] | None = None
+    original_max_position_embeddings: Length | None = None
 
     def spec_fields(self) -> dict[str, Any]:
         head_dim, kinds = self.head_dim or self.hidden_size // self.num_attention_heads, self.layer_kinds()

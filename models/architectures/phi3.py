@@ -1,9 +1,8 @@
 """Phi-3, Phi-3.5 and Phi-4-mini: Mistral with fused matrices, and optionally LongRoPE on a part of each head."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import ClassVar, Literal
 
-from pydantic import Field, PositiveInt
-
+from sparkport.models.architectures.base import Length
 from sparkport.models.architectures.mistral import Mistral
 from sparkport.models.architectures.places import MODULES
 from sparkport.models.architectures.rope_keys import RopeKeys
@@ -20,8 +19,8 @@ class Phi3(Mistral):
 
     num_key_value_heads: Width | None = None
     sliding_window: int | None = None
-    max_position_embeddings: PositiveInt = 4096
-    original_max_position_embeddings: Annotated[int, Field(gt=1)] = 4096
+    max_position_embeddings: Length = 4096
+    original_max_position_embeddings: Length = 4096
     # Phi-4-mini has these beside code of its own. At these values they do nothing.
     full_attn_mod: Literal[1] = 1
     interpolate_factor: Literal[1] = 1

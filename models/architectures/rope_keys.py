@@ -3,12 +3,13 @@
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import AliasChoices, Field, model_validator
 
-from sparkport.models.architectures.base import Keys
+from sparkport.models.architectures.base import Keys, Length
 
 Fraction = Annotated[float, Field(gt=0, le=1)]
 Theta = Annotated[float, Field(gt=1)]
+Factor = Annotated[float, Field(ge=1e-6, le=1e6)]
 RopeType = Literal["default", "linear", "proportional", "llama3", "yarn", "longrope", "su"]
 
 
@@ -17,18 +18,18 @@ class RopeKeys(Keys):
     type: RopeType | None = None
     rope_theta: Theta | None = None
     partial_rotary_factor: Fraction | None = None
-    factor: PositiveFloat | None = None
-    original_max_position_embeddings: Annotated[int, Field(gt=1)] | None = None
-    attention_factor: PositiveFloat | None = None
-    low_freq_factor: PositiveFloat | None = None
-    high_freq_factor: PositiveFloat | None = None
-    beta_fast: PositiveFloat | None = None
-    beta_slow: PositiveFloat | None = None
+    factor: Factor | None = None
+    original_max_position_embeddings: Length | None = None
+    attention_factor: Factor | None = None
+    low_freq_factor: Factor | None = None
+    high_freq_factor: Factor | None = None
+    beta_fast: Factor | None = None
+    beta_slow: Factor | None = None
     mscale: Annotated[float, Field(ge=0)] | None = None
     mscale_all_dim: Annotated[float, Field(ge=0)] | None = None
     truncate: bool = True
-    short_factor: list[PositiveFloat] | None = None
-    long_factor: list[PositiveFloat] | None = None
+    short_factor: list[Factor] | None = None
+    long_factor: list[Factor] | None = None
 
     @model_validator(mode="after")
     def _used(self) -> Self:
@@ -36,7 +37,7 @@ class RopeKeys(Keys):
             raise ValueError("there is a factor but no rope_type that uses it")
         return self
 
-    def rope(self, dims: int, theta: float, longest: PositiveInt | None) -> dict[str, Any]:
+    def rope(self, dims: int, theta: float, longest: int | None) -> dict[str, Any]:
         """The fields of a `Rope`. `theta` and `longest` are the config's own, for where these keys lack them."""
         theta = self.rope_theta or theta
         fields: dict[str, Any] = {"dims": dims, "theta": theta}
@@ -56,7 +57,7 @@ class RopeKeys(Keys):
     def _stretch(self, longest: int | None) -> tuple[int, float]:
         """The length that the model was first trained at, and how many times longer it has been made."""
         original = self.original_max_position_embeddings or longest
-        if not original or original < 2 or not (self.factor or longest):
+        if not original or not (self.factor or longest):
             raise ValueError(f"{self.rope_type} scaling needs max_position_embeddings")
         return original, self.factor or (longest or original) / original
 

@@ -17,10 +17,11 @@ _NULL_IS_A_CHOICE = ("num_key_value_heads", "sliding_window", "per_layer_config"
 
 def built_in_model(checkpoint: Checkpoint) -> LazyModel:
     # From the config's own keys and not from the spec, so that a misread config shows as a difference.
+    skipped = (INERT_KEYS | STORAGE_KEYS) - type(checkpoint.architecture).model_fields.keys()
     keys = {
         key: deepcopy(value)
         for key, value in checkpoint.text_config.items()
-        if key not in INERT_KEYS | STORAGE_KEYS and (value is not None or key in _NULL_IS_A_CHOICE)
+        if key not in skipped and (value is not None or key in _NULL_IS_A_CHOICE)
     }
     if checkpoint.spec.architecture == SparkConfig.model_type:
         config, model_class, modules = SparkConfig(**keys), SparkForCausalLM, MODULES

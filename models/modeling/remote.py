@@ -39,7 +39,7 @@ def remote_model(checkpoint: Checkpoint) -> LazyModel:
     location = source.model or source.weights or str(Path(source.config or "").parent)
     with _blamed_on(checkpoint):
         config_class, model_class = (
-            get_class_from_dynamic_module(checkpoint.config["auto_map"][name], location)
+            get_class_from_dynamic_module(checkpoint.config["auto_map"][name], location, revision=source.revision)
             for name in ("AutoConfig", "AutoModelForCausalLM")
         )
         _mend(model_class, parameter_name(EMBEDDING, modules))

@@ -2,15 +2,19 @@
 
 from functools import cache
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from sparkport.models.activations import write_activations
 from sparkport.models.carry import Carry
+from sparkport.models.checkpoint import Source
 from sparkport.models.modeling import lazy_model
 from sparkport.models.reference import Reference
 from sparkport.models.source import open_checkpoint
+from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.generate.rotary import rotary_tables
 from tests.families import FAMILIES, write_model
 from tests.models.by_the_spec import head_stages, layer_stages, side_inputs
@@ -31,11 +35,9 @@ def made(tmp_path_factory):
 
 
 @each_family
-@pytest.mark.parametrize("lean", [False, True])
-def test_the_reference_equals_plain_transformers_past_the_window(made, monkeypatch, family, lean):
-    if lean:
-        monkeypatch.setattr(lazy_model, "RESIDENT_BYTES", 0)
-        monkeypatch.setattr(lazy_model, "CHUNK_TOKENS", 5)
+def test_the_reference_in_chunks_and_a_layer_at_a_time_equals_plain_transformers(made, monkeypatch, family):
+    monkeypatch.setattr(lazy_model, "RESIDENT_BYTES", 0)
+    monkeypatch.setattr(lazy_model, "CHUNK_TOKENS", 11)
     checkpoint, plain = made(family)
     reference = Reference(checkpoint)
     tokens = reference.generate(IDS, 3, ())
@@ -71,3 +73,67 @@ def test_rotary_tables_equal_transformers(made, family):
         for theirs, ours in zip(expected, rotary_tables(checkpoint.spec.rope[kind], positions), strict=True):
             assert ours.dtype == np.float32
             assert snr(theirs.numpy(), ours[0]) > 110
+
+
+def test_a_layer_that_reads_anothers_k_and_v_runs_from_a_fresh_carry(made):
+    checkpoint, plain = made("gemma4_e2b")
+    reference, states = Reference(checkpoint), []
+    with plain.model.layers[4].register_forward_hook(lambda _, x, y: states.extend((x[0][0].numpy(), y[0].numpy()))):
+        cached = plain(torch.tensor([IDS]), use_cache=True).cache.layers[1]
+    (output,) = reference.layer(4, states[:1], [Carry(IDS)])
+    assert snr(states[1], output.hidden) > 100
+    assert snr(cached.keys[0].numpy(), output.keys[:, -cached.keys.shape[2] :]) > 100
+    with pytest.raises(ValueError, match="Carry"):
+        reference.layer(4, states[:1])
+
+
+def test_no_mask_spans_a_long_sequence(made):
+    reference, rows = Reference(made("gemma3")[0]), []
+    attention = reference._model.body.layers[0].self_attn
+    attention.register_forward_pre_hook(
+        lambda _, x, named: rows.append(named["attention_mask"].shape), with_kwargs=True
+    )
+    (x,) = reference.hidden([IDS * 50], 0)
+    (output,) = reference.layer(0, [x])
+    assert [shape[2:] for shape in rows] == [(512, 512), (512, 1024), (26, 1050)]
+    assert output.keys.shape == (2, 1050, 32)
+
+
+def test_longrope_is_refused_where_transformers_changes_the_past(made):
+    checkpoint, plain = made("phi4")
+    ids = (IDS * 25)[:513]
+    within, past = (plain(torch.tensor([ids[:count]])).logits[0].numpy() for count in (512, 513))
+    assert snr(within, Reference(checkpoint).logits(ids[:512])) > 100
+    assert snr(within, past[:512]) < 30
+    with pytest.raises(SparkportError, match=r"LongRoPE.*at most 512"):
+        Reference(checkpoint).logits(ids)
+
+
+@pytest.mark.parametrize("family", ["phi3", "qwen3_moe", "gemma3", "gemma4_e2b", "gemma4_moe"])
+def test_bf16_stages_are_rounded_and_near_the_exact_ones(made, family):
+    reference = Reference(made(family)[0])
+    (x,) = reference.hidden([IDS[:4]], 1)
+    exact, rounded = (reference.stages(1, x, Carry(IDS[:4]), bf16=bf16) for bf16 in (False, True))
+    for name, values in rounded.items():
+        np.testing.assert_array_equal(values, values.astype(ml_dtypes.bfloat16).astype(np.float32))
+        assert 25 < snr(exact[name], values) < 70, name
+
+
+@pytest.mark.parametrize(("family", "count"), [("phi3", 4), ("granitemoe", 3), ("gemma4_e2b", 4)])
+def test_activations_are_the_stages_that_the_matrices_read(made, monkeypatch, tmp_path, family, count):
+    checkpoint, prompt = made(family)[0], "The tide came in."
+    reference, ids = Reference(checkpoint), checkpoint.tokenizer().encode(prompt, special=True)
+    s = reference.stages(3, reference.hidden([ids], 3)[0], Carry(ids))
+    monkeypatch.setattr(lazy_model, "CHUNK_TOKENS", 5)
+    paths = write_activations(checkpoint, tmp_path, prompt, "3")
+    expected = [s["attn_norm"], np.hstack(s["attn_out"]), s["mlp_norm"], s.get("mlp_product")][:count]
+    for path, values in zip(paths, expected, strict=True):
+        assert snr(values.ravel(), np.fromfile(path, "<f4", offset=16)) > 100
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4_moe", "granitemoe"])
+def test_seeded_weights_give_norms_and_scores_of_unit_size(made, family):
+    reference = Reference(open_checkpoint(Source(config=made(family)[0].source.model)))
+    s = reference.stages(1, reference.hidden([IDS], 1)[0])
+    assert 0.8 < s["attn_norm"].std() < 1.2
+    assert 0.3 < s["scores"].std() < 1.5
