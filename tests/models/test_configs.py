@@ -120,7 +120,8 @@ def test_every_key_that_transformers_looks_for_is_implemented_inert_or_refused(t
     monkeypatch.undo()
     known = ARCHITECTURES[model.config.model_type].model_fields.keys() | INERT_KEYS | STORAGE_KEYS | SHARED_KEYS
     assert "hidden_size" in asked
-    assert {key for key in asked - known if key[0] != "_" and not hasattr(type(model.config), key)} == set()
+    unlisted = [key for key in sorted(asked - known) if key[0] != "_" and not hasattr(type(model.config), key)]
+    assert not unlisted, " ".join(unlisted)
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,8 @@ from tests.families import FAMILIES, write_model
 from tests.models.by_the_spec import head_stages, layer_stages, side_inputs
 from tests.models.editing import IDS, snr
 
+GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
 each_family = pytest.mark.parametrize("family", FAMILIES)
 
 
@@ -137,3 +139,12 @@ def test_seeded_weights_give_norms_and_scores_of_unit_size(made, family):
     s = reference.stages(1, reference.hidden([IDS], 1)[0])
     assert 0.8 < s["attn_norm"].std() < 1.2
     assert 0.3 < s["scores"].std() < 1.5
+
+
+@pytest.mark.slow
+def test_a_trained_mixture_equals_plain_transformers():
+    checkpoint = open_checkpoint(GRANITE_MOE)
+    ids = checkpoint.tokenizer().encode("The harbour froze in the winter of 1947, and for 63 days nobody went hungry.")
+    found = Reference(checkpoint).logits(ids)
+    plain = AutoModelForCausalLM.from_pretrained(GRANITE_MOE, dtype=torch.float32).requires_grad_(False)
+    assert snr(plain(torch.tensor([ids])).logits[0].numpy(), found) > 100
