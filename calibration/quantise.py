@@ -14,6 +14,7 @@ from sparkport.export.graph import slice_graph
 from sparkport.export.ops import Form
 from sparkport.export.plan import plan_slices
 from sparkport.export.staging import Finisher, staging
+from sparkport.export.tables import add_tables
 from sparkport.export.weights import Weights
 from sparkport.export.writer import SliceWriter
 from sparkport.runtime.bundle.bundle import Bundle
@@ -63,6 +64,7 @@ def quantise_bundle(
             slices.append(stage.finish(part, writer.data.record()))
         calibration = samples.record.replace(notes=tuple(notes), quick=recipe.hasty)
         stage.assemble(weights, settings, slices, first_token=samples.first_token, calibration=calibration)
+        add_tables(stage.folder, weights)
         return stage.publish(finisher)
 
 

@@ -22,6 +22,7 @@ METHODS: tuple[Method, ...] = get_args(Method)
 MIN_FITTING_TOKENS = 2048
 """With fewer, the methods that fit to the data would fit to its accidents."""
 FITTED: tuple[Method, ...] = ("smooth", "gptq", "fit_outputs")
+_SENSITIVE = (".v_proj", ".g_proj", ".router", ".side_gate", ".side_up")
 
 
 class Override(Record):
@@ -46,11 +47,24 @@ class Recipe(Record):
 
     @property
     def quantised(self) -> bool:
-        return self.base in ("w8a16", "w4a16")
+        return self.base.startswith("w")
+
+    @property
+    def four_bits(self) -> bool:
+        return self.base.startswith("w4")
+
+    @property
+    def fast(self) -> bool:
+        return self.base == "w4a16-fast"
+
+    @property
+    def block(self) -> int:
+        """How many inputs of a 4-bit matrix share a scale."""
+        return 64 if self.fast else 32
 
     @property
     def calibration_tokens(self) -> int:
-        return self.tokens or (12288 if self.base == "w4a16" else 8192)
+        return self.tokens or (12288 if self.four_bits else 8192)
 
     @property
     def pad_rows(self) -> bool:
@@ -66,10 +80,10 @@ class Recipe(Record):
         """With `kv_bits` settled. Refuses what the chip cannot run."""
         if not self.quantised and (self.kv_bits or self.override or self.methods):
             raise SparkportError(f"The {self.base} recipe quantises nothing. Leave its options out, or use w8a16.")
-        narrow = self.base == "w4a16" or (chip is not None and not chip.wide_cache)
+        narrow = self.four_bits or (chip is not None and not chip.wide_cache)
         recipe = self.replace(kv_bits=self.kv_bits or (8 if narrow else 16)) if self.quantised else self
         if chip:
-            blocks = any(override.bits == 4 for override in self.override)
+            blocks = self.four_bits or any(override.bits == 4 for override in self.override)
             check_runs(chip, "w4a16" if blocks else self.base, recipe.kv_bits)
         return recipe
 
@@ -85,16 +99,16 @@ class Recipe(Record):
     def active_methods(self) -> tuple[Method, ...]:
         # At 8 bits, fitting doubles the time for little.
         default: dict[str, bool] = {
-            "fit_outputs": self.base == "w4a16",
+            "fit_outputs": self.four_bits,
             "balance_keys": self.kv_bits == 8,
         }
         return tuple(method for method in METHODS if self.methods.get(method, default.get(method, True)))
 
     def bits(self, stage: str) -> Literal[4, 8]:
-        """Of the matrix that produces `stage`. The values and the gate are small and sensitive, so they keep 8."""
-        small = stage == "head" or stage.endswith((".v_proj", ".g_proj"))
+        """Of the matrix that produces `stage`. The small and sensitive ones keep 8."""
+        small = (stage == "head" and not self.fast) or stage.endswith(_SENSITIVE)
         chosen = [override.bits for override in self._matching(stage) if override.bits]
-        return chosen[-1] if chosen else 4 if self.base == "w4a16" and not small else 8
+        return chosen[-1] if chosen else 4 if self.four_bits and not small else 8
 
     def headroom(self, stage: str) -> float | None:
         return next((override.headroom for override in self._matching(stage)[::-1] if override.headroom), None)

@@ -1,6 +1,7 @@
 """Slices with a recipe's ops and formats but made-up numbers, to be costed before there are any weights."""
 
 import tempfile
+from math import gcd
 from pathlib import Path
 
 import numpy as np
@@ -61,7 +62,11 @@ def _sketch_slice(
         else:
             blocked = recipe.bits(matrix_stage(name)) == 4 and shape[0] % BLOCK == 0
             codes = random.integers(*((-8, 8) if blocked else (-127, 128)), shape, np.int8)
-            blocks = random.integers(1, 17, (shape[0] // BLOCK, shape[1]), np.uint8) if blocked else None
+            blocks = (
+                random.integers(1, 17, (shape[0] // gcd(shape[0], recipe.block), shape[1]), np.uint8)
+                if blocked
+                else None
+            )
             packer.matrix(name, Rounded(codes, random.uniform(1e-4, 2e-4, shape[1]).astype(np.float32), blocks))
     # Ranges differ, as real ones do: equal ones would let the compiler drop conversions.
     peaks = {name: random.uniform(4, 9) for name in stages}

@@ -61,14 +61,14 @@ class SliceQuantiser:
         if overflowed := [stage for stage, peak in self._ranges.peaks.items() if not np.isfinite(peak)]:
             raise SparkportError(f"{overflowed[0]} is not finite in float32. Check the weights and the samples.")
         signature = Signature(samples.geometry, self._layers, writer.planned.head, samples.tokens)
-        graph, fixed = slice_graph(signature, self._form), {first: entry} if entry else {}
-        encodings = choose_encodings(graph.stages, self._ranges.peaks, self._recipe, samples.record.tokens, fixed)
+        stages, fixed = writer.stages(), {first: entry} if entry else {}
+        encodings = choose_encodings(stages, self._ranges.peaks, self._recipe, samples.record.tokens, fixed)
 
-        def build(signature: Signature) -> ir.Graph:
-            return quantise_graph(slice_graph(signature, self._form), encodings, writer.data.tensors)
+        def build(signature: Signature, form: Form = self._form) -> ir.Graph:
+            return quantise_graph(slice_graph(signature, form), encodings, writer.data.tensors)
 
         writer.add_bases(self._bases)
-        snr = self._held_out_snr(build(signature), encodings, inputs, exact) if scored else None
+        snr = self._held_out_snr(build(signature, self._form.joined), encodings, inputs, exact) if scored else None
         return writer.finish(build, encodings=encodings, quantised_weights=self._packer.formats, snr_db=snr)
 
     def _layer(self, layer: int) -> None:
@@ -76,7 +76,7 @@ class SliceQuantiser:
         plain = self._weights.layer(layer)
         self._writer.tables |= samples.enter(spool, layer, plain)
         statistics = advance_plain(samples, spool, layer, plain, self._form)
-        graph = samples.layer_graph(layer, self._form)
+        graph = samples.layer_graph(layer, self._form.joined)
         rebased = Rebased(graph.stages, plain, query_bases(self._spec, layer))
         rebased.apply(self._methods, statistics, self._residual)
         self._bases |= rebased.bases
@@ -93,6 +93,8 @@ class SliceQuantiser:
         """Returns the float model's logits for the `held_out` hidden states."""
         gain, self._bases["final_norm"] = fold_norm(self._weights.tensor("final_norm.weight"), self._residual)
         self._packer.constant("final_norm.weight", gain)
+        if self._recipe.fast:
+            self._writer.tables["head_gain"] = self._weights.tensor("final_norm.weight") * self._spec.logit_scale
         fixed = self._samples.first_token is not None
         first = self._spool["first", self._layers.stop][0] if fixed else np.empty((0, self._spec.hidden), np.float32)
         logits = HeadSweep(self._weights, self._samples, self._spool).run(
@@ -112,7 +114,7 @@ class SliceQuantiser:
         if hessian:
             weight = hessian.fitted(weight)
         feedback = hessian.feedback if hessian and "gptq" in self._methods else None
-        rounded = round_matrix(weight, self._recipe.bits(matrix_stage(name)), feedback)
+        rounded = round_matrix(weight, self._recipe.bits(matrix_stage(name)), feedback, self._recipe.block)
         self._packer.matrix(name, rounded)
         return rounded.values()
 

@@ -7,16 +7,18 @@ from functools import cache, partial
 import onnx_ir as ir
 
 from sparkport.export.ops import Ops
-from sparkport.runtime.bundle.spec import Kind, Sizes
+from sparkport.runtime.bundle.spec import MAX_CONTEXT, Kind, Sizes
 
 # The 8 Gen 1 can get attention wrong unless a KV head's query rows are a multiple of this.
 ROW_MULTIPLE = 8
-K = {}
-# docs/performance.md has the cycles behind these.
+# Found by trial with QNN's performance model; docs/performance.md has the cycles.
 _APART_TOKENS = 16
-_BLOCK = 4096
-_WIDE_BLOCK, _WIDE_JOINED = 1024, 1024
-_SOFTMAX_KEYS = 16384
+_ALIGNED_SLOTS = 64
+_JOINED_SLOTS = 1024
+_SOFTMAX_SLOTS = 16384
+_NARROW_BLOCKS = {_SOFTMAX_SLOTS: 4096, MAX_CONTEXT: 3328}
+_WIDE_BLOCKS = {4096: 768, MAX_CONTEXT: 1024}
+"""The slots in a block, for 8-bit and 16-bit caches of up to so many slots."""
 
 
 def query_rows(sizes: Sizes, tokens: int) -> int:
@@ -35,7 +37,7 @@ class _Blocks:
 
 class Attend:
     def __init__(self, g: Ops) -> None:
-        self.g, self.heads_apart = g, g.form.tuned and K.get("apart", g.tokens >= _APART_TOKENS)
+        self.g, self.heads_apart = g, g.form.tuned and g.tokens >= _APART_TOKENS
         self._masks = cache(self._cut_mask)
 
     def __call__(
@@ -63,15 +65,12 @@ class Attend:
 
     def _cuts(self, slots: int) -> tuple[int, ...]:
         """The blocks in which the cache is read; none where it is joined to the new entries."""
-        form = self.g.form
-        if not form.tuned or (
-            not form.narrow_cache and slots <= _WIDE_JOINED and not (self.heads_apart and slots % 64 == 0)
-        ):
+        form, aligned = self.g.form, slots % _ALIGNED_SLOTS == 0
+        cheaper = (aligned and self.heads_apart) or (form.narrow_cache and self.g.tokens == 1)
+        if not form.tuned or (slots <= _JOINED_SLOTS and not cheaper):
             return ()
-        block = (
-            (_BLOCK if slots <= _SOFTMAX_KEYS else 3328) if form.narrow_cache else 768 if slots <= 4096 else _WIDE_BLOCK
-        )
-        block = K.get("block", block)
+        sizes = _NARROW_BLOCKS if form.narrow_cache else _WIDE_BLOCKS
+        block = next(size for most, size in sizes.items() if slots <= most) if slots > _JOINED_SLOTS else slots
         return tuple(min(block, slots - at) for at in range(0, slots, block))
 
     def _entries(self, past: ir.Value, new: ir.Value, cuts: Sequence[int]) -> list[ir.Value]:
@@ -85,7 +84,7 @@ class Attend:
             # Query heads that share a KV head become rows of one matrix, so that K and V are never repeated.
             q = g.reshape(q, 1, sizes.kv_heads, rows, -1)
         q = self._filled(q, rows, padded)
-        weigh = self._by_block if K.get("soft", sum(blocks.sizes[:-1]) > _SOFTMAX_KEYS) else self._at_once
+        weigh = self._by_block if sum(blocks.sizes[:-1]) > _SOFTMAX_SLOTS else self._at_once
         attended = weigh(q, blocks, kind, padded)
         if padded > rows:
             attended = g.cut(attended, 2, 0, rows)

@@ -1,18 +1,21 @@
 """A thin layer over onnx-ir in which every tensor belongs to a stage.
 
 A stage's result is named after it (`layer3.q_rope`). Steps on the way to it, and rearranged copies of it, are
-`stage/part` and share its encoding. Weights start as graph inputs without a value, to be bound or fed later.
+`stage/part` and share its encoding; the pieces of a result are `stage/#0`, `stage/#1` and so on.
+ Weights start as graph inputs without a value, to be bound or fed later.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import onnx_ir as ir
 
 from sparkport.export.description import DescribedGraph, Description, Stage, Weight
 from sparkport.runtime.bundle.signature import Port
+
+T = TypeVar("T")
 
 OPSET = 23
 MOVING_OPS = frozenset({"Reshape", "Transpose", "Split", "Slice", "Concat"})
@@ -34,11 +37,24 @@ def serialised(graph: ir.Graph) -> bytes:
     return bytes(ir.to_proto(as_model(graph)).SerializeToString(deterministic=True))
 
 
+def stored_tensor(name: str, tensors: Mapping[str, ir.TensorProtocol]) -> ir.TensorProtocol:
+    """`weight#2` is one head's part of a weight."""
+    whole, _, head = name.partition("#")
+    tensor = tensors[whole]
+    if not head:
+        return tensor
+    assert isinstance(tensor, ir.ExternalTensor)
+    count, *shape = tensor.shape.numpy()
+    size = tensor.nbytes // count
+    place = tensor.location, (tensor.offset or 0) + int(head) * size, size, tensor.dtype
+    return ir.ExternalTensor(*place, shape=ir.Shape([1, *shape]), name=name, base_dir=tensor.base_dir)
+
+
 def bind(graph: ir.Graph, tensors: Mapping[str, ir.TensorProtocol]) -> None:
     """Turn the inputs that `tensors` names into initializers."""
-    for value in [value for value in graph.inputs if value.name in tensors]:
+    for value in [value for value in graph.inputs if str(value.name).partition("#")[0] in tensors]:
         graph.inputs.remove(value)
-        tensor = value.const_value = tensors[str(value.name)]
+        tensor = value.const_value = stored_tensor(str(value.name), tensors)
         value.dtype, value.shape = tensor.dtype, ir.Shape(tensor.shape.numpy())
         graph.register_initializer(value)
 
@@ -51,9 +67,13 @@ class Builder:
         self.stages = self.graph.stages = Description()
         self._weights: dict[ir.Value, Weight] = {}
         self._heads: dict[ir.Value, int | None] = {}
+        self._named: dict[str, ir.Value] = {}
+        self._piece: int | None = None
 
     def op(self, kind: str, name: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
         """An op that computes the stage, or part of a stage, `name` of the current scope."""
+        if self._piece is not None:
+            name += f"#{self._piece}" if "/" in name else f"/#{self._piece}"
         [value] = self._node(kind, [self.scope + name], inputs, attributes)
         stage = self.describe(value, tensor=value, heads=self._heads[value])
         read = [stage_of(x) for x in inputs if x not in self._weights and x.const_value is None]
@@ -64,6 +84,15 @@ class Builder:
         if kind in ("Softmax", "Sigmoid"):
             stage.range = "unit"
         return value
+
+    def each(self, function: Callable[..., T], *pieces: Sequence[Any]) -> list[T]:
+        """Map over a tensor that is kept in pieces: along its heads if it has them, else along its width."""
+        results = []
+        for number, arguments in enumerate(zip(*pieces, strict=True)):
+            self._piece = number if len(pieces[0]) > 1 else None
+            results.append(function(*arguments))
+        self._piece = None
+        return results
 
     def move(self, kind: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
         """An op whose result stays in the stage of its first input."""
@@ -81,10 +110,14 @@ class Builder:
         return value
 
     def weight(self, name: str, *shape: int, role: Literal["matrix", "mix", "vector"] = "vector") -> ir.Value:
-        value = ir.val(self.scope + name, self.dtype)
-        self.graph.inputs.append(value)
-        self._weights[value] = Weight(self.scope + name, shape, role)
-        return value
+        """A vector of three axes has a row for each head, and a piece gets its own."""
+        weight = Weight(self.scope + name, shape, role)
+        name = weight.name + (f"#{self._piece}" if len(shape) == 3 and self._piece is not None else "")
+        if name not in self._named:
+            value = self._named[name] = ir.val(name, self.dtype)
+            self.graph.inputs.append(value)
+            self._weights[value] = weight
+        return self._named[name]
 
     def constant(self, values: Iterable[float], dtype: ir.DataType = ir.DataType.INT64) -> ir.Value:
         name = f"constant{len(self.graph.initializers)}"
@@ -98,10 +131,14 @@ class Builder:
     def cut(self, x: ir.Value, axis: int, start: int, stop: int) -> ir.Value:
         return self.move("Slice", x, self.constant([start]), self.constant([stop]), self.constant([axis]))
 
-    def split(self, x: ir.Value, *sizes: int) -> Sequence[ir.Value]:
-        """Along the last axis."""
+    def split(self, x: ir.Value, *sizes: int, axis: int = -1) -> Sequence[ir.Value]:
+        if len(sizes) == 1:
+            return [x]
         names = [f"{stage_of(x)}/{len(self.graph)}_{i}" for i in range(len(sizes))]
-        return self._node("Split", names, [x, self.constant(sizes)], {"axis": -1})
+        return self._node("Split", names, [x, self.constant(sizes)], {"axis": axis})
+
+    def join(self, parts: Sequence[ir.Value], axis: int) -> ir.Value:
+        return parts[0] if len(parts) == 1 else self.move("Concat", *parts, axis=axis)
 
     def finish(self, ports: Mapping[str, Port], values: Sequence[ir.Value]) -> DescribedGraph:
         for (name, port), value in zip(ports.items(), values, strict=True):

@@ -5,7 +5,7 @@ from typing import Literal
 
 import onnx_ir as ir
 
-Range = Literal["observed", "unit", "rotary", "mask", "scores", "masked_scores", "cache"]
+Range = Literal["observed", "unit", "rotary", "mask", "scores", "masked_scores", "logarithm", "cache"]
 """The rule for a stage's range: from data, [0, 1], [-1, 1], or one of attention's."""
 Space = Literal["stream", "queries", "keys", "values", "product"]
 """The stages of one space can share a change of basis."""
@@ -38,6 +38,7 @@ class Stage:
     """The part of its space's basis that it applies at run time."""
     added_to: tuple[str, str] | None = None
     """The residual stream before and after this stage is added to it."""
+    summed_in_parts: bool = False
     heavy_tailed: bool = False
     approximate: bool = False
 

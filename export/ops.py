@@ -1,6 +1,6 @@
 """The steps that both halves of a layer are made of."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -19,11 +19,28 @@ class Form:
     balance_keys: bool = False
     mix_product: bool = False
     pad_rows: bool = False
+    centre_keys: bool = False
+    narrow_cache: bool = False
+    tuned: bool = False
+    """Attention is cut up as is cheapest on the NPU. No stage changes its values."""
 
     @classmethod
     def of(cls, settings: Settings) -> "Form":
         switches = {name: name in settings.methods for name in ("balance_keys", "mix_product")}
-        return cls(settings.gelu, settings.recipe == "fp16", pad_rows=settings.pad_rows, **switches)
+        return cls(
+            settings.gelu,
+            settings.recipe == "fp16",
+            pad_rows=settings.pad_rows,
+            centre_keys=settings.centre_keys,
+            narrow_cache=settings.kv_bits == 8,
+            tuned=True,
+            **switches,
+        )
+
+    @property
+    def joined(self) -> "Form":
+        """The same stages, each in one tensor."""
+        return replace(self, tuned=False)
 
 
 class Ops(Builder):

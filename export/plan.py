@@ -12,7 +12,7 @@ SLICE_WEIGHTS = 210_000_000
 SLICE_LAYERS = 8
 GRAPH_BYTES = 2 << 30
 
-_WEIGHT_BYTES = {"fp32": 2, "fp16": 2, "w8a16": 1, "w4a16": 1}
+_WEIGHT_BYTES = {"fp32": 2, "fp16": 2, "w8a16": 1, "w4a16": 1, "w4a16-fast": 1}
 """On the NPU, at most: fp32 runs as fp16 there, and any 4-bit weight may be raised to 8."""
 
 
@@ -49,6 +49,7 @@ def plan_slices(spec: Spec, settings: Settings) -> list[Planned]:
     if not settings.head:
         return plan
     last = plan[-1].layers
-    if settings.chunk is None and len(last) * (each * width + cache) + head * width <= GRAPH_BYTES:
+    apart = settings.chunk is not None or settings.recipe == "w4a16-fast"  # the host needs a rough head's input
+    if not apart and len(last) * (each * width + cache) + head * width <= GRAPH_BYTES:
         return [*plan[:-1], Planned(last, True)]
     return [*plan, Planned(range(layers.stop, layers.stop), True)]

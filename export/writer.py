@@ -12,10 +12,13 @@ import onnx_ir as ir
 import safetensors.numpy
 
 from sparkport.export.builder import serialised
+from sparkport.export.description import Description
+from sparkport.export.graph import slice_graph
+from sparkport.export.ops import Form
 from sparkport.export.plan import Planned
 from sparkport.runtime.bundle.basis import Basis
 from sparkport.runtime.bundle.encoding import Array, Tensors
-from sparkport.runtime.bundle.manifest import FileRecord, GraphEntry, Settings, Slice
+from sparkport.runtime.bundle.manifest import FileRecord, GraphEntry, GraphKey, Settings, Slice
 from sparkport.runtime.bundle.signature import Geometry, Signature
 from sparkport.runtime.bundle.spec import Spec
 
@@ -83,10 +86,12 @@ class SliceWriter:
 
     def finish(self, build: Callable[[Signature], ir.Graph], **fields: Any) -> Slice:
         planned = self.planned
-        graphs = {}
-        for name, key in self.settings.graphs.items():
-            signature = self.settings.signature(self.geometry.spec, planned.layers, planned.head, key)
-            file = planned.graph_file(name)
+        graphs: dict[str, GraphEntry] = {}
+        for name, key in reversed(self.settings.graphs.items()):
+            if not planned.layers and key.role in graphs:  # a head is the same at every context
+                graphs[name] = graphs[key.role]
+                continue
+            signature, file = self._signature(key), planned.graph_file(name)
             save_graph(build(signature), self.folder / file)
             graphs[name] = GraphEntry(file=file, inputs=signature.inputs(), outputs=signature.outputs())
         tables = f"{planned.name}.safetensors" if self.tables else None
@@ -97,12 +102,19 @@ class SliceWriter:
             name=planned.name,
             layers=(planned.layers.start, planned.layers.stop),
             head=planned.head,
-            graphs=graphs,
+            graphs={name: graphs[name] for name in self.settings.graphs},
             weights=self.data.path.name,
             tables=tables,
             bases=self._bases,
             **fields,
         )
+
+    def stages(self) -> Description:
+        """Those of the longest context, whose decode graph has all that any other has."""
+        return slice_graph(self._signature(self.settings.graphs["decode"]), Form.of(self.settings)).stages
+
+    def _signature(self, key: GraphKey) -> Signature:
+        return self.settings.signature(self.geometry.spec, self.planned.layers, self.planned.head, key)
 
     def _table(self, array: Array) -> str:
         """Named by content, since most stages share their parts."""

@@ -8,6 +8,7 @@ from typing import NoReturn
 from sparkport.commands import app
 from sparkport.commands.process import tune_process
 from sparkport.runtime.errors import CheckFailed, SparkportError, explained
+from sparkport.runtime.terminal import printable
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
@@ -19,7 +20,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         with explained():
             app(arguments, prog_name="sparkport")
     except SparkportError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(1 if isinstance(error, CheckFailed) else 2)
     sys.exit(0)
 

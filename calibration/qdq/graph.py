@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from sparkport.calibration.qdq.ranges import constant_encoding
 from sparkport.calibration.qdq.weights import zeros_name
-from sparkport.export.builder import empty_graph, stage_of
+from sparkport.export.builder import empty_graph, stage_of, stored_tensor
 from sparkport.runtime.bundle.encoding import Array, Encoding
 
 
@@ -29,7 +29,7 @@ class _Pass:
     ) -> None:
         self.graph, self._encodings, self._stored = empty_graph(str(source.name)), encodings, stored
         self._codes: dict[ir.Value, ir.Value] = {}
-        self.graph.inputs.extend(self._integer(value) for value in source.inputs if value.name not in stored)
+        self.graph.inputs.extend(self._integer(value) for value in source.inputs if "stage" in value.metadata_props)
         for node in source:
             inputs = [self._read(value) for value in node.inputs if value is not None]
             # An Identity only marks a change of encoding, which is a DequantizeLinear and a QuantizeLinear.
@@ -61,7 +61,8 @@ class _Pass:
         return self._dequantise(name, [self._inline(name, encoding.encode(array)), *self._scalars(name, encoding)])
 
     def _weight(self, name: str) -> ir.Value:
-        codes, scale = self._external(name), self._external(f"{name}.scale")
+        codes, name = self._external(name), name.partition("#")[0]
+        scale = self._external(f"{name}.scale")
         if f"{name}.zero_point" in self._stored:
             return self._dequantise(name, [codes, scale, self._external(f"{name}.zero_point")])
         if f"{name}.blocks" not in self._stored:
@@ -87,7 +88,7 @@ class _Pass:
         return self._initializer(name, ir.tensor(array, name=name))
 
     def _external(self, name: str) -> ir.Value:
-        return self._initializer(name, self._stored[name])
+        return self._initializer(name, stored_tensor(name, self._stored))
 
     def _initializer(self, name: str, tensor: ir.TensorProtocol) -> ir.Value:
         if name not in self.graph.initializers:

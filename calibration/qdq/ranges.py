@@ -1,5 +1,6 @@
 """Where activation scales are chosen."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -74,6 +75,10 @@ def choose_encodings(
                 return spanning(-2 * (widest + _MASK_MARGIN), 0.0)
             case "masked_scores":
                 return spanning(-reach(stage.reads[0]) - _MASK_MARGIN, reach(stage.reads[0]))
+            case "logarithm":
+                return spanning(math.log(_UNIT.scale), 0.0)
+            case "observed" if stage.summed_in_parts:  # a part of the sum can be as large as any value
+                return symmetric(max(reach(stage.name), *(peaks[n] for n in stage.reads if stages[n].range == "cache")))
             case "cache" if recipe.kv_bits == 8:
                 return symmetric(reach(stage.name, narrow), "uint8")
             case "cache":  # as uint16, QNN would quietly narrow K and V to 8 bits

@@ -1,6 +1,7 @@
 """Where weight scales are chosen, and weights rounded: to the nearest code, or by GPTQ."""
 
 from dataclasses import dataclass
+from math import gcd
 from typing import Literal
 
 import numpy as np
@@ -15,7 +16,7 @@ _TINY = np.float32(1e-20)
 
 @dataclass(frozen=True)
 class Rounded:
-    """weight[i, o] = codes[i, o] * scale[o], times blocks[i // 32, o] at 4 bits (LPBQ)."""
+    """weight[i, o] = codes[i, o] * scale[o], times blocks[i // block, o] at 4 bits (LPBQ)."""
 
     codes: Array
     scale: Array
@@ -24,7 +25,7 @@ class Rounded:
     def values(self) -> Array:
         if self.blocks is None:
             return self.codes * self.scale
-        blocked = self.codes.reshape(len(self.blocks), BLOCK, -1) * (self.blocks * self.scale)[:, None]
+        blocked = self.codes.reshape(len(self.blocks), -1, len(self.scale)) * (self.blocks * self.scale)[:, None]
         return blocked.reshape(self.codes.shape)
 
     @property
@@ -33,10 +34,10 @@ class Rounded:
         if self.blocks is None:
             return WeightFormat(bits=8, elements=elements, bytes=elements + self.scale.nbytes)
         size = elements // 2 + self.scale.nbytes + self.blocks.nbytes
-        return WeightFormat(bits=4, block=BLOCK, elements=elements, bytes=size)
+        return WeightFormat(bits=4, block=len(self.codes) // len(self.blocks), elements=elements, bytes=size)
 
 
-def round_matrix(weight: Array, bits: Literal[4, 8], feedback: Array | None = None) -> Rounded:
+def round_matrix(weight: Array, bits: Literal[4, 8], feedback: Array | None = None, block: int = BLOCK) -> Rounded:
     """Round an [in, out] matrix. One whose inputs do not fill whole blocks keeps 8 bits.
 
     `feedback` is the unit lower-triangular factor of the inputs' Hessian. With it, rows are rounded from
@@ -44,15 +45,15 @@ def round_matrix(weight: Array, bits: Literal[4, 8], feedback: Array | None = No
     one Cholesky factorisation and no inverse.
     """
     rows, columns = weight.shape
-    blocked = bits == 4 and rows % BLOCK == 0
+    blocked, block = bits == 4 and rows % BLOCK == 0, gcd(block, rows) if rows % BLOCK == 0 else BLOCK
     low, high = (-8, 7) if blocked else (-127, 127)
     reach = np.maximum(np.maximum(weight.max(0) / high, weight.min(0) / low), _TINY)
     scale = reach * np.float32(0.95 / _BLOCK_STEPS) if blocked else reach
     codes = np.empty(weight.shape, np.int8)
-    blocks = np.empty((rows // BLOCK, columns), np.uint8) if blocked else None
+    blocks = np.empty((rows // block, columns), np.uint8) if blocked else None
     errors = None if feedback is None else np.empty_like(weight)
-    for start in reversed(range(0, rows, BLOCK)):
-        stop = min(start + BLOCK, rows)
+    for start in reversed(range(0, rows, block)):
+        stop = min(start + block, rows)
         target = settled = weight[start:stop]
         if feedback is not None and errors is not None:
             within, carried = feedback[start:stop, start:stop], feedback[stop:, start:stop].T @ errors[stop:]
@@ -61,8 +62,8 @@ def round_matrix(weight: Array, bits: Literal[4, 8], feedback: Array | None = No
                 settled = settled + np.linalg.inv(within.T) @ carried
         step = scale
         if blocks is not None:
-            blocks[start // BLOCK] = _block_steps(settled, scale)
-            step = blocks[start // BLOCK] * scale
+            blocks[start // block] = _block_steps(settled, scale)
+            step = blocks[start // block] * scale
         if errors is None:
             codes[start:stop] = np.rint(target / step).clip(low, high)
             continue

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,7 @@ import safetensors.numpy
 from sparkport.runtime.bundle.basis import Basis
 from sparkport.runtime.bundle.encoding import Array, Encoding, Tensors
 from sparkport.runtime.bundle.graph import Graph, Precompiled
-from sparkport.runtime.bundle.manifest import FORMAT, VERSION, FileRecord, GraphKey, Manifest, Slice
+from sparkport.runtime.bundle.manifest import FORMAT, VERSION, Embedding, FileRecord, GraphKey, Manifest, Slice
 from sparkport.runtime.errors import DamagedBundle, SparkportError
 from sparkport.runtime.files import file_sha256, key_of, write_text
 from sparkport.runtime.generate.tokenizer import Tokenizer, first_token
@@ -19,6 +19,7 @@ from sparkport.runtime.schema import check_version
 from sparkport.runtime.text import read_json, read_text
 
 MANIFEST = "manifest.json"
+_BELOW_ONE = 1 - 1e-7
 
 
 def is_bundle(folder: Path) -> bool:
@@ -46,6 +47,7 @@ class Bundle:
         self.spec, self.settings = self.manifest.spec, self.manifest.settings
         self.geometry, self.keys = self.manifest.geometry, self.settings.graphs
         self._checked: set[str] = set()
+        self._mapped = cache(self._map)
         self._tables: dict[str, Tensors] = {}
         self._graphs: dict[str, Graph] = {}
         for name, record in self.manifest.files.items():
@@ -87,7 +89,7 @@ class Bundle:
         return self._graphs[file]
 
     def graphs(self, part: Slice) -> list[Graph]:
-        return [self.graph(part, key) for key in self.keys.values() if key.name in part.graphs]
+        return list(dict.fromkeys(self.graph(part, key) for key in self.keys.values() if key.name in part.graphs))
 
     def encoding(self, part: Slice, stage: str) -> Encoding:
         return part.encodings.get(stage) or Encoding(dtype="float16" if self.settings.recipe == "fp16" else "float32")
@@ -108,10 +110,13 @@ class Bundle:
 
     def to_graph(self, part: Slice, stage: str, values: Array) -> Array:
         """A stage's values in the checkpoint's basis, as the codes that the slice's graphs take."""
+        if stage == "logits" and (cap := self.spec.logit_cap):
+            values = cap * np.arctanh(np.clip(values / cap, -_BELOW_ONE, _BELOW_ONE))
         return self.encoding(part, stage).encode(self.basis(part, stage).to_graph(values))
 
     def to_checkpoint(self, part: Slice, stage: str, codes: Array) -> Array:
-        return self.basis(part, stage).to_checkpoint(self.encoding(part, stage).decode(codes))
+        values = self.basis(part, stage).to_checkpoint(self.encoding(part, stage).decode(codes))
+        return self.capped(values) if stage == "logits" else values
 
     def require_weights(self) -> None:
         if self.manifest.left_out:
@@ -133,24 +138,27 @@ class Bundle:
     def embedding(self) -> Array:
         """The table as stored, memory-mapped; bfloat16 shows as uint16."""
         self.require_whole()
-        table = self.manifest.embedding
-        assert table is not None
-        dtype = np.dtype("uint16" if table.dtype == "bfloat16" else table.dtype)
-        if self.manifest.files[table.file].bytes != self.spec.vocab * self.spec.hidden * dtype.itemsize:
-            raise DamagedBundle(f"{table.file} does not fit the model's size")
-        return np.asarray(np.memmap(self.path(table.file), dtype, "r", shape=(self.spec.vocab, self.spec.hidden)))
+        assert self.manifest.embedding is not None
+        return self._mapped(self.manifest.embedding, self.spec.hidden)[0]
 
     def embed(self, tokens: Sequence[int]) -> Array:
-        rows = self.embedding[list(tokens)]
-        rows = (rows.astype(np.uint32) << 16).view(np.float32) if rows.dtype == np.uint16 else rows.astype(np.float32)
-        if self._embedding_scales is not None:
-            rows *= self._embedding_scales[list(tokens)]
-        return rows * np.float32(self.spec.embedding_scale)
+        self.require_whole()
+        return self.rows(self.manifest.embedding, tokens, self.spec.hidden) * np.float32(self.spec.embedding_scale)
 
-    @cached_property
-    def _embedding_scales(self) -> Array | None:
-        name = self.manifest.embedding and self.manifest.embedding.scales
-        return np.fromfile(self.path(name), "<f4")[:, None] if name else None
+    def rows(self, table: Embedding | None, tokens: Sequence[int] | Array, width: int) -> Array:
+        """float32 [tokens, width], from a table with a row for each token of the vocabulary."""
+        assert table is not None
+        stored, scales = self._mapped(table, width)
+        rows = stored[np.asarray(tokens, np.intp)]
+        rows = (rows.astype(np.uint32) << 16).view(np.float32) if rows.dtype == np.uint16 else rows.astype(np.float32)
+        return rows if scales is None else rows * scales[np.asarray(tokens, np.intp), None]
+
+    def _map(self, table: Embedding, width: int) -> tuple[Array, Array | None]:
+        dtype = np.dtype("uint16" if table.dtype == "bfloat16" else table.dtype)
+        if self.manifest.files[table.file].bytes != self.spec.vocab * width * dtype.itemsize:
+            raise DamagedBundle(f"{table.file} does not fit the model's size")
+        stored = np.asarray(np.memmap(self.path(table.file), dtype, "r", shape=(self.spec.vocab, width)))
+        return stored, np.fromfile(self.path(table.scales), "<f4") if table.scales else None
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -171,10 +179,15 @@ class Bundle:
         return first_token(self.tokenizer, None) if stored is None else stored
 
     def logits(self, codes: Array) -> Array:
-        return self.encoding(self.manifest.slices[-1], "logits").decode(codes)
+        return self.to_checkpoint(self.manifest.slices[-1], "logits", codes)
 
     def logit_codes(self, logits: Array) -> Array:
-        return self.encoding(self.manifest.slices[-1], "logits").encode(logits)
+        return self.to_graph(self.manifest.slices[-1], "logits", logits)
+
+    def capped(self, logits: Array) -> Array:
+        """A cap keeps the logits' order, so it is left to the host."""
+        cap = np.float32(self.spec.logit_cap or 0)
+        return cap * np.tanh(logits / cap) if cap else logits
 
     def check_fits(self, tokens: int, what: str = "The input") -> None:
         if tokens > self.settings.context:

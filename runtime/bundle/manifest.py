@@ -16,7 +16,7 @@ VERSION = 2
 MAX_CHUNK = 4096
 
 Gelu = Literal["exact", "tanh", "sigmoid"]
-RecipeName = Literal["w8a16", "w4a16", "fp16", "fp32"]
+RecipeName = Literal["w8a16", "w4a16", "w4a16-fast", "fp16", "fp32"]
 Role = Literal["decode", "draft", "prefill"]
 
 
@@ -67,6 +67,8 @@ class Settings(Record):
     soc: str | None = None
     methods: tuple[str, ...] = ()
     pad_rows: bool = False
+    centre_keys: bool = False
+    shorter_contexts: tuple[Annotated[int, Field(ge=1)], ...] = ()
 
     @model_validator(mode="before")
     @classmethod
@@ -86,9 +88,15 @@ class Settings(Record):
 
     @property
     def graphs(self) -> dict[str, GraphKey]:
-        """By name, narrowest first."""
+        """By name: the shortest context first, and the narrowest first within each."""
         widths: dict[Role, int | None] = {"decode": 1, "draft": self.draft, "prefill": self.chunk}
-        return {role: GraphKey(tokens, self.context, role, role) for role, tokens in widths.items() if tokens}
+        keys = [
+            GraphKey(tokens, context, role, role if context == self.context else f"{role}_{context}")
+            for context in (*self.shorter_contexts, self.context)
+            for role, tokens in widths.items()
+            if tokens
+        ]
+        return {key.name: key for key in keys}
 
     def signature(self, spec: Spec, layers: range, head: bool, key: GraphKey) -> Signature:
         return Signature(Geometry(spec, key.context, self.cache_layout), layers, head, key.tokens)
@@ -126,7 +134,11 @@ class Slice(Record):
 
     @property
     def files(self) -> list[str]:
-        return [self.weights, *([self.tables] if self.tables else []), *(g.file for g in self.graphs.values())]
+        return [
+            self.weights,
+            *([self.tables] if self.tables else []),
+            *dict.fromkeys(g.file for g in self.graphs.values()),
+        ]
 
 
 class Embedding(Record):
@@ -184,6 +196,8 @@ class Manifest(Record):
     embedding: Embedding | None = None
     tokenizer: FileName | None = None
     chat: ChatFormat = ChatFormat()
+    head_table: Embedding | None = None
+    """The exact head, by which the host scores a rough head's best candidates again."""
     first_token: int | None = None
     calibration: Calibration | None = None
     binaries: tuple[Binary, ...] = ()
@@ -209,6 +223,8 @@ class Manifest(Record):
             raise ValueError(f"the slices do not cover layers {start}:{stop} in order")
         if [part.head for part in self.slices] != [False] * (len(self.slices) - 1) + [self.settings.head]:
             raise ValueError("the head is not where the settings put it")
+        if list(contexts := (*self.settings.shorter_contexts, self.settings.context)) != sorted(set(contexts)):
+            raise ValueError("the shorter contexts are not in order below the context")
         if self.whole and self.embedding is None:
             raise ValueError("a whole model has no embedding table")
         if self.first_token is not None and not 0 <= self.first_token < self.spec.vocab:
@@ -237,5 +253,7 @@ class Manifest(Record):
         used = {name for part in self.slices for name in part.files} | set(self.decode_graphs)
         used |= {name for binary in self.binaries for name in (binary.file, *binary.graphs.values())}
         return (
-            used | set(self.embedding.files if self.embedding else ()) | ({self.tokenizer} if self.tokenizer else set())
+            used
+            | {name for table in (self.embedding, self.head_table) if table for name in table.files}
+            | ({self.tokenizer} if self.tokenizer else set())
         )

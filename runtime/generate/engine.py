@@ -1,6 +1,6 @@
 """One sequence through a whole bundle, a step at a time. It lives in the process that runs the graphs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -9,7 +9,7 @@ import numpy as np
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array, Tensors
 from sparkport.runtime.bundle.graph import Graph
-from sparkport.runtime.generate.state import SliceState, Step, plan_steps, stored_entries
+from sparkport.runtime.generate.state import Allocate, SliceState, Step, plan_steps, stored_entries
 
 Rows = Literal["none", "last", "all"]
 Run = Callable[[Graph, Sequence[Tensors]], list[Tensors]]
@@ -18,14 +18,21 @@ Run = Callable[[Graph, Sequence[Tensors]], list[Tensors]]
 class Engine:
     """Logits come back as the head's codes, [rows, vocab]. It starts with the stored first token, if any."""
 
-    def __init__(self, bundle: Bundle, run: Run) -> None:
+    def __init__(
+        self, bundle: Bundle, run: Run, allocate: Allocate = np.empty, keys: Collection[str] | None = None
+    ) -> None:
+        """The caches live in what `allocate` gives. `keys` names the graphs that may be used, by default all."""
         bundle.require_whole()
         self._bundle, self._run = bundle, run
-        self._states = [SliceState(bundle, part) for part in bundle.manifest.slices if part.layer_range]
+        self._states = [
+            SliceState(bundle, part, allocate=allocate) for part in bundle.manifest.slices if part.layer_range
+        ]
         self._opening = {stage: v for state in self._states for stage, v in stored_entries(bundle, state.part).items()}
         self._length = self._empty = int(bundle.manifest.first_token is not None)
+        self._keys = [key for name, key in bundle.keys.items() if keys is None or name in keys]
+        self._head_inputs: list[Array] = []
         self._pending: tuple[Step, list[Tensors]] | None = None
-        self._mark: tuple[int, list[tuple[Array, Array]]] = (self._empty, [])
+        self._mark: tuple[int, list[tuple[SliceState, int, list[Array]]]] = (self._empty, [])
         first = bundle.manifest.slices[0]
         self._entry = bundle.basis(first, "embedding"), bundle.encoding(first, "embedding")
 
@@ -38,8 +45,8 @@ class Engine:
 
     def forward(self, tokens: Sequence[int], rows: Rows = "last", prefill: bool = True) -> Array:
         """Add `tokens` to the sequence."""
-        origin, logits = self._length, []
-        steps = plan_steps(self._bundle, origin, len(tokens), prefill=prefill)
+        origin, logits, self._head_inputs = self._length, [], []
+        steps = plan_steps(self._bundle, origin, len(tokens), prefill=prefill, keys=self._keys)
         for step in steps:
             wanted = rows if rows == "all" or step is steps[-1] else "none"
             logits += self._step(step, tokens[step.start - origin :][: step.count], wanted)
@@ -50,7 +57,8 @@ class Engine:
 
     def check(self, tokens: Sequence[int], parents: Sequence[int] | None = None) -> Array:
         """The logits after each token of a draft. Nothing enters the cache until `accept`."""
-        [step] = plan_steps(self._bundle, self._length, len(tokens))
+        [step] = plan_steps(self._bundle, self._length, len(tokens), keys=self._keys)
+        self._head_inputs = []
         return self._step(replace(step, parents=parents), tokens, "all")[0]
 
     def accept(self, rows: Sequence[int]) -> None:
@@ -61,14 +69,17 @@ class Engine:
             state.store(step, produced, rows)
         self._length, self._pending = self._length + len(rows), None
 
+    def widest(self) -> int:
+        return max(self._keys).tokens
+
+    def head_inputs(self) -> Array:
+        """The codes [rows, hidden] from which the latest logits came."""
+        return np.concatenate(self._head_inputs or [np.empty((0, self._bundle.spec.hidden), np.uint16)])
+
     def mark(self) -> None:
         """Remember the sliding windows as they are, so that `rewind` can come back here after they have moved on."""
-        context = self._bundle.settings.context
-        caches = [cache for state in self._states for cache in state.cache.values()]
-        sliding = [
-            cache for cache in caches if self._bundle.settings.cache_layout == "roll" or cache.shape[2] < context
-        ]
-        self._mark = self._length, [(cache, cache.copy()) for cache in sliding]
+        copies = [(state, state.context, [window.copy() for window in state.windows()]) for state in self._states]
+        self._mark = self._length, copies
 
     def rewind(self, length: int) -> int:
         """Shorten the sequence to `length`, or to the nearest length below it that the cache can still give."""
@@ -79,8 +90,10 @@ class Engine:
             marked, copies = self._mark = self._empty, []
         if length < self._length and overwritten:
             length = marked
-            for cache, copy in copies:
-                cache[...] = copy
+            for state, context, windows in copies:
+                state.move(context, length)
+                for window, copy in zip(state.windows(), windows, strict=True):
+                    window[...] = copy
             if length == self._empty:
                 for state in self._states:
                     state.restart(self._opening)
@@ -99,6 +112,7 @@ class Engine:
             return []
         wanted = slice(0 if rows == "all" else step.count - 1, step.count)
         head = bundle.manifest.slices[-1]
+        self._head_inputs.append(x[0, wanted])
         if head.layer_range:
             return [outputs[-1]["logits"][wanted]]
         if rows == "last":

@@ -111,7 +111,7 @@ class Opener:
                     inputs[stage] = outputs.get(input_stage(layer), x)
             clips = clips or any(_clips(part, stage, values) for stage, values in outputs.items())
             x = outputs.get("hidden", x)
-        return _Pass(entries, inputs, outputs["logits"][0], clips)
+        return _Pass(entries, inputs, bundle.capped(outputs["logits"][0]), clips)
 
     @cached_property
     def _calibrated(self) -> set[tuple[int, ...]]:

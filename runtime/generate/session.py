@@ -9,6 +9,7 @@ from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.generate.engine import Rows
 from sparkport.runtime.generate.opening import Opener, Opening
+from sparkport.runtime.generate.rescoring import head_logits
 
 
 class Session:
@@ -19,15 +20,13 @@ class Session:
         self.tokens: list[int] = []
         self._opening = Opening()
         self._checked: Sequence[int] = ()
+        self._widest, self._opened, self._latest = engine.widest(), np.empty(0), (np.empty(0), np.empty(0))
 
     @property
     def room(self) -> int:
         """The most tokens that `check` may be given."""
-        return (
-            1
-            if self._opens
-            else min(self._bundle.settings.draft or 1, self._bundle.settings.context - len(self.tokens))
-        )
+        settings = self._bundle.settings
+        return 1 if self._opens else min(settings.draft or 1, self._widest, settings.context - len(self.tokens))
 
     def extend(self, tokens: Sequence[int], rows: Rows = "last", prefill: bool = True) -> Array:
         """Add `tokens`. Gives float32 logits [rows, vocab]."""
@@ -38,7 +37,7 @@ class Session:
             self._engine.restart(self._opening.entries)
             opened, known = list(self._opening.logits[known:]), self._opening.tokens
         self.tokens = []  # until the engine has answered, nobody knows what its cache holds
-        logits = self.logits(self._engine.forward(everything[known:], rows, prefill))
+        logits = head_logits(self._bundle, *self._with_inputs(self._engine.forward(everything[known:], rows, prefill)))
         self.tokens = everything
         if not opened or rows == "none" or (rows == "last" and len(logits)):
             return logits
@@ -51,9 +50,10 @@ class Session:
         """
         if self._opens:
             [_], self._checked = tokens, ()
-            return self._bundle.logit_codes(self.extend(tokens))
-        self._checked = tokens
-        return self._engine.check(tokens, parents)
+            self._opened = self.extend(tokens)
+            return self._bundle.logit_codes(self._opened)
+        self._checked, self._latest = tokens, self._with_inputs(self._engine.check(tokens, parents))
+        return self._latest[0]
 
     def accept(self, rows: Sequence[int]) -> None:
         """Keep these tokens of the draft: a path from its first."""
@@ -61,8 +61,14 @@ class Session:
             self._engine.accept(rows)
             self.tokens += [self._checked[row] for row in rows]
 
+    def row(self, number: int) -> Array:
+        """The logits after one token of the latest draft. Only a row that is sampled from needs more than codes."""
+        if not self._checked:
+            return np.asarray(self._opened[number])
+        codes, x = self._latest
+        return np.asarray(head_logits(self._bundle, codes[number : number + 1], x[number : number + 1])[0])
+
     def logits(self, codes: Array) -> Array:
-        """A larger code is never a smaller logit, so only the rows that are sampled from need this."""
         return self._bundle.logits(codes)
 
     def mark(self) -> None:
@@ -73,6 +79,9 @@ class Session:
         """Shorten the sequence to `length`, or to the nearest length below it that the cache can still give."""
         length = min(length, len(self.tokens))
         del self.tokens[length if length <= self._opening.tokens else self._engine.rewind(length) :]
+
+    def _with_inputs(self, codes: Array) -> tuple[Array, Array]:
+        return codes, self._engine.head_inputs() if self._bundle.manifest.head_table else codes[:, :0]
 
     @property
     def _opens(self) -> bool:

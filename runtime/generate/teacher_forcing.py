@@ -9,6 +9,7 @@ from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array, Tensors
 from sparkport.runtime.bundle.manifest import Slice
 from sparkport.runtime.generate.opening import Opener, Opening
+from sparkport.runtime.generate.rescoring import head_logits
 from sparkport.runtime.generate.state import SliceState, Step, plan_steps
 from sparkport.runtime.progress import track
 
@@ -22,9 +23,10 @@ _JOB_BYTES = 1 << 29
 
 
 def one_graph(bundle: Bundle, start: int, count: int) -> list[Step]:
-    """Loading a second graph costs more than the padding."""
+    """Loading a second graph for the last few tokens costs more than the padding."""
     steps = plan_steps(bundle, start, count)
-    return [Step(bundle, steps[0].key, step.start, step.count) for step in steps]
+    keys = [key for key in bundle.keys.values() if steps and key.tokens == steps[0].width]
+    return plan_steps(bundle, start, count, keys=keys)
 
 
 def forced_logits(
@@ -56,7 +58,8 @@ def forced_blocks(
             rows = hidden[i][:, step.start - openings[i].tokens :][:, : step.count]
             rows[...] = outputs["hidden"][:, : rows.shape[1]]
     for i, step, outputs in _run_slice(bundle, backend, head, hidden, openings, schedule):
-        yield i, step.start, bundle.logits(outputs["logits"][: min(step.count, len(sequences[i]) - step.start)])
+        x = hidden[i][0, step.start - openings[i].tokens :][: step.count]
+        yield i, step.start, head_logits(bundle, outputs["logits"][: len(x)], x)
 
 
 def walk(

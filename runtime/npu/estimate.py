@@ -17,6 +17,7 @@ from sparkport.runtime.bundle.spec import Spec
 from sparkport.runtime.errors import BackendError
 from sparkport.runtime.files import write_text
 from sparkport.runtime.npu.chips import Chip
+from sparkport.runtime.npu.memory import port_bytes
 from sparkport.runtime.progress import track
 from sparkport.runtime.schema import Record
 
@@ -38,6 +39,8 @@ class Cost(Record):
     read_bytes: int
     spill_bytes: int
     floor_bytes: int
+    host_bytes: int = 0
+    """What crosses between the host and the NPU in a pass. The cache stays in place."""
 
 
 class GraphCost(Cost):
@@ -46,8 +49,20 @@ class GraphCost(Cost):
     tokens: int
 
 
+class ContextCost(Record):
+    """What a token costs while the sequence is no longer than `context`."""
+
+    context: int
+    decode_cycles_per_token: int
+    draft_cycles: int | None
+    prefill_cycles_per_token: int | None
+
+
 class Estimate(Record):
-    """`decode` is one token; `draft` one speculative pass; `prefill` one chunk, with the head on its last token."""
+    """`decode` is one token; `draft` one speculative pass; `prefill` one chunk, with the head on its last token.
+
+    The head runs once a prompt, so `prefill_cycles_per_token` leaves it out. All are at the bundle's own context.
+    """
 
     format_version: int = 1
     where: Literal["estimated"] = "estimated"
@@ -64,6 +79,10 @@ class Estimate(Record):
     decode_cycles_per_token: int
     decode_read_over_floor: float
     prefill_cycles_per_token: int | None
+    head_cycles: int = 0
+    contexts: tuple[ContextCost, ...] = ()
+    experts_read: int | None = None
+    """Every expert is read for every token: so many, of which the model chooses a few."""
 
 
 def read_estimate(bundle: Bundle) -> Estimate | None:
@@ -88,7 +107,7 @@ def estimate_bundle(bundle: Bundle) -> Estimate:
         random_weights=source.random,
         bundle_sha256=bundle.sha256,
     )
-    with suppress(PermissionError):
+    with suppress(OSError):
         write_text(bundle.folder / ESTIMATE_FILE, estimate.model_dump_json(indent=1) + "\n")
     return estimate
 
@@ -103,32 +122,56 @@ def estimate_slices(
     wanted = [(part, settings.graphs[name]) for part in slices for name in part.graphs]
     for part, key in track(wanted, "Compiling graphs"):
         bits = tuple(weight.bits for weight in part.quantised_weights.values())
-        shape = key, part.head, tuple((spec.kinds[layer], spec.sizes(layer)) for layer in part.layer_range), bits
+        shape = (
+            key if part.layer_range else key.tokens,
+            part.head,
+            tuple((spec.kinds[layer], spec.sizes(layer)) for layer in part.layer_range),
+            bits,
+        )
         if shape not in known:
             with QnnBackend(compile_only=True) as backend:
                 known[shape], qnn_version = _simulate(backend, path(part, key)), backend.device.qnn_version
+        entry = part.graphs[key.name]
         graphs[part.name, key.name] = GraphCost(
-            graph=part.graphs[key.name].file,
+            graph=entry.file,
             role=key.role,
             tokens=key.tokens,
-            floor_bytes=_floor(spec, settings, part),
+            floor_bytes=_floor(spec, settings, part, key),
+            host_bytes=port_bytes(settings, entry.inputs | entry.outputs)[1],
             **known[shape],
         )
 
-    def total(role: str) -> Cost:
-        costs = [graphs[part.name, "decode" if role == "prefill" and not part.layer_range else role] for part in slices]
-        return Cost(**{name: sum(getattr(cost, name) for cost in costs) for name in Cost.model_fields})
+    def total(name: str) -> Cost:
+        head = "decode" if settings.graphs[name].role == "prefill" else name
+        costs = [graphs[part.name, name if part.layer_range else head] for part in slices]
+        return Cost(**{field: sum(getattr(cost, field) for cost in costs) for field in Cost.model_fields})
 
-    totals = {name: total(name) for name in settings.graphs}
+    def at(context: int) -> ContextCost:
+        cycles = {key.role: total(name).cycles for name, key in settings.graphs.items() if key.context == context}
+        return ContextCost(
+            context=context,
+            decode_cycles_per_token=cycles["decode"],
+            draft_cycles=cycles.get("draft"),
+            prefill_cycles_per_token=settings.chunk and (cycles["prefill"] - head_cycles) // settings.chunk,
+        )
+
+    head_cycles = sum(graphs[part.name, "decode"].cycles for part in slices if not part.layer_range)
+    totals = {role: total(role) if role in settings.graphs else None for role in ("draft", "prefill")}
+    decode, contexts = total("decode"), [at(context) for context in (*settings.shorter_contexts, settings.context)]
+    experts = [sizes.experts.count for sizes in map(spec.sizes, settings.layer_range) if sizes.experts]
     return Estimate.model_validate(
         {
             "qnn_version": qnn_version,
             "settings": settings,
-            "graphs": tuple(graphs.values()),
-            **{"draft": None, "prefill": None, **totals},
-            "decode_cycles_per_token": totals["decode"].cycles,
-            "decode_read_over_floor": round(totals["decode"].read_bytes / totals["decode"].floor_bytes, 4),
-            "prefill_cycles_per_token": settings.chunk and totals["prefill"].cycles // settings.chunk,
+            "graphs": tuple({cost.graph: cost for cost in graphs.values()}.values()),
+            "decode": decode,
+            **totals,
+            "decode_cycles_per_token": decode.cycles,
+            "decode_read_over_floor": round(decode.read_bytes / decode.floor_bytes, 4),
+            "prefill_cycles_per_token": contexts[-1].prefill_cycles_per_token,
+            "head_cycles": head_cycles,
+            "contexts": contexts,
+            "experts_read": max(experts, default=None),
             **fields,
         }
     )
@@ -146,8 +189,8 @@ def _simulate(backend: QnnBackend, model: Path) -> dict[str, int]:
         raise BackendError(f"QNN's profile has no {missing}. Estimates need onnxruntime-qnn 2.7 on x86-64.") from None
 
 
-def _floor(spec: Spec, settings: Settings, part: Slice) -> int:
-    caches = [port for name, port in part.graphs["decode"].inputs.items() if "_cache_" in name]
+def _floor(spec: Spec, settings: Settings, part: Slice, key: GraphKey) -> int:
+    caches = [port for name, port in part.graphs[key.name].inputs.items() if "_cache_" in name]
     cache = sum(prod(port.shape) for port in caches) * (1 if settings.kv_bits == 8 else 2)
     if part.quantised_weights:
         return cache + sum(weight.bytes for weight in part.quantised_weights.values())

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from sparkport.api.recording import activations, capture
     from sparkport.api.reporting import report
     from sparkport.api.scoring import evaluate, verify
+    from sparkport.api.serving import serve
 
 _FILES = {
     "debugging": "bisect diff_hashes stages",
@@ -29,6 +30,7 @@ _FILES = {
     "recording": "activations capture",
     "reporting": "report",
     "scoring": "evaluate verify",
+    "serving": "serve",
 }
 _HOMES = {name: file for file, names in _FILES.items() for name in names.split()}
 __all__ = ["SparkportError", "load", *_HOMES]

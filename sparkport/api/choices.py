@@ -10,6 +10,9 @@ from sparkport.runtime.bundle.manifest import Settings
 from sparkport.runtime.bundle.spec import Spec
 from sparkport.runtime.npu.chips import Chip
 
+SHORTER_CONTEXTS = (1024, 4096, 16384)
+_CHUNK, _DRAFT = 256, 32
+
 
 def choose_recipe(
     name: File,
@@ -30,6 +33,7 @@ def choose_recipe(
 
 def choose_settings(spec: Spec, layers: str, lm_head: bool | None, **fields: Any) -> Settings:
     chosen = spec.parse_layers(layers)
+    spec.check_context(fields.get("context", 1))
     head = chosen.stop == spec.layers if lm_head is None else lm_head
     return Settings.parse(
         {"layers": (chosen.start, chosen.stop), "head": head, **fields}, "Settings", "Correct the flag."
@@ -46,6 +50,9 @@ def default_out(name: str, spec: Spec, settings: Settings) -> Path:
     return Path("out", re.sub(r"[^\w.-]+", "-", f"{name}-{layers}-{settings.recipe}"))
 
 
-def graph_widths(chunk: int, draft: int) -> dict[str, int | None]:
+def graph_sizes(context: int, chunk: int | None, draft: int | None) -> dict[str, Any]:
     """A draft graph is of use only if it is wider than decode and narrower than prefill."""
-    return {"chunk": chunk, "draft": draft if 1 < draft < chunk else None}
+    chunk = chunk or (_CHUNK if context >= 2 * _CHUNK else _CHUNK // 2)
+    draft = (_DRAFT if chunk > _DRAFT else _DRAFT // 4) if draft is None else draft
+    shorter = [length for length in SHORTER_CONTEXTS if 2 * length <= context]
+    return {"chunk": chunk, "draft": draft if 1 < draft < chunk else None, "shorter_contexts": shorter}

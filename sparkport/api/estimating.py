@@ -3,7 +3,7 @@
 from typing import Any, Literal, Unpack
 
 from sparkport.api.arguments import File, Names, SourceFlags, public, source_of
-from sparkport.api.choices import choose_recipe, choose_settings, graph_widths, with_recipe
+from sparkport.api.choices import choose_recipe, choose_settings, graph_sizes, with_recipe
 from sparkport.calibration.sketch import estimate_sketch
 from sparkport.models.source import open_checkpoint
 from sparkport.runtime.bundle.bundle import Bundle
@@ -40,6 +40,6 @@ def estimate(
     chosen = choose_recipe(recipe or "w8a16", None, kv_bits, without=without, with_=with_)
     checkpoint = open_checkpoint(source_of(source))
     shape: dict[str, Any] = {name: given[name] for name in ("context", "cache_layout", "gelu") if name in given}
-    shape |= graph_widths(given.get("chunk", 128), given.get("draft", 8))
+    shape |= graph_sizes(context or 1024, chunk, draft)
     settings = with_recipe(choose_settings(checkpoint.spec, layers or "all", lm_head, **shape), chosen)
     return estimate_sketch(checkpoint.name, checkpoint.spec, settings, chosen)

@@ -5,7 +5,8 @@ from typing import Annotated, Literal, Unpack
 from pydantic import Field
 
 from sparkport.api.arguments import File, Files, Names, SourceFlags, path, paths, public, source_of
-from sparkport.api.choices import choose_recipe, choose_settings, default_out, graph_widths, with_recipe
+from sparkport.api.choices import choose_recipe, choose_settings, default_out, graph_sizes, with_recipe
+from sparkport.api.limits import check_sizes
 from sparkport.api.outputs import guard_outputs
 from sparkport.api.pipeline import Job
 from sparkport.api.summary import Made, summarise
@@ -32,8 +33,8 @@ def build(
     context: int = 1024,
     cache_layout: Layout = "auto",
     gelu: Gelu = "exact",
-    chunk: int = 128,
-    draft: Annotated[int, Field(ge=0, le=64)] = 8,
+    chunk: int | None = None,
+    draft: Annotated[int, Field(ge=0, le=64)] | None = None,
     simplify: bool = False,
     recipe: File = "w8a16",
     kv_bits: Literal[8, 16] | None = None,
@@ -51,8 +52,9 @@ def build(
     chip = find_chip(soc) if soc else None
     chosen = choose_recipe(recipe, chip, kv_bits, quick, without, with_, calibration_tokens)
     checkpoint = open_checkpoint(source_of(source))
-    shape = {"context": context, "cache_layout": cache_layout, "gelu": gelu, **graph_widths(chunk, draft)}
+    shape = {"context": context, "cache_layout": cache_layout, "gelu": gelu, **graph_sizes(context, chunk, draft)}
     settings = with_recipe(choose_settings(checkpoint.spec, layers, lm_head, **shape), chosen)
+    check_sizes(checkpoint, settings, chip)
     out = path(out) or default_out(checkpoint.name, checkpoint.spec, settings)
     guard_outputs(folder=out, inputs=[source, text, recipe])
     check_destination(out)
@@ -76,6 +78,7 @@ def export(
     """Export layers as float decode graphs: a bundle, or one file if `out` ends in .onnx."""
     checkpoint = open_checkpoint(source_of(source))
     settings = choose_settings(checkpoint.spec, layers, lm_head, context=context, cache_layout=cache_layout, gelu=gelu)
+    check_sizes(checkpoint, settings, None)
     out = path(out) or default_out(checkpoint.name, checkpoint.spec, settings)
     if out.suffix.lower() != ".onnx":
         guard_outputs(folder=out, inputs=[source])

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from sparkport.calibration.data.captured_samples import CapturedSamples
 from sparkport.calibration.data.corpus import load_corpus
 from sparkport.calibration.data.samples import Samples, TextSamples
 from sparkport.calibration.data.windows import Windows, cut_windows
+from sparkport.calibration.draft_table import add_draft_table
 from sparkport.calibration.quantise import quantise_bundle
 from sparkport.calibration.recipe import Recipe
 from sparkport.export.floats import export_bundle
@@ -46,7 +46,7 @@ class Job:
         """The bundle, and what a budget has to report."""
         if self.chip:
             require_qnn()
-        finisher = partial(compile_bundle, chip=self.chip) if self.chip else None
+        finisher = self._finish
         if max_kl is not None and (acts or not self.settings.whole(self.weights.spec) or not self.recipe.quantised):
             raise SparkportError("--max-kl scores a whole quantised model on text. Leave it out, or build all layers.")
         if not self.recipe.quantised:
@@ -57,6 +57,12 @@ class Job:
             return self._within_budget(self._windows(text, _BUDGET_WINDOWS), max_kl, finisher)
         samples = CapturedSamples(acts, self.weights, self.settings) if acts else self._samples(self._windows(text))
         return quantise_bundle(self.weights, self.settings, self.recipe, samples, self.out, finisher=finisher), {}
+
+    def _finish(self, bundle: Bundle) -> None:
+        if not self.recipe.hasty:
+            add_draft_table(bundle)
+        if self.chip:
+            compile_bundle(Bundle(bundle.folder), self.chip)
 
     def _windows(self, text: Sequence[Path], held_out: int = 2) -> Windows:
         tokenizer, spec, budget = self.weights.tokenizer, self.weights.spec, self.recipe.calibration_tokens

@@ -1,7 +1,8 @@
 """The commands parse flags, call `sparkport.api`, and print what it returns. Their files mirror its files."""
 
 # Importing a file registers its commands, and `--help` lists them in this order.
-from sparkport.commands import making, recording, generating, estimating, scoring, debugging, gating, reporting, devices  # noqa: I001, F401
+from sparkport.commands import making, recording, generating, serving
+from sparkport.commands import estimating, scoring, debugging, gating, reporting, devices
 from sparkport.commands.app import app
 
 __all__ = ["app"]

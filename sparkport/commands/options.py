@@ -45,10 +45,14 @@ SHARED = SOURCE | {
     "context": _graphs(int, "The past tokens that a full layer can hold.", default=1024, min=1, max=MAX_CONTEXT),
     "cache_layout": _graphs(Literal["auto", "ring", "roll"], "Who drops a window's oldest entry.", default="auto"),
     "gelu": _graphs(Literal["exact", "tanh", "sigmoid"], "The form of GELU.", default="exact"),
-    "chunk": _graphs(int, "The tokens of a prefill graph.", "--chunk", "--prefill-chunk", default=128, min=2, max=4096),
-    "draft": _graphs(int, "The tokens of a speculative pass; 0 for no such graphs.", default=8, min=0, max=64),
+    "chunk": _graphs(
+        int, "The tokens of a prefill graph; by default 256.", "--chunk", "--prefill-chunk", min=2, max=4096
+    ),
+    "draft": _graphs(int, "The tokens of a speculative pass; by default 32, and 0 for none.", min=0, max=64),
     "simplify": _graphs(bool, "Run onnxsim on float graphs.", "--simplify"),
-    "recipe": _rounding(str, "w8a16, w4a16, fp16, fp32, or a TOML file.", default="w8a16", metavar="RECIPE"),
+    "recipe": _rounding(
+        str, "w8a16, w4a16, w4a16-fast, fp16, fp32, or a TOML file.", default="w8a16", metavar="RECIPE"
+    ),
     "kv_bits": _rounding(Literal[16, 8], "By default 16, but 8 for w4a16 and on older chips."),
     "quick": _rounding(bool, "Plain rounding on little text, for trying things out.", "--quick"),
     "without": _rounding(list[str], f"Switch a method off: {', '.join(METHODS)}.", metavar="METHOD"),

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from typer import Exit
 
 from sparkport.runtime.progress import note
+from sparkport.runtime.terminal import printable
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def show(result: "BaseModel", lines: Iterable[str], json: bool) -> None:
-    print(result.model_dump_json(indent=2) if json else "\n".join(lines))
+    print(result.model_dump_json(indent=2) if json else printable("\n".join(lines)))
 
 
 def fail_with(failure: str | None) -> None:

@@ -87,7 +87,7 @@ def test_swapped_k_and_v_in_the_decode_graph_alone(fault, short_bundle, tmp_path
 
 @pytest.mark.parametrize("off_by", [-1, 1])
 def test_a_window_off_by_one(fault, short_bundle, monkeypatch, off_by):
-    def wrong(geometry, kind, start, tokens, right=state.visible_keys):
+    def wrong(geometry, kind, start, tokens, follows, right=state.visible_keys):
         with monkeypatch.context() as patch:
             slots = geometry.slots(kind)
             patch.setattr(Geometry, "slots", lambda *_: slots)

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from sparkport.export.attention import ROW_MULTIPLE
-from sparkport.export.description import Description
+from sparkport.export.attend import ROW_MULTIPLE, query_rows
 from sparkport.runtime.bundle.encoding import Array
 from sparkport.validate.bisect.findings import StageRow
 from sparkport.validate.bisect.measure import snr
@@ -64,11 +63,12 @@ def describe(row: StageRow) -> str:
     )
 
 
-def advise_on_backend(row: StageRow, rung: GraphRung, stages: Description) -> str:
+def advise_on_backend(row: StageRow, rung: GraphRung, layer: int) -> str:
     """For two runs of the same graph, where only the back end can be at fault."""
-    bundle, stage = rung.bundle, stages[row.stage]
+    bundle, stages = rung.bundle, rung.codec(layer).stages
+    stage = stages[row.stage]
     attends = stage.by_key or any(stages[name].by_key for name in stage.reads)
-    rows = attends and (stage.heads or 1) // (stages.original("keys").heads or 1) * bundle.keys[row.graph].tokens
+    rows = attends and query_rows(bundle.spec.sizes(layer), bundle.keys[row.graph].tokens)
     if rows % ROW_MULTIPLE and not bundle.settings.pad_rows:
         return "The 8 Gen 1 gets attention wrong unless query rows come in eights. Build again with --with pad_rows."
     if row.own_db is None:

@@ -104,6 +104,6 @@ class LayerComparison:
 
     def _advice(self, row: StageRow, pair: _Pair) -> str:
         if self._on_backend(row):
-            return advice.advise_on_backend(row, self._subject, self._subject.codec(self._layer).stages)
+            return advice.advise_on_backend(row, self._subject, self._layer)
         values = (graph_rows(self._subject, row.graph, trace[row.stage]) for trace in (pair.expected, pair.found))
         return advice.advise_on_graph(row, *values)

@@ -31,13 +31,14 @@ def save_repro(folder: Path, rung: GraphRung, layer: int, x: Array, given: Trace
         graph, batch = rung.fed_graph(layer, x, given, [stage], key, fed)
         with rung.staged({key: graph}) as staged:
             results = rung.backend.run(staged[key], batch)
-        [name] = results[0]
+        names = rung.graphs(layer)[key].results[stage]
         errors = [
-            snr(codec.rows(given[stage], step), codec.decode(stage, step, outputs[name], given))
+            snr(codec.rows(given[stage], step), codec.decode(stage, step, [outputs[name] for name in names], given))
             for step, outputs in zip(steps, results, strict=True)
         ]
         worst = int(np.argmin(errors))
-        expected = {name: codec.encode(stage, given, steps[worst], results[worst][name].shape)}
+        shapes = [results[worst][name].shape for name in names]
+        expected = dict(zip(names, codec.encode(stage, given, steps[worst], shapes), strict=True))
         arrays = {"inputs": batch[worst], "expected": expected, "found": results[worst]}
         return _Failure(graph, arrays) if errors[worst] < limit else None
 

@@ -1,5 +1,6 @@
 """Between a trace and the tensors that a graph takes and gives in one step."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,7 +27,11 @@ class Codec:
     def rows(self, values: Array, step: Step) -> Array:
         return values[..., step.start - self.length :, :][..., : step.count, :]
 
-    def encode(self, stage: str, trace: Trace, step: Step, shape: tuple[int, ...]) -> Array:
+    def encode(self, stage: str, trace: Trace, step: Step, shapes: Sequence[tuple[int, ...]]) -> list[Array]:
+        """The codes of each piece in which the graph holds the stage."""
+        axis, shape = self._axis(stage), list(shapes[0])
+        edges = np.cumsum([piece[axis] for piece in shapes])
+        shape[axis] = int(edges[-1])
         values = self.rows(self.unshifted(stage, trace), step)
         if self.stages[stage].by_key:
             keys, real = self._keys(step)
@@ -36,10 +41,11 @@ class Codec:
         if self.stages[stage].by_key:
             codes = codes.reshape(1, shape[1], -1, shape[3])
             codes = np.pad(codes, ((0, 0), (0, 0), (0, shape[2] - codes.shape[2]), (0, 0)), "edge")
-        return np.ascontiguousarray(codes.reshape(shape))
+        return [np.ascontiguousarray(piece) for piece in np.split(codes.reshape(shape), edges[:-1], axis)]
 
-    def decode(self, stage: str, step: Step, codes: Array, trace: Trace) -> Array:
+    def decode(self, stage: str, step: Step, pieces: Sequence[Array], trace: Trace) -> Array:
         """The step's rows. `trace` holds the queries that the graph multiplied."""
+        codes = np.concatenate(pieces, self._axis(stage))
         if self.stages[stage].by_key:  # without the rows that pad_rows adds
             codes = codes[:, :, : self.bundle.spec.sizes(self._layer).heads // codes.shape[1] * step.width]
         shaped = codes.reshape(layout(self.stages[stage], step.width))
@@ -63,6 +69,9 @@ class Codec:
     def _layer(self) -> int:
         return self.part.layers[0]
 
+    def _axis(self, stage: str) -> int:
+        return 1 if self.stages[stage].heads else -1
+
     def _shift(self, trace: Trace) -> Array:
         """A graph that centres its keys has each row of scores less the query times the keys' mean."""
         spec, queries = self.bundle.spec, trace[self.stages.original("queries").name]
@@ -74,7 +83,7 @@ class Codec:
 
     def _keys(self, step: Step) -> tuple[Array, Array]:
         """The position of each of the graph's keys, and whether it holds a token."""
-        geometry, kind = self.bundle.geometry, self.bundle.spec.kinds[self._layer]
+        geometry, kind = step.geometry, self.bundle.spec.kinds[self._layer]
         past = slot_positions(geometry, kind, step.start)[int(geometry.drops_oldest(kind, step.width)) :]
         keys = np.concatenate([past, np.arange(step.start, step.start + step.width)])
         return keys, (keys >= 0) & (keys < step.start + step.count)

@@ -1,5 +1,6 @@
 """Cut a slice's graph into layers, and a layer into stages. Order and dependencies come from the graph itself."""
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
@@ -20,14 +21,16 @@ class LayerGraph:
     """One layer or the head, with the ports of a slice that holds nothing else."""
 
     graph: Subgraph
-    results: dict[str, str]
-    """The tensor that holds each stage, in the order in which they are computed."""
+    results: dict[str, list[str]]
+    """The tensor, or the pieces, of each stage, in the order in which they are computed."""
     reads: dict[str, list[str]]
 
     def cut(self, stages: Collection[str], fed: Collection[str] = (), ports: Collection[str] = ()) -> Subgraph:
         """A graph of just `stages`, the outputs `ports` and what they need. A stage in `fed` is read from an input."""
-        outputs = [*(self.results[stage] for stage in stages), *ports]
-        return self.graph.between({self.results[stage]: stage + FED for stage in fed}, {name: name for name in outputs})
+        outputs = [*(name for stage in stages for name in self.results[stage]), *ports]
+        return self.graph.between(
+            {name: name + FED for stage in fed for name in self.results[stage]}, {name: name for name in outputs}
+        )
 
 
 class LayerGraphs:
@@ -70,15 +73,16 @@ def _between(graph: Subgraph, whole: GraphEntry, lone: GraphEntry) -> Subgraph:
 
 
 def _find_stages(graph: Subgraph, ports: GraphEntry, stages: Description) -> LayerGraph:
-    results: dict[str, str] = {}
+    results: dict[str, list[str]] = {}
     reads: dict[str, list[str]] = {}
     sources = {"x": [ports.inputs["x"].stage]}
     for node in graph.model.graph.node:
         read = list(dict.fromkeys(stage for name in node.input for stage in sources.get(name, ())))
         for name in node.output:
             sources[name], stage = read, _stage_in(name, ports, stages)
-            if read and stage and stage not in results:
-                sources[name], results[stage], reads[stage] = [stage], name, read
+            if read and stage and (stage not in results or "#" in name):
+                sources[name], reads[stage] = [stage], list(dict.fromkeys([*reads.get(stage, ()), *read]))
+                results.setdefault(stage, []).append(name)
     return LayerGraph(graph, results, reads)
 
 
@@ -91,4 +95,4 @@ def _stage_in(name: str, ports: GraphEntry, stages: Description) -> str | None:
     stage, _, part = name.partition("/")
     if "@" in name or stage not in stages or stages[stage].range == "masked_scores":
         return None
-    return stage if not part or stages[stage].range == "cache" else None
+    return stage if re.fullmatch(r"(new)?(#\d+)?", part) else None

@@ -85,15 +85,19 @@ class GraphRung:
         codes, batch = self._codes(codec.part, x), []
         for step in (step for step in self.steps if step.key == key):
             feeds = self._given_cache(codec.part, given, step).feeds(step, self._rows(codes, step))
-            for name, shape in graph.inputs.items():
-                if name.endswith(FED):
-                    feeds[name] = codec.encode(name.removesuffix(FED), given, step, shape)
+            for stage in fed:
+                if any(name + FED in graph.inputs for name in whole.results[stage]):
+                    pieces = codec.encode(
+                        stage, given, step, [whole.graph.shape(name) for name in whole.results[stage]]
+                    )
+                    feeds |= {name + FED: codes for name, codes in zip(whole.results[stage], pieces, strict=True)}
             batch.append({name: feeds[name] for name in graph.inputs})
         return graph, batch
 
     def reads(self, layer: int) -> dict[str, list[str]]:
         """The layer's stages in order, and the stages that each is computed from."""
-        return self.graphs(layer)[self.keys[0]].reads
+        graphs = self.graphs(layer).values()  # a very long context's never has all its scores in one tensor
+        return min((graph.reads for graph in graphs), key=len)
 
     def codec(self, layer: int) -> Codec:
         return Codec(self.bundle, self._layers.lone_slice(layer), self._layers.stages(layer), len(self.tokens))
@@ -145,7 +149,7 @@ class GraphRung:
         codec, wholes, trace = self.codec(layer), self.graphs(layer), Trace()
         for stage in stages:
             pieces = [
-                codec.decode(stage, step, outputs[wholes[step.key].results[stage]], given or trace)
+                codec.decode(stage, step, [outputs[name] for name in wholes[step.key].results[stage]], given or trace)
                 for step, outputs in zip(self.steps, run, strict=True)
             ]
             trace[stage] = np.concatenate(pieces, axis=-2)

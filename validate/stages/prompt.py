@@ -6,7 +6,7 @@ from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.generate.opening import Opener
 from sparkport.runtime.generate.state import Step, plan_steps
-from sparkport.validate.parity import held_out_corpus
+from sparkport.validate.held_out import held_out_corpus
 
 TOKENS = 48
 _PAST_WINDOW = 16
@@ -14,17 +14,24 @@ _DECODED = 4
 
 
 def every_graph(bundle: Bundle, start: int, count: int) -> list[Step]:
-    """Prefill, then a draft, then decode: a fault may lie in only one of them."""
-    keys, stop, chunk = bundle.keys, start + count, bundle.settings.chunk
-    if chunk is None:
-        return plan_steps(bundle, start, count, prefill=False)
-    decoded = min(_DECODED, -(-count // 3))
+    """A share of the tokens for each context, shortest first: a fault may lie in only one graph."""
+    contexts, steps = sorted({key.context for key in bundle.keys.values()}), list[Step]()
+    for done, context in enumerate(contexts, 1):
+        at, stop = start + sum(step.count for step in steps), min(context, start + count * done // len(contexts))
+        steps += _each_width(bundle, context, at, stop) if stop > at else []
+    return steps
+
+
+def _each_width(bundle: Bundle, context: int, start: int, stop: int) -> list[Step]:
+    """Prefill, then a draft, then decode."""
+    keys, count = {key.role: key for key in bundle.keys.values() if key.context == context}, stop - start
+    decoded = min(_DECODED, -(-count // 3)) if "prefill" in keys else count
     drafted = min(bundle.settings.draft or 0, count // 3)
-    edge = stop - decoded - drafted
-    steps = [Step(bundle, keys["prefill"], at, min(chunk, edge - at)) for at in range(start, edge, chunk)]
-    if drafted:
-        steps.append(Step(bundle, keys["draft"], edge, drafted))
-    return steps + plan_steps(bundle, stop - decoded, decoded, prefill=False)
+    shares = {"prefill": count - decoded - drafted, "draft": drafted, "decode": decoded}
+    steps: list[Step] = []
+    for role, key in reversed(keys.items()):
+        steps += plan_steps(bundle, start + sum(step.count for step in steps), shares[role], keys=[key])
+    return steps
 
 
 def past_window(bundle: Bundle) -> int:

@@ -28,7 +28,10 @@ class Subgraph:
 
     @property
     def inputs(self) -> dict[str, tuple[int, ...]]:
-        return {i.name: tuple(d.dim_value for d in i.type.tensor_type.shape.dim) for i in self.model.graph.input}
+        return {port.name: self.shape(port.name) for port in self.model.graph.input}
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(dim.dim_value for dim in self.types[name].tensor_type.shape.dim)
 
     def between(self, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> "Subgraph":
         """What the `outputs` need. Each mapping gives tensors their names as ports.

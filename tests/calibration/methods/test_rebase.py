@@ -47,7 +47,7 @@ def test_each_change_of_basis_is_exact_in_float_at_every_stage(tmp_path, archite
     plain = weights.layer(layer)
     samples.enter(spool, layer, plain)
     rebased = Rebased(
-        samples.layer_graph(layer, Form.of(settings)).stages, dict(plain), query_bases(weights.spec, layer)
+        samples.layer_graph(layer, Form.of(settings).joined).stages, dict(plain), query_bases(weights.spec, layer)
     )
     rebased.apply(methods, advance_plain(samples, spool, layer, plain, Form()), residual_basis(weights.spec, methods))
 
@@ -58,7 +58,7 @@ def test_each_change_of_basis_is_exact_in_float_at_every_stage(tmp_path, archite
         feeds[f"{side}_cache_0"] = rebased.bases.get(f"layer{layer}.{side}_cache", Basis()).to_graph(
             feeds[f"{side}_cache_0"]
         )
-    found = whole(samples.layer_graph(layer, Form.of(settings)), lambda _: True).run(
+    found = whole(samples.layer_graph(layer, Form.of(settings).joined), lambda _: True).run(
         (rebased.weights | feeds).__getitem__
     )
 

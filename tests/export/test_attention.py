@@ -1,0 +1,107 @@
+"""Every way of cutting attention up gives the reference's logits, and the same on the emulator."""
+
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+import sparkport
+from sparkport import api
+from sparkport.api import choices
+from sparkport.export import attend
+from sparkport.models.reference import Reference
+from sparkport.models.source import open_checkpoint
+from sparkport.runtime.backends import open_backend
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.generate.session import Session
+from sparkport.runtime.generate.state import plan_steps
+from sparkport.runtime.npu.chips import CHIPS
+from sparkport.validate.metrics import snr_db
+from tests.tiny import write_checkpoint
+
+TOKENS = [0, *np.random.default_rng(0).integers(5, 290, 95).tolist()]
+SHAPE = {"context": 96, "chunk": 16, "draft": 0}
+QUICK = {"quick": True, "calibration_tokens": 512}
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """The window is longer than the shortest context, so that its cache has to move too."""
+    kinds = ["sliding_attention", "full_attention"]
+    return write_checkpoint(tmp_path_factory.mktemp("two"), num_hidden_layers=2, layer_types=kinds, sliding_window=30)
+
+
+@pytest.fixture(scope="module")
+def expected(source):
+    return Reference(open_checkpoint(source)).logits(TOKENS)
+
+
+@pytest.fixture(autouse=True)
+def _small_thresholds(monkeypatch):
+    """Joined at context 24, in blocks at 48, and with a softmax a block at 96."""
+    monkeypatch.setattr(choices, "SHORTER_CONTEXTS", (24, 48))
+    monkeypatch.setattr(attend, "_JOINED_SLOTS", 24)
+    monkeypatch.setattr(attend, "_SOFTMAX_SLOTS", 48)
+    for name in ("_NARROW_BLOCKS", "_WIDE_BLOCKS"):
+        monkeypatch.setattr(attend, name, {96: 32})
+
+
+@pytest.mark.parametrize("layout", ["ring", "roll"])
+def test_the_logits_do_not_jump_where_the_context_changes(source, expected, tmp_path, layout):
+    made = api.build(model=source, recipe="fp32", cache_layout=layout, out=tmp_path / "b", **SHAPE)
+    assert [step.key.name for step in plan_steps(Bundle(made.bundle), 23, 26)] == ["prefill_48", "prefill"]
+    assert [step.key.name for step in plan_steps(Bundle(made.bundle), 23, 2, prefill=False)] == [
+        "decode_24",
+        "decode_48",
+    ]
+    with sparkport.load(made.bundle) as model:
+        for prefill in (True, False):
+            assert min(map(snr_db, expected, model.logits(TOKENS, prefill))) >= 90
+
+
+@pytest.mark.parametrize(("kv_bits", "least"), [(16, 27), (8, 24)])
+def test_quantised_forms_are_right_and_bisect_sees_them_all(source, expected, tmp_path, kv_bits, least):
+    bundle = api.build(model=source, kv_bits=kv_bits, out=tmp_path / "b", **SHAPE, **QUICK).bundle
+    with sparkport.load(bundle) as model:
+        for prefill in (True, False):
+            assert min(map(snr_db, expected, model.logits(TOKENS, prefill))) >= least
+    assert api.bisect(bundle).fault is None
+    assert (
+        len(
+            {
+                file
+                for part in Bundle(bundle).manifest.slices
+                for file in part.files
+                if "head" in file and "onnx" in file
+            }
+        )
+        == 2
+    )
+
+
+@pytest.mark.parametrize(
+    ("soc", "kv_bits"),
+    [("8elite", 16), *(pytest.param(chip.key, 8, marks=pytest.mark.slow) for chip in CHIPS)],
+)
+def test_the_emulator_agrees_on_every_form(source, tmp_path, emulator, soc, kv_bits):
+    bundle = api.build(model=source, kv_bits=kv_bits, out=tmp_path / "b", **SHAPE, **QUICK).bundle
+    runs = []
+    for backend in ("cpu", "qnn"):
+        with open_backend(backend, soc) as running:
+            session = Session(Bundle(bundle), running.engine(Bundle(bundle)))
+            edges = [0, 21, 22, 45, 46, 93, 94]
+            runs.append(np.concatenate([session.extend(TOKENS[a:b], "all") for a, b in pairwise(edges)]))
+    assert min(map(snr_db, *runs)) >= (40 if kv_bits == 16 else 22)
+
+
+def test_a_rough_head_has_its_best_candidates_exact(source, tmp_path):
+    made = api.build(model=source, recipe="w4a16-fast", out=tmp_path / "b", **SHAPE, **QUICK)
+    assert Bundle(made.bundle).manifest.slices[-1].quantised_weights["head.0.weight"].bits == 4
+    assert "head.bin" not in made.files, "a tied head is the embedding table"
+    api.stages(made.bundle, stage=["layer1.hidden", "logits"], prompt="<|begin|>the rain in there", dump=tmp_path / "d")
+    exact = Reference(open_checkpoint(source)).head(np.load(tmp_path / "d/layer1.hidden.npy"))
+    with sparkport.load(made.bundle) as model:
+        found = model.logits(model.tokenize("<|begin|>the rain in there"))[1:]
+    best = np.argsort(-exact)[:, :16]
+    rough, exact, found = (np.take_along_axis(x, best, 1) for x in (np.load(tmp_path / "d/logits.npy"), exact, found))
+    assert snr_db(exact, rough) < 40 and snr_db(exact, found) > 90
