@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from sparkport.calibration.qdq.weights import matrix_stage
 from sparkport.calibration.recipe import Override, Recipe
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.progress import note
@@ -35,7 +36,7 @@ def meet_budget(
         # KL grows about in line with the summed errors, so take away their share that is over the budget.
         excess = sum(harm.values()) * (1 - _MARGIN * max_kl / kl)
         for name in sorted(harm, key=lambda name: -harm[name] / formats[name].elements):
-            raised.append(name.removesuffix(".weight"))
+            raised.append(matrix_stage(name))
             excess -= harm[name]
             if excess <= 0:
                 break

@@ -19,7 +19,7 @@ from sparkport.export.weights import Weights
 from sparkport.export.writer import SliceWriter
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.manifest import Settings, Slice
-from sparkport.runtime.bundle.signature import Signature, input_stage
+from sparkport.runtime.bundle.signature import Signature
 from sparkport.runtime.progress import note, track
 
 
@@ -56,9 +56,14 @@ def quantise_bundle(
             for stream, sample in waiting:
                 x = spool[(stream, number, sample) if number else ("start", sample)]
                 spool[stream, "x", sample] = x if number or stream == "plain" else residual.to_graph(x)
-            entry = slices[-1].encodings[input_stage(planned.layers.start)] if slices else None
+            earlier = {
+                stage: encoding
+                for part in slices
+                for stage, encoding in part.encodings.items()
+                if stage.startswith("layer")
+            }
             writer = SliceWriter(stage.folder, weights.spec, settings, planned)
-            part = SliceQuantiser(weights, recipe, samples, spool, writer, rank).run(entry)
+            part = SliceQuantiser(weights, recipe, samples, spool, writer, rank).run(earlier)
             for stream, sample in waiting:  # kept apart, so that an interrupted run can go on from here
                 spool[stream, number + 1, sample] = spool[stream, "x", sample]
             slices.append(stage.finish(part, writer.data.record()))

@@ -45,7 +45,8 @@ def matrix_groups(graph: DescribedGraph) -> list[Group]:
     matrices = {name for name, weight in stages.weights.items() if weight.role == "matrix"}
     for position, node in enumerate(graph):
         if names := tuple(name for name in _names(node.inputs) if name in matrices):
-            ends = stages[stage_of(node.outputs[0])].added_to
+            made = stages[stage_of(node.outputs[0])]
+            ends = made.added_to if len(made.weights) == 1 else None
             residual = (str(stages[ends[0]].tensor.name), str(stages[ends[1]].tensor.name)) if ends else None
             group = groups.get(node.inputs[0]) or Group(position, _names(node.inputs)[0], (), residual)
             groups[node.inputs[0]] = replace(group, weights=group.weights + names)

@@ -1,5 +1,8 @@
 """Quantise one slice: its layers in order, then its head, then its graphs."""
 
+import re
+from collections.abc import Mapping
+
 import numpy as np
 import onnx_ir as ir
 
@@ -19,7 +22,7 @@ from sparkport.calibration.sweep import Sweep
 from sparkport.export.builder import serialised, stage_of
 from sparkport.export.graph import slice_graph
 from sparkport.export.ops import Form
-from sparkport.export.weights import Weights, query_bases
+from sparkport.export.weights import Weights, folded_bases
 from sparkport.export.writer import SliceWriter
 from sparkport.runtime.backends.cpu.session import cpu_session, run_session
 from sparkport.runtime.bundle.basis import Basis
@@ -46,12 +49,12 @@ class SliceQuantiser:
         self._bases = {input_stage(self._layers.start): self._residual}
         self._ranges, self._packer = Ranges(), WeightPacker(writer.data)
 
-    def run(self, entry: Encoding | None) -> Slice:
-        """`entry` is the encoding that the slice before ended in."""
+    def run(self, earlier: Mapping[str, Encoding]) -> Slice:
+        """What comes from `earlier` slices keeps its encoding."""
         samples, writer, first = self._samples, self._writer, input_stage(self._layers.start)
         scored = samples.held_out[:_SCORED_SAMPLES]
         inputs = {sample: self._spool["plain", "x", sample] for sample in scored}
-        for sample in samples.fitted if entry is None else ():
+        for sample in samples.fitted if first not in earlier else ():
             self._ranges.observe(first, self._spool["rounded", "x", sample])
         for layer in track(self._layers, f"Calibrating {writer.planned.name}"):
             self._layer(layer)
@@ -61,8 +64,7 @@ class SliceQuantiser:
         if overflowed := [stage for stage, peak in self._ranges.peaks.items() if not np.isfinite(peak)]:
             raise SparkportError(f"{overflowed[0]} is not finite in float32. Check the weights and the samples.")
         signature = Signature(samples.geometry, self._layers, writer.planned.head, samples.tokens)
-        stages, fixed = writer.stages(), {first: entry} if entry else {}
-        encodings = choose_encodings(stages, self._ranges.peaks, self._recipe, samples.record.tokens, fixed)
+        encodings = choose_encodings(writer.stages(), self._ranges.peaks, self._recipe, samples.record.tokens, earlier)
 
         def build(signature: Signature, form: Form = self._form) -> ir.Graph:
             return quantise_graph(slice_graph(signature, form), encodings, writer.data.tensors)
@@ -77,7 +79,7 @@ class SliceQuantiser:
         self._writer.tables |= samples.enter(spool, layer, plain)
         statistics = advance_plain(samples, spool, layer, plain, self._form)
         graph = samples.layer_graph(layer, self._form.joined)
-        rebased = Rebased(graph.stages, plain, query_bases(self._spec, layer))
+        rebased = Rebased(graph.stages, plain, folded_bases(self._spec, layer))
         rebased.apply(self._methods, statistics, self._residual)
         self._bases |= rebased.bases
         x = spool["rounded", "x", 0]
@@ -106,7 +108,8 @@ class SliceQuantiser:
             self._round,
         )
         if fixed:
-            self._writer.tables["first_logits"] = logits[0]
+            cap = self._spec.logit_cap
+            self._writer.tables["first_logits"] = cap * np.tanh(logits[0] / cap) if cap else logits[0]
             self._ranges.observe("logits", logits[0])
         return np.split(logits[len(first) :], len(held_out)) if held_out else []
 
@@ -128,7 +131,8 @@ class SliceQuantiser:
             feeds = {"x": x}
             for index, layer in enumerate(self._layers):
                 inputs_of_layer = self._samples.context_inputs(sample, layer)
-                feeds |= {name.replace("cache_0", f"cache_{index}"): values for name, values in inputs_of_layer.items()}
+                feeds |= {re.sub("_0$", f"_{index}", name): values for name, values in inputs_of_layer.items()}
+            feeds = {str(value.name): feeds[str(value.name)] for value in graph.inputs}
             for value in graph.inputs:
                 name, stage = str(value.name), stage_of(value)
                 feeds[name] = encodings[stage].encode(self._bases.get(stage, Basis()).to_graph(feeds[name]))

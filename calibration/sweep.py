@@ -49,7 +49,7 @@ class Sweep:
                 for value in segment.taps:
                     ranges.observe_stage(stages[stage_of(value)], tensors[str(value.name)])
                 if group is groups[0]:
-                    self._observe_cache(sample, ranges)
+                    self._observe_inputs(sample, ranges)
                 if hessian and group:
                     self._accumulate(hessian, group, sample, tensors[group.input], fitting)
             for name in group.weights if group else ():
@@ -67,6 +67,8 @@ class Sweep:
     def _advance(self, stream: str, segment: Segment) -> Iterator[tuple[int, Tensors]]:
         for sample in self._samples.fitted:
             tensors = segment.run(self._finder(stream, sample))
+            if stream == "rounded":
+                self._samples.keep(sample, self._layer, tensors)
             for name in segment.live:
                 if "_new_" not in name:
                     self._spool[self._key(stream, "x" if name == "hidden" else name, sample)] = tensors[name]
@@ -98,11 +100,13 @@ class Sweep:
             feeds[f"{side}_cache_0"] = basis.to_graph(feeds[f"{side}_cache_0"])
         return feeds
 
-    def _observe_cache(self, sample: int, ranges: Ranges) -> None:
+    def _observe_inputs(self, sample: int, ranges: Ranges) -> None:
         feeds = self._context_inputs(sample)
-        for side in "kv":
-            entries = feeds[f"{side}_cache_0"][:, :, self._samples.cached(feeds, self._layer)]
-            ranges.observe(f"{self._prefix}{side}_cache", entries)
+        for port in self._graph.inputs:
+            name, stage = str(port.name), self._graph.stages.get(stage_of(port))
+            if name in feeds and stage and stage.range in ("observed", "cache"):
+                seen = feeds[name][:, :, self._samples.cached(feeds, self._layer)] if "_cache_" in name else feeds[name]
+                ranges.observe(stage.name, seen)
 
     def _accumulate(self, hessian: Hessian, group: Group, sample: int, inputs: Array, fitting: bool) -> None:
         def spooled(stream: str, name: str) -> Array:

@@ -41,7 +41,15 @@ class Attend:
         self._masks = cache(self._cut_mask)
 
     def __call__(
-        self, q: list[ir.Value], k: list[ir.Value], v: list[ir.Value], caches: list[ir.Value], kind: Kind, sizes: Sizes
+        self,
+        q: list[ir.Value],
+        k: list[ir.Value],
+        v: list[ir.Value],
+        caches: list[ir.Value],
+        kind: Kind,
+        sizes: Sizes,
+        *,
+        stores: bool,
     ) -> tuple[list[ir.Value], list[ir.Value]]:
         """The result in the pieces of `q`, and what the host stores of K and V."""
         g, slots = self.g, self.g.geometry.slots(kind)
@@ -61,6 +69,8 @@ class Attend:
             for ks, vs in zip(keys, values, strict=True)
         ]
         attended = g.each(partial(self._attend, kind, sizes), q, [blocks[i * len(k) // len(q)] for i in range(len(q))])
+        if not stores:
+            return attended, []
         return attended, [keys[0][0], values[0][0]] if rolling else [g.join(k, axis=1), g.join(v, axis=1)]
 
     def _cuts(self, slots: int) -> tuple[int, ...]:

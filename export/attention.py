@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from sparkport.export.attend import Attend
 from sparkport.export.ops import Ops
+from sparkport.runtime.bundle.signature import lends_kv
 from sparkport.runtime.bundle.spec import Kind, Sizes
 
 Pieces = list[ir.Value]
@@ -16,54 +17,81 @@ class Attention:
 
     def __init__(self, g: Ops) -> None:
         self.g, self._attend = g, Attend(g)
+        turning = [kind for kind in g.signature.kinds if g.signature.turns(kind)]
         for kind in g.signature.kinds:
-            for table, rule in (("cos", "rotary"), ("sin", "rotary"), ("mask", "mask")):
-                g.describe(g.inputs[f"{table}_{kind}"], range=rule)
-        self._signed_sin = {kind: self._sign(kind) for kind in g.signature.kinds}
+            for table in ("cos", "sin") if kind in turning else ():
+                g.describe(g.inputs[f"{table}_{kind}"], range="rotary", peak=g.spec.rope[kind].amplitude)
+            g.describe(g.inputs[f"mask_{kind}"], range="mask")
+        self._signed_sin = {kind: self._sign(kind) for kind in turning}
+        self._entries: dict[int, list[Pieces]] = {}
 
     def __call__(self, layer: int, h: ir.Value) -> tuple[ir.Value, list[ir.Value]]:
         """The branch's output, and what the host stores of K and V."""
         g, spec, kind, sizes = self.g, self.g.spec, self.g.spec.kinds[layer], self.g.spec.sizes(layer)
-        heads, kv_heads, size = sizes.heads, sizes.kv_heads, sizes.head_dim
-        q, k, v = (
-            self._to_heads(g.project(stage, h, spec.hidden, count * size, bias=spec.qkv_bias), count, size)
-            for stage, count in (("q_proj", heads), ("k_proj", kv_heads), ("v_proj", kv_heads))
-        )
-        q = g.each(partial(self._query, kind, sizes), q)
-        k = g.each(partial(self._key, kind, sizes), k)
-        v = g.each(lambda x: self._entry("v", g.within("values", x)), v)
-        caches = [g.inputs[f"{side}_cache_{layer - g.signature.layers.start}"] for side in "kv"]
-        attended, state = self._attend(q, k, v, caches, kind, sizes)
-        g.within("values", attended[0])
+        heads, size, holder = sizes.heads, sizes.head_dim, g.signature.holder(layer)
+        # K and V that several layers read, or V that is normed, keep the checkpoint's basis.
+        alone = sizes.kv_from is None and not lends_kv(spec, layer)
+        balanced, mark_values = alone and g.form.balance_keys, alone and not (spec.v_norm or sizes.k_as_v)
+
+        q = g.each(partial(self._query, kind, sizes, balanced), self._project("q_proj", h, heads, size))
+        index = holder - g.signature.layers.start
+        if sizes.kv_from is None:
+            k = self._project("k_proj", h, sizes.kv_heads, size)
+            v = k if sizes.k_as_v else self._project("v_proj", h, sizes.kv_heads, size)
+            if mark_values:
+                g.within("values", v[0])
+            self._entries[layer] = [
+                g.each(partial(self._key, kind, sizes, alone), k),
+                g.each(partial(self._value, size), v),
+            ]
+        elif holder == layer:
+            self._entries[layer] = [self._given(g.inputs[f"{side}_given_{index}"], sizes.kv_heads) for side in "kv"]
+        caches, (k, v) = [g.inputs[f"{side}_cache_{index}"] for side in "kv"], self._entries[holder]
+        attended, state = self._attend(q, k, v, caches, kind, sizes, stores=sizes.kv_from is None)
+        if mark_values:
+            g.within("values", attended[0])
 
         if spec.attn_gate:
             gate = g.activate("attn_gate", g.project("g_proj", h, spec.hidden, heads), spec.attn_gate)
             attended = g.each(partial(g.op, "Mul", "attn_gated"), attended, self._to_heads(gate, heads, 1))
-            g.within("values", attended[0])
+            if mark_values:
+                g.within("values", attended[0])
         return g.project("o_proj", self._from_heads(attended), heads * size, spec.hidden), state
 
-    def _query(self, kind: Kind, sizes: Sizes, q: ir.Value) -> ir.Value:
+    def _project(self, stage: str, h: ir.Value, heads: int, size: int) -> Pieces:
+        spec = self.g.spec
+        return self._to_heads(self.g.project(stage, h, spec.hidden, heads * size, bias=spec.qkv_bias), heads, size)
+
+    def _given(self, entries: ir.Value, heads: int) -> Pieces:
+        """The new K or V of a layer in another slice."""
+        self.g.describe(entries, range="cache", heads=heads)
+        return list(self.g.split(entries, *[1] * heads, axis=1)) if self._attend.heads_apart else [entries]
+
+    def _query(self, kind: Kind, sizes: Sizes, balanced: bool, q: ir.Value) -> ir.Value:
         g, size = self.g, sizes.head_dim
         if g.spec.qk_norm:
             q = g.norm("q_norm", q, size)
-        q = g.within("queries", self._rotary("q_rope", g.within("queries", q), kind, size))
-        if g.form.balance_keys:
+        q = g.within("queries", self._rotary("q_rope", g.within("queries", q), kind, sizes))
+        if balanced:
             factor = g.weight("q_scaled.factor", sizes.heads, 1, size)
             q = self._mix("q_mixed", g.copy(g.op("Mul", "q_scaled", q, factor), q, applies="scale"), size)
         return q
 
-    def _key(self, kind: Kind, sizes: Sizes, k: ir.Value) -> ir.Value:
+    def _key(self, kind: Kind, sizes: Sizes, alone: bool, k: ir.Value) -> ir.Value:
         """Centring the keys moves the scores of a row all alike."""
         g, size, each = self.g, sizes.head_dim, (sizes.kv_heads, 1, sizes.head_dim)
         if g.spec.qk_norm:
             k = g.norm("k_norm", k, size)
-        k = g.within("keys", self._rotary("k_rope", k, kind, size))
-        if g.form.balance_keys or g.form.centre_keys:
+        k = g.within("keys", self._rotary("k_rope", k, kind, sizes))
+        if alone and (g.form.balance_keys or g.form.centre_keys):
             k = g.copy(g.op("Sub", "k_centred", k, g.weight("k_centred.mean", *each)), k, applies="offset")
-        if g.form.balance_keys:
+        if alone and g.form.balance_keys:
             k = g.copy(g.op("Mul", "k_scaled", k, g.weight("k_scaled.factor", *each)), k, applies="scale")
             k = self._mix("k_mixed", k, size)
         return self._entry("k", k)
+
+    def _value(self, size: int, v: ir.Value) -> ir.Value:
+        return self._entry("v", self.g.norm("v_norm", v, size, gain=False) if self.g.spec.v_norm else v)
 
     def _mix(self, stage: str, x: ir.Value, size: int) -> ir.Value:
         turn = self.g.weight("qk_mix.matrix", size, size, role="mix")
@@ -73,8 +101,10 @@ class Attention:
         """The NPU cannot compute straight into the cache's type, so a new entry is encoded once more."""
         return self.g.copy(self.g.op("Identity", f"{side}_cache/new", x), x, range="cache")
 
-    def _rotary(self, stage: str, x: ir.Value, kind: Kind, size: int) -> ir.Value:
-        g, dims = self.g, self.g.spec.rope[kind].dims
+    def _rotary(self, stage: str, x: ir.Value, kind: Kind, sizes: Sizes) -> ir.Value:
+        g, dims, size = self.g, self.g.spec.rope[kind].dims, sizes.head_dim
+        if not sizes.rotary:
+            return g.op("Identity", stage, x)
         kept: list[ir.Value] = []
         if dims < size:
             x, *kept = g.split(x, dims, size - dims)

@@ -18,7 +18,7 @@ from sparkport.runtime.bundle.signature import Port
 T = TypeVar("T")
 
 OPSET = 23
-MOVING_OPS = frozenset({"Reshape", "Transpose", "Split", "Slice", "Concat"})
+MOVING_OPS = frozenset({"Reshape", "Transpose", "Split", "Slice", "Concat", "TopK"})
 
 
 def stage_of(value: ir.Value) -> str:
@@ -110,7 +110,9 @@ class Builder:
         return value
 
     def weight(self, name: str, *shape: int, role: Literal["matrix", "mix", "vector"] = "vector") -> ir.Value:
-        """A vector of three axes has a row for each head, and a piece gets its own."""
+        """A piece gets a matrix of its own, and its own row of a vector of three axes, which has one for each head."""
+        if role == "matrix" and self._piece is not None:
+            name = name.replace(".weight", f".{self._piece}.weight")
         weight = Weight(self.scope + name, shape, role)
         name = weight.name + (f"#{self._piece}" if len(shape) == 3 and self._piece is not None else "")
         if name not in self._named:
@@ -136,6 +138,19 @@ class Builder:
             return [x]
         names = [f"{stage_of(x)}/{len(self.graph)}_{i}" for i in range(len(sizes))]
         return self._node("Split", names, [x, self.constant(sizes)], {"axis": axis})
+
+    def top(self, x: ir.Value, count: int) -> tuple[ir.Value, ir.Value]:
+        """The largest values of the last axis, and their places."""
+        names = [f"{stage_of(x)}/largest", f"{stage_of(x)}/places"]
+        values, places = self._node("TopK", names, [x, self.constant([count])], {"axis": -1})
+        places.dtype = ir.DataType.INT64
+        return values, places
+
+    def zeros(self, stage: str, *shape: int) -> ir.Value:
+        """A constant in the encoding of a stage."""
+        value = self.constant(np.zeros(shape).tolist(), self.dtype)
+        value.metadata_props["stage"] = self.scope + stage
+        return value
 
     def join(self, parts: Sequence[ir.Value], axis: int) -> ir.Value:
         return parts[0] if len(parts) == 1 else self.move("Concat", *parts, axis=axis)

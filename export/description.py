@@ -38,6 +38,11 @@ class Stage:
     """The part of its space's basis that it applies at run time."""
     added_to: tuple[str, str] | None = None
     """The residual stream before and after this stage is added to it."""
+    peak: float = 1.0
+    """Of a rotary table."""
+    chooses: int | None = None
+    """It weighs the so many experts to which the stage `chosen_by` gives the most."""
+    chosen_by: str | None = None
     summed_in_parts: bool = False
     heavy_tailed: bool = False
     approximate: bool = False
@@ -60,6 +65,17 @@ class Description(dict[str, Stage]):
     def original(self, space: Space) -> Stage:
         """The last stage of the space that the model itself has."""
         return [stage for stage in self.space(space) if not stage.copy_of][-1]
+
+    @property
+    def stream_folds(self) -> bool:
+        """Whether all that is added to the stream comes from matrices, into which a rotation can be folded."""
+        return all(stage.matrix for stage in self.values() if stage.added_to)
+
+    @property
+    def stream_norms(self) -> list[Stage]:
+        """The norms through which the matrices read the stream."""
+        readers = (reader for stream in self.space("stream") for reader in self.readers(stream.name))
+        return [reader for reader in readers if reader.space != "stream" and not reader.matrix]
 
     def readers(self, name: str) -> list[Stage]:
         return [stage for stage in self.values() if name in stage.reads]

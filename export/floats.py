@@ -4,15 +4,19 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
+from sparkport.export.biases import key_mean
 from sparkport.export.builder import as_model, bind
 from sparkport.export.graph import slice_graph
 from sparkport.export.ops import Form
 from sparkport.export.plan import Planned, plan_slices
 from sparkport.export.staging import Finisher, staging
-from sparkport.export.weights import Weights, head_names, query_bases
+from sparkport.export.tables import add_tables
+from sparkport.export.weights import Weights, folded_bases, head_names, layer_names
 from sparkport.export.writer import DataFile, SliceWriter, save_graph
+from sparkport.runtime.bundle.basis import Basis
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.manifest import Settings
 from sparkport.runtime.bundle.signature import Geometry, Signature
@@ -33,11 +37,16 @@ def export_bundle(
                 writer = SliceWriter(stage.folder, weights.spec, settings, planned)
                 _fill(writer.data, weights, planned, settings)
                 for layer in planned.layers:
-                    writer.add_bases(query_bases(weights.spec, layer))
+                    writer.add_bases(folded_bases(weights.spec, layer))
+                    if settings.centre_keys:
+                        centred = Basis(offset=key_mean(weights, layer, settings))
+                        writer.data.add(f"layer{layer}.k_centred.mean", np.asarray(centred.offset, np.float16))
+                        writer.add_bases({f"layer{layer}.k_centred": centred, f"layer{layer}.k_cache": centred})
                 written = writer.finish(partial(_graph, settings, writer.data, simplify))
                 part = stage.finish(written, writer.data.record())
             slices.append(part)
         stage.assemble(weights, settings, slices)
+        add_tables(stage.folder, weights)
         return stage.publish(finisher)
 
 
@@ -61,7 +70,7 @@ def export_graph(weights: Weights, settings: Settings, out: Path, *, simplify: b
 def _fill(data: DataFile, weights: Weights, planned: Planned, settings: Settings) -> None:
     dtype = "float16" if settings.recipe == "fp16" else "float32"
     for layer in track(planned.layers, "Writing layers"):
-        for name in weights.spec.layer_shapes(layer):
+        for name in layer_names(weights.spec, layer):
             data.add(name, weights.tensor(name).astype(dtype, copy=False))
     for name in head_names(weights.spec) if planned.head else ():
         data.add(name, weights.tensor(name).astype(dtype, copy=False))

@@ -1,5 +1,6 @@
 """The steps that both halves of a layer are made of."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -64,6 +65,14 @@ class Ops(Builder):
         self.describe(branch, added_to=(stage_of(x), stage_of(total)))
         return total
 
+    def total(self, stage: str, parts: Sequence[ir.Value]) -> ir.Value:
+        if len(parts) == 1:
+            return self.op("Identity", stage, parts[0])
+        total = parts[0]
+        for i, part in enumerate(parts[1:], 2):
+            total = self.op("Add", stage if i == len(parts) else f"{stage}/sum{i}", total, part)
+        return total
+
     def norm(self, stage: str, x: ir.Value, width: int, *, gain: bool = True) -> ir.Value:
         weight = self.weight(f"{stage}.weight", width) if gain else self.constant([1] * width, self.dtype)
         return self.op("RMSNormalization", stage, x, weight, axis=-1, epsilon=self.spec.eps)
@@ -76,10 +85,12 @@ class Ops(Builder):
     def activate(self, stage: str, x: ir.Value, function: str) -> ir.Value:
         if function == "sigmoid":
             return self.op("Sigmoid", stage, x)
-        if function == "gelu" and self.form.gelu != "sigmoid":
-            result = self.op("Gelu", stage, x, approximate="tanh" if self.form.gelu == "tanh" else "none")
+        own = {"gelu": "exact", "gelu_tanh": "tanh"}.get(function)
+        form = own and (own if self.form.gelu == "exact" else self.form.gelu)
+        if form in ("exact", "tanh"):
+            result = self.op("Gelu", stage, x, approximate="tanh" if form == "tanh" else "none")
         else:
-            steep = self.op("Mul", f"{stage}_steep", x, self.constant([1.702], self.dtype)) if function == "gelu" else x
+            steep = self.op("Mul", f"{stage}_steep", x, self.constant([1.702], self.dtype)) if form else x
             result = self.op("Mul", stage, x, self.op("Sigmoid", f"{stage}_sigmoid", steep))
-        self.describe(result, approximate=function == "gelu" and self.form.gelu != "exact")
+        self.describe(result, approximate=form != own)
         return result

@@ -1,6 +1,7 @@
 """Which layers a bundle holds, and how they are cut into slices."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from math import ceil, prod
 
 from sparkport.runtime.bundle.manifest import Settings
@@ -43,9 +44,13 @@ def plan_slices(spec: Spec, settings: Settings) -> list[Planned]:
                 "Use a quantised --recipe, a shorter --context or a smaller model."
             )
     most = max(1, min(SLICE_LAYERS, SLICE_WEIGHTS // each, GRAPH_BYTES // (each * width + cache)))
-    count = ceil(len(layers) / most)
-    edges = [layers.start + len(layers) * i // count for i in range(count + 1)]
-    plan = [Planned(range(edges[i], edges[i + 1]), False) for i in range(count)]
+    # Layers that read another's K and V take them through ports, so they start a slice of their own.
+    readers = (layer for layer in layers if spec.sizes(layer).kv_from is not None)
+    plan = []
+    for start, stop in pairwise(sorted({layers.start, next(readers, layers.stop), layers.stop})):
+        count = ceil((stop - start) / most)
+        edges = [start + (stop - start) * i // count for i in range(count + 1)]
+        plan += [Planned(range(*pair), False) for pair in pairwise(edges)]
     if not settings.head:
         return plan
     last = plan[-1].layers

@@ -1,25 +1,31 @@
-"""A model's weights as the float graph takes them: matrices [in, out], and 1/√D folded into the queries."""
+"""A model's weights as the float graph takes them: matrices [in, out], and constant factors folded in."""
 
+import re
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Protocol
 
 import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
+from sparkport.export.experts import expert_groups
 from sparkport.export.graph import describe, head_pieces
 from sparkport.export.ops import Form
+from sparkport.models.architectures.places import EMBEDDING
 from sparkport.models.checkpoint import Checkpoint
 from sparkport.runtime.bundle.basis import Basis
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array, Tensors
 from sparkport.runtime.bundle.manifest import Provenance, Settings
+from sparkport.runtime.bundle.side import SIDE_WEIGHTS, side_inputs
 from sparkport.runtime.bundle.spec import Spec
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.generate.tokenizer import Tokenizer
 
-_EMBEDDING_ROWS = 8192
+SIDE_TABLE = "side_table.weight"
+_BLOCK_VALUES = 1 << 24
+_EXPERTS = re.compile(r"layer(\d+)\.(expert_gate|expert_up|experts_out)(?:\.(\d+))?\.weight")
 
 
 class Weights(Protocol):
@@ -30,11 +36,22 @@ class Weights(Protocol):
     def tokenizer(self) -> Tokenizer | None: ...
     def tensor(self, name: str) -> Array: ...
     def embed(self, tokens: Sequence[int]) -> Array: ...
-    def embedding_blocks(self) -> Iterator[Array]:
-        """The table in the source's own type, some rows at a time."""
+    def embedding_blocks(self, name: str = EMBEDDING) -> Iterator[Array]:
+        """A table in the source's own type, some rows at a time."""
+
+    def side_inputs(self, tokens: Sequence[int]) -> Array: ...
 
     def layer(self, layer: int) -> Tensors:
-        return {name: self.tensor(name) for name in self.spec.layer_shapes(layer)}
+        return {name: self.tensor(name) for name in layer_names(self.spec, layer)}
+
+
+def layer_names(spec: Spec, layer: int) -> list[str]:
+    """A layer's weights in the graph, where the experts' matrices are joined in groups."""
+    names = [
+        name for name in spec.layer_shapes(layer) if not _EXPERTS.fullmatch(name.replace("expert_down", "experts_out"))
+    ]
+    joined = describe(spec, layer, Form()).weights if spec.sizes(layer).experts else ()
+    return names + [name for name in joined if _EXPERTS.fullmatch(name)]
 
 
 def head_names(spec: Spec) -> list[str]:
@@ -44,16 +61,20 @@ def head_names(spec: Spec) -> list[str]:
 def tensor_names(spec: Spec, settings: Settings) -> list[str]:
     """The checkpoint's tensors that a bundle of these settings is made from."""
     names = [name for layer in settings.layer_range for name in spec.layer_shapes(layer)]
-    return names + list(spec.head_shapes()) * settings.head + ["embedding.weight"] * settings.whole(spec)
+    return names + list(spec.head_shapes()) * settings.head + [EMBEDDING, *spec.side_shapes()] * settings.whole(spec)
 
 
 def query_scale(spec: Spec, layer: int) -> np.float32:
-    return np.float32(spec.sizes(layer).head_dim ** -0.5)
+    return np.float32(spec.score_scale or spec.sizes(layer).head_dim ** -0.5)
 
 
-def query_bases(spec: Spec, layer: int) -> dict[str, Basis]:
-    scaled = Basis(scale=np.array([query_scale(spec, layer)]))
-    return {stage.name: scaled for stage in describe(spec, layer, Form()).space("queries")}
+def folded_bases(spec: Spec, layer: int) -> dict[str, Basis]:
+    """The stages that the float graph has scaled already: the queries, and in some models the branches."""
+    stages = describe(spec, layer, Form())
+    scales = {stage.name: query_scale(spec, layer) for stage in stages.space("queries")}
+    if spec.branch_scale != 1:
+        scales |= {stage.name: np.float32(spec.branch_scale) for stage in stages.values() if stage.added_to}
+    return {name: Basis(scale=np.array([scale])) for name, scale in scales.items()}
 
 
 class CheckpointWeights(Weights):
@@ -67,31 +88,60 @@ class CheckpointWeights(Weights):
             quantised=checkpoint.quantised,
             **checkpoint.source.model_dump(exclude={"trust_remote_code"}),
         )
+        self._factors = cache(self._layer_factors)
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
         return self._checkpoint.tokenizer()
 
     def tensor(self, name: str) -> Array:
-        if rows := head_pieces(self.spec).get(name):
-            return self._checkpoint.transposed("head.weight", rows)
-        tensor = self._checkpoint.transposed(name)
-        if name in self._query_scales:
-            tensor *= self._query_scales[name]
+        spec, layer = self.spec, re.match(r"layer(\d+)\.", name)
+        if rows := head_pieces(spec).get(name):
+            tensor, factor = self._checkpoint.transposed("head.weight", rows), spec.logit_scale
+        else:
+            experts = _EXPERTS.fullmatch(name)
+            tensor = self._experts(*experts.groups()) if experts else self._checkpoint.transposed(name)
+            factor = self._factors(int(layer[1])).get(name, 1.0) if layer else 1.0
+        if spec.norm_offset and name.endswith("norm.weight"):
+            tensor += 1
+        if factor != 1:
+            tensor *= np.float32(factor)
         return tensor
 
-    @cached_property
-    def _query_scales(self) -> dict[str, np.float32]:
-        """1/√D goes into the first stage of the queries: a norm would undo it any earlier."""
-        firsts = [describe(self.spec, layer, Form()).space("queries")[0] for layer in range(self.spec.layers)]
-        return {weight.name: query_scale(self.spec, i) for i, stage in enumerate(firsts) for weight in stage.weights}
-
     def embed(self, tokens: Sequence[int]) -> Array:
-        return self._checkpoint.embed(tokens)
+        return self._checkpoint.embed(tokens) * np.float32(self.spec.embedding_scale)
 
-    def embedding_blocks(self) -> Iterator[Array]:
-        for start in range(0, self.spec.vocab, _EMBEDDING_ROWS):
-            yield self._checkpoint.raw("embedding.weight", slice(start, min(start + _EMBEDDING_ROWS, self.spec.vocab)))
+    def embedding_blocks(self, name: str = EMBEDDING) -> Iterator[Array]:
+        rows = max(1, _BLOCK_VALUES // self._checkpoint.places[name].shape[1])
+        for start in range(0, self.spec.vocab, rows):
+            yield self._checkpoint.raw(name, slice(start, min(start + rows, self.spec.vocab)))
+
+    def side_inputs(self, tokens: Sequence[int]) -> Array:
+        return side_inputs(
+            self.spec, self._checkpoint.embed(tokens, SIDE_TABLE), self.embed(tokens), self._side_weights
+        )
+
+    @cached_property
+    def _side_weights(self) -> Tensors:
+        return {name: self.tensor(name) for name in SIDE_WEIGHTS}
+
+    def _layer_factors(self, layer: int) -> dict[str, float]:
+        """The scores' scale goes into the first stage of the queries: a norm would undo it any earlier."""
+        spec, stages = self.spec, describe(self.spec, layer, Form())
+        scaled = [(stages.space("queries")[0], float(query_scale(spec, layer)))]
+        scaled += [(stage, spec.branch_scale) for stage in stages.values() if stage.added_to]
+        factors = {weight.name: factor for stage, factor in scaled for weight in stage.weights}
+        return factors | {f"layer{layer}.router_norm.weight": spec.hidden**-0.5}
+
+    def _experts(self, layer: str, stage: str, number: str | None) -> Array:
+        routed, hidden = self.spec.sizes(int(layer)).experts, self.spec.hidden
+        assert routed is not None
+        group = expert_groups(routed)[int(number or 0)]
+        if stage != "experts_out":
+            rows = slice(group.start * routed.width, group.stop * routed.width)
+            return self._checkpoint.transposed(f"layer{layer}.{stage}.weight", rows)
+        downs = (slice(expert * hidden, (expert + 1) * hidden) for expert in group)
+        return np.concatenate([self._checkpoint.transposed(f"layer{layer}.expert_down.weight", rows) for rows in downs])
 
 
 class BundleWeights(Weights):
@@ -112,6 +162,8 @@ class BundleWeights(Weights):
         return self._bundle.tokenizer
 
     def tensor(self, name: str) -> Array:
+        if name in SIDE_WEIGHTS:
+            return self._bundle.side_weights[name]
         stored = self._tensors[name]
         assert isinstance(stored, ir.ExternalTensor)
         values = np.fromfile(stored.path, np.float32, stored.size, offset=stored.offset or 0)
@@ -120,6 +172,12 @@ class BundleWeights(Weights):
     def embed(self, tokens: Sequence[int]) -> Array:
         return self._bundle.embed(tokens)
 
-    def embedding_blocks(self) -> Iterator[Array]:
-        table = self._bundle.embedding
-        yield table.view(ml_dtypes.bfloat16) if table.dtype == np.uint16 else table
+    def embedding_blocks(self, name: str = EMBEDDING) -> Iterator[Array]:
+        record = self._bundle.manifest.embedding if name == EMBEDDING else self._bundle.manifest.side_table
+        assert record is not None
+        yield np.memmap(
+            self._bundle.path(record.file), ml_dtypes.bfloat16 if record.dtype == "bfloat16" else record.dtype, "r"
+        )
+
+    def side_inputs(self, tokens: Sequence[int]) -> Array:
+        return self._bundle.side_inputs(tokens)

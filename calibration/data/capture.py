@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from sparkport.calibration.data.corpus import Corpus
+from sparkport.models.carry import Carry
 from sparkport.models.reference import Reference
 from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.bundle.signature import Geometry, Signature
@@ -74,17 +75,23 @@ def _arrays(
     reference: Reference, signature: Signature, sequences: Sequence[list[int]], points: Sequence[tuple[int, int]]
 ) -> Iterator[tuple[str, list[Array]]]:
     geometry = signature.geometry
-    hidden = reference.hidden(sequences, signature.layers.start)
+    carries, ports = [Carry(tokens) for tokens in sequences], signature.inputs()
+    hidden = reference.hidden(sequences, signature.layers.start, carries)
     yield "x", [hidden[i][None, None, position] for i, position in points]
     for kind in signature.kinds:
         tables = [position_tables(geometry, kind, position, 1) for _, position in points]
-        for name in tables[0]:
-            yield name, [table[name] for table in tables]
+        yield from ((name, [table[name] for table in tables]) for name in tables[0] if name in ports)
+    sides = [reference.side_inputs(tokens) for tokens in sequences] if geometry.spec.side else []
     for index, layer in enumerate(track(signature.layers, "Capturing layers")):
-        outputs = reference.layer(layer, hidden)
+        outputs = reference.layer(layer, hidden, carries)
         hidden = [output.hidden for output in outputs]
-        yield f"k_cache_{index}", [_cache(geometry, layer, outputs[i].keys[:, :position]) for i, position in points]
-        yield f"v_cache_{index}", [_cache(geometry, layer, outputs[i].values[:, :position]) for i, position in points]
+        for side, entries in (("k", [output.keys for output in outputs]), ("v", [output.values for output in outputs])):
+            if f"{side}_cache_{index}" in ports:
+                yield f"{side}_cache_{index}", [_cache(geometry, layer, entries[i][:, :at]) for i, at in points]
+            if f"{side}_given_{index}" in ports:
+                yield f"{side}_given_{index}", [entries[i][None, :, at : at + 1] for i, at in points]
+        if sides:
+            yield f"side_{index}", [sides[i][None, None, at, layer] for i, at in points]
     yield "hidden_out", [hidden[i][None, None, position] for i, position in points]
 
 

@@ -1,5 +1,6 @@
 """Captured activations as calibration samples."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from sparkport.export.ops import Form
 from sparkport.export.weights import Weights
 from sparkport.runtime.bundle.encoding import Array, Tensors
 from sparkport.runtime.bundle.manifest import Calibration, Settings
-from sparkport.runtime.bundle.signature import Geometry, Signature
+from sparkport.runtime.bundle.signature import Geometry, Signature, lends_kv
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.files import file_sha256
 from sparkport.runtime.generate.cache import MASKED
@@ -56,10 +57,19 @@ class CapturedSamples(Samples):
             first += count
 
     def context_inputs(self, sample: int, layer: int) -> Tensors:
-        kind, index = self.geometry.spec.kinds[layer], layer - self._layers.start
-        feeds = {f"{table}_{kind}": self._spool[f"{table}_{kind}", sample] for table in ("cos", "sin", "mask")}
+        index = self._signature.holder(layer) - self._layers.start
+        feeds = {}
+        for name, port in Signature(self.geometry, range(layer, layer + 1)).inputs().items():
+            stored = re.sub("_0$", f"_{layer - self._layers.start if name == 'side_0' else index}", name)
+            if name != "x":
+                feeds[name] = self._spool[stored if stored in self._shapes else port.stage, sample]
         visible = self.cached(feeds, layer)[:, None]
-        return feeds | {f"{side}_cache_0": self._spool[f"{side}_cache_{index}", sample] * visible for side in "kv"}
+        return feeds | {f"{side}_cache_0": feeds[f"{side}_cache_0"] * visible for side in "kv"}
+
+    def keep(self, sample: int, layer: int, outputs: Tensors) -> None:
+        for side in "kv" if lends_kv(self.geometry.spec, layer) else ():
+            if f"{side}_new_0" in outputs:
+                self._spool[f"layer{layer}.{side}_cache", sample] = outputs[f"{side}_new_0"]
 
     def _key(self, file: Npz, name: str) -> str:
         key = name if name in file.keys else capture_key(name, self._signature)
@@ -98,7 +108,8 @@ class CapturedSamples(Samples):
         x = hidden = self._spool["start", sample]
         for layer in self._layers:
             feeds = self._weights.layer(layer) | self.context_inputs(sample, layer) | {"x": hidden}
-            hidden = whole(self.layer_graph(layer, Form())).run(feeds.__getitem__)["hidden"]
+            self.keep(sample, layer, outputs := whole(self.layer_graph(layer, Form())).run(feeds.__getitem__))
+            hidden = outputs["hidden"]
         expected = self._spool["hidden_out", sample]
         # Against what the layers add: the residual stream alone would pass for any of them.
         if not np.linalg.norm(hidden - expected) <= _REPLAY_ERROR * np.linalg.norm(expected - x):

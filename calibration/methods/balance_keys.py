@@ -11,11 +11,11 @@ from sparkport.runtime.bundle.basis import Basis
 
 def query_and_key_bases(statistics: Statistics) -> tuple[Basis, Basis]:
     """A key channel's rounding error counts as much as the queries use that channel."""
-    mean = statistics.key_mean
+    mean = statistics["keys"].mean
     heads, _, size = mean.shape
-    spread = floored(np.sqrt(np.maximum(statistics.key_rms**2 - mean**2, 0)))
-    use = floored(rms(statistics.query_rms.reshape(heads, -1, size), 1))
+    spread = floored(np.sqrt(np.maximum(statistics["keys"].rms ** 2 - mean**2, 0)))
+    use = floored(rms(statistics["queries"].rms.reshape(heads, -1, size), 1))
     scale = np.sqrt(use / spread) * signs(size)
     scale /= rms(spread * scale, 2)
-    inverse, turn = 1 / np.repeat(scale, len(statistics.query_rms) // heads, axis=0), rotation(size & -size)
+    inverse, turn = 1 / np.repeat(scale, len(statistics["queries"].rms) // heads, axis=0), rotation(size & -size)
     return replace(turn, scale=inverse), replace(turn, offset=mean, scale=scale)

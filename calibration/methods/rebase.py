@@ -7,7 +7,7 @@ import numpy as np
 
 from sparkport.calibration.methods.balance_keys import query_and_key_bases
 from sparkport.calibration.methods.rotate import dense, fold_norm, read_through, rotation, signs
-from sparkport.calibration.methods.smooth import product_scale, value_scale
+from sparkport.calibration.methods.smooth import channel_scale, value_scale
 from sparkport.calibration.methods.statistics import Statistics
 from sparkport.export.description import Description, Space, Stage
 from sparkport.runtime.bundle.basis import Basis
@@ -21,22 +21,26 @@ class Rebased:
         self._stages, self.weights, self.bases = stages, weights, bases
 
     def apply(self, methods: Collection[str], statistics: Statistics, residual: Basis) -> None:
-        if "rotate" in methods or "smooth" in methods:
+        if "values" in statistics and ("rotate" in methods or "smooth" in methods):
             self._values(methods, statistics)
-        if "mix_product" in methods or "smooth" in methods:
+        if "product" in statistics and ("mix_product" in methods or "smooth" in methods):
             self._product(methods, statistics)
         self._stream(residual)
-        if "balance_keys" in methods:
+        if "smooth" in methods and not self._stages.stream_folds:
+            self._norms(statistics)
+        if any(stage.applies for stage in self._stages.space("queries")):
             queries, keys = query_and_key_bases(statistics)
             self._at_run_time("queries", queries)
             self._at_run_time("keys", keys)
 
     def _values(self, methods: Collection[str], statistics: Statistics) -> None:
         """Attention mixes tokens and the gate scales whole heads, so both let a map within each head through."""
-        heads, _, size = statistics.value_rms.shape
+        cache = self._stages.space("values")[1]
+        seen = statistics["values"].rms.reshape(cache.heads or 1, 1, -1)
+        heads, _, size = seen.shape
         scale = np.tile(signs(size), (heads, 1, 1))
         if "smooth" in methods:
-            scale *= value_scale(statistics.value_rms, self._reader("values"), by_head="balance_keys" in methods)
+            scale *= value_scale(seen, self._reader("values"), by_head="balance_keys" in methods)
         turn = rotation(size) if "rotate" in methods else Basis()
         for stage in self._stages.space("values"):
             spread = np.repeat(scale, (stage.heads or heads) // heads, axis=0)
@@ -44,24 +48,33 @@ class Rebased:
 
     def _product(self, methods: Collection[str], statistics: Statistics) -> None:
         """A scale passes through the product by way of one factor. A rotation cannot, and is an op of its own."""
-        scale = signs(len(statistics.product_rms))
+        scale = signs(len(statistics["product"].rms))
         if "smooth" in methods:
-            scale *= product_scale(statistics.product_rms, self._reader("product"))
+            scale *= channel_scale(statistics["product"].rms, self._reader("product"))
         for stage in self._stages.space("product"):
             turn = self._mix(stage, rotation(stage.weights[0].shape[0])) if stage.applies else Basis()
             self._fold(stage, replace(turn, scale=scale))
 
     def _stream(self, basis: Basis) -> None:
-        for stream in self._stages.space("stream"):
-            self.bases[stream.name] = basis
-            for norm in self._stages.readers(stream.name):
-                if norm.space != "stream" and basis.scale is not None:
-                    [gain] = norm.weights
-                    self.weights[gain.name], normed = fold_norm(self.weights[gain.name], basis)
-                    self._fold(norm, normed)
-        for stage in self._stages.values():
-            if stage.added_to:
-                self._fold(stage, basis)
+        self.bases |= {stream.name: basis for stream in self._stages.space("stream")}
+        if basis.scale is None:
+            return
+        for norm in self._stages.stream_norms:
+            [gain] = norm.weights
+            self.weights[gain.name], normed = fold_norm(self.weights[gain.name], basis)
+            self._fold(norm, normed)
+        for stage in (stage for stage in self._stages.values() if stage.added_to):
+            scaled = self.bases.get(stage.name, Basis()).scale
+            self._fold(stage, basis)
+            self.bases[stage.name] = basis if scaled is None else replace(basis, scale=basis.scale * scaled)
+
+    def _norms(self, statistics: Statistics) -> None:
+        """Where the stream cannot be rotated, a norm's gain can still even out what the matrices read."""
+        for norm in self._stages.stream_norms:
+            readers = np.concatenate([self.weights[name] for name in self._matrices(norm)], axis=1)
+            scale = channel_scale(statistics[norm.name].rms, readers)
+            self.weights[norm.weights[0].name] = self.weights[norm.weights[0].name] * scale
+            self._fold(norm, Basis(scale=scale))
 
     def _at_run_time(self, space: Space, basis: Basis) -> None:
         """The space's copies apply the basis, a part each."""

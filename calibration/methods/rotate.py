@@ -18,8 +18,7 @@ _ZERO_GAIN = 1e-12
 
 def residual_basis(spec: Spec, methods: Collection[str]) -> Basis:
     """The stream's rotation has to fold into all that is added to it, which only a matrix allows."""
-    stages = (stage for layer in range(spec.layers) for stage in describe(spec, layer, Form()).values())
-    if "rotate" in methods and all(stage.matrix for stage in stages if stage.added_to):
+    if "rotate" in methods and all(describe(spec, layer, Form()).stream_folds for layer in range(spec.layers)):
         return replace(rotation(spec.hidden), scale=signs(spec.hidden))
     return Basis()
 

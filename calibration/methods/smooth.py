@@ -13,8 +13,8 @@ def value_scale(value_rms: Array, reader: Array, *, by_head: bool) -> Array:
     return scale / rms(seen * scale, 2) if by_head else scale
 
 
-def product_scale(product_rms: Array, reader: Array) -> Array:
-    even = floored(_row_norms(reader)) ** 0.75 / floored(product_rms) ** 0.25
+def channel_scale(channel_rms: Array, reader: Array) -> Array:
+    even = floored(_row_norms(reader)) ** 0.75 / floored(channel_rms) ** 0.25
     return even / even.mean()
 
 

@@ -1,11 +1,13 @@
 """Run a few samples through a plain float layer, for the statistics that choose its bases."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import get_args
 
 import numpy as np
 
 from sparkport.calibration.data.samples import Samples, whole
 from sparkport.calibration.data.spool import Spool
+from sparkport.export.description import Space
 from sparkport.export.ops import Form
 from sparkport.runtime.bundle.encoding import Array, Tensors
 
@@ -13,15 +15,31 @@ _TOKENS = 1024
 _QUIET_CHANNEL = 0.1
 
 
-@dataclass(frozen=True)
-class Statistics:
-    """For each channel of a layer, before any change of basis."""
+@dataclass
+class Moments:
+    """Sums over the tokens, for each channel of a stage before any change of basis."""
 
-    query_rms: Array  # [heads, 1, size]
-    key_mean: Array  # [kv_heads, 1, size]
-    key_rms: Array
-    value_rms: Array
-    product_rms: Array  # [mlp]
+    count: int = 0
+    total: Array = field(default_factory=lambda: np.zeros((), np.float32))
+    squares: Array = field(default_factory=lambda: np.zeros((), np.float32))
+
+    def add(self, values: Array) -> None:
+        """[tokens, width] gives [width], and [heads, tokens, size] gives [heads, 1, size]."""
+        self.count += values.shape[-2]
+        self.total = self.total + values.sum(-2, keepdims=values.ndim == 3)
+        self.squares = self.squares + (values**2).sum(-2, keepdims=values.ndim == 3)
+
+    @property
+    def mean(self) -> Array:
+        return self.total / self.count
+
+    @property
+    def rms(self) -> Array:
+        return np.sqrt(self.squares / self.count)
+
+
+Statistics = dict[str, Moments]
+"""Of each space that the layer has, and by their stages of the norms that read the stream."""
 
 
 def plain_stream(samples: Samples) -> list[int]:
@@ -33,25 +51,23 @@ def plain_stream(samples: Samples) -> list[int]:
 def advance_plain(samples: Samples, spool: Spool, layer: int, weights: Tensors, form: Form) -> Statistics:
     """Take ("plain", "x", sample) through the layer."""
     graph = samples.layer_graph(layer, Form(form.gelu))
-    found = graph.stages
-    watched = [found.original("queries"), found.original("keys"), found.space("values")[0], found.original("product")]
-    stages = [stage.name for stage in watched]
-    segment = whole(graph, lambda value: value.name in stages)
-    sums, count, keys = [np.zeros((), np.float32)] * 5, 0, 0
+    stages, statistics = graph.stages, Statistics()
+    watched = {space: stages.original(space).name for space in get_args(Space) if stages.space(space)}
+    if "values" in watched:
+        watched["values"] = stages.space("values")[0].name
+    watched |= {norm.name: norm.name for norm in stages.stream_norms}
+    del watched["stream"]
+    segment = whole(graph, lambda value: value.name in watched.values())
     for sample in plain_stream(samples):
         feeds = weights | samples.context_inputs(sample, layer) | {"x": spool["plain", "x", sample]}
-        tensors = segment.run(feeds.__getitem__)
+        samples.keep(sample, layer, tensors := segment.run(feeds.__getitem__))
         spool["plain", "x", sample] = tensors["hidden"]
-        if sample in samples.fitted:
-            q, k, v, product = (tensors[stage][0] for stage in stages)
-            # A captured sample is one token, but brings a whole cache of keys.
-            k = np.concatenate([k, feeds["k_cache_0"][0][:, samples.cached(feeds, layer)]], axis=1)
-            added = [x.sum(-2, keepdims=x.ndim == 3) for x in (q**2, k, k**2, v**2, product**2)]
-            sums = [total + more for total, more in zip(sums, added, strict=True)]
-            count, keys = count + samples.tokens, keys + k.shape[1]
-    q2, k, k2, v2, product2 = sums
-    values = np.sqrt(v2 / count).reshape(k.shape)
-    return Statistics(np.sqrt(q2 / count), k / keys, np.sqrt(k2 / keys), values, np.sqrt(product2 / count))
+        for name, stage in watched.items() if sample in samples.fitted else ():
+            values = tensors[stage][0]
+            if name == "keys":  # a captured sample is one token, but brings a whole cache of keys
+                values = np.concatenate([values, feeds["k_cache_0"][0][:, samples.cached(feeds, layer)]], axis=1)
+            statistics.setdefault(name, Moments()).add(values)
+    return statistics
 
 
 def rms(values: Array, axis: int) -> Array:

@@ -29,13 +29,17 @@ class _Pass:
     ) -> None:
         self.graph, self._encodings, self._stored = empty_graph(str(source.name)), encodings, stored
         self._codes: dict[ir.Value, ir.Value] = {}
+        self._places: dict[ir.Value, ir.Value] = {}
         self.graph.inputs.extend(self._integer(value) for value in source.inputs if "stage" in value.metadata_props)
         for node in source:
             inputs = [self._read(value) for value in node.inputs if value is not None]
             # An Identity only marks a change of encoding, which is a DequantizeLinear and a QuantizeLinear.
             results = inputs if node.op_type == "Identity" else self._copy(node, inputs)
             for value, result in zip(node.outputs, results, strict=True):
-                self._node("QuantizeLinear", [result, *self._parameters(value)], self._integer(value))
+                if value.dtype == ir.DataType.INT64:
+                    self._places[value], result.name = result, value.name
+                else:
+                    self._node("QuantizeLinear", [result, *self._parameters(value)], self._integer(value))
         self.graph.outputs.extend(self._codes[value] for value in source.outputs)
 
     def _copy(self, node: ir.Node, inputs: Sequence[ir.Value]) -> Sequence[ir.Value]:
@@ -52,12 +56,14 @@ class _Pass:
         name = str(value.name)
         if value in self._codes:
             return self._dequantise(name, [self._codes[value], *self._parameters(value)])
+        if value in self._places:
+            return self._places[value]
         if value.const_value is None:
             return self._weight(name)
         array = value.const_value.numpy()
         if array.dtype == np.int64:
             return self._inline(name, array)
-        encoding = constant_encoding(array)
+        encoding = self._encodings[stage_of(value)] if "stage" in value.metadata_props else constant_encoding(array)
         return self._dequantise(name, [self._inline(name, encoding.encode(array)), *self._scalars(name, encoding)])
 
     def _weight(self, name: str) -> ir.Value:

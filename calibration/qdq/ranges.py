@@ -68,7 +68,7 @@ def choose_encodings(
             case "unit":
                 return _UNIT
             case "rotary":
-                return symmetric(1.0)
+                return symmetric(stage.peak)
             case "mask":
                 # Deep enough to take any score below the floor of the masked scores, whatever its slot holds.
                 widest = max(reach(name) for name, other in stages.items() if other.range == "scores")
@@ -78,7 +78,9 @@ def choose_encodings(
             case "logarithm":
                 return spanning(math.log(_UNIT.scale), 0.0)
             case "observed" if stage.summed_in_parts:  # a part of the sum can be as large as any value
-                return symmetric(max(reach(stage.name), *(peaks[n] for n in stage.reads if stages[n].range == "cache")))
+                return symmetric(
+                    max(reach(stage.name), *(peaks.get(n, 0.0) for n in stage.reads if stages[n].range == "cache"))
+                )
             case "cache" if recipe.kv_bits == 8:
                 return symmetric(reach(stage.name, narrow), "uint8")
             case "cache":  # as uint16, QNN would quietly narrow K and V to 8 bits

@@ -1,5 +1,6 @@
 """Put quantised weights into a slice's data file, under the names that the QDQ pass looks for."""
 
+import re
 from collections.abc import Sequence
 
 import ml_dtypes
@@ -15,7 +16,7 @@ from sparkport.runtime.bundle.manifest import WeightFormat
 
 def matrix_stage(name: str) -> str:
     """The name by which a recipe knows a matrix."""
-    return "head" if name.startswith("head.") else name.removesuffix(".weight")
+    return "head" if name.startswith("head.") else re.sub(r"(\.\d+)?\.weight$", "", name)
 
 
 def zeros_name(shape: Sequence[int]) -> str:

@@ -12,6 +12,7 @@ from sparkport.runtime.bundle.basis import Basis
 from sparkport.runtime.bundle.encoding import Array, Encoding, Tensors
 from sparkport.runtime.bundle.graph import Graph, Precompiled
 from sparkport.runtime.bundle.manifest import FORMAT, VERSION, Embedding, FileRecord, GraphKey, Manifest, Slice
+from sparkport.runtime.bundle.side import side_inputs
 from sparkport.runtime.errors import DamagedBundle, SparkportError
 from sparkport.runtime.files import file_sha256, key_of, write_text
 from sparkport.runtime.generate.tokenizer import Tokenizer, first_token
@@ -144,6 +145,17 @@ class Bundle:
     def embed(self, tokens: Sequence[int]) -> Array:
         self.require_whole()
         return self.rows(self.manifest.embedding, tokens, self.spec.hidden) * np.float32(self.spec.embedding_scale)
+
+    def side_inputs(self, tokens: Sequence[int]) -> Array:
+        """[tokens, layers, side]."""
+        rows = self.rows(self.manifest.side_table, tokens, self.spec.layers * (self.spec.side or 0))
+        return side_inputs(self.spec, rows, self.embed(tokens), self.side_weights)
+
+    @cached_property
+    def side_weights(self) -> Tensors:
+        if self.manifest.side_weights is None or self.manifest.side_table is None:
+            raise DamagedBundle("the model takes side inputs, and their table is missing")
+        return safetensors.numpy.load_file(self.path(self.manifest.side_weights))
 
     def rows(self, table: Embedding | None, tokens: Sequence[int] | Array, width: int) -> Array:
         """float32 [tokens, width], from a table with a row for each token of the vocabulary."""

@@ -198,6 +198,8 @@ class Manifest(Record):
     chat: ChatFormat = ChatFormat()
     head_table: Embedding | None = None
     """The exact head, by which the host scores a rough head's best candidates again."""
+    side_table: Embedding | None = None
+    side_weights: FileName | None = None
     first_token: int | None = None
     calibration: Calibration | None = None
     binaries: tuple[Binary, ...] = ()
@@ -254,6 +256,6 @@ class Manifest(Record):
         used |= {name for binary in self.binaries for name in (binary.file, *binary.graphs.values())}
         return (
             used
-            | {name for table in (self.embedding, self.head_table) if table for name in table.files}
-            | ({self.tokenizer} if self.tokenizer else set())
+            | {name for table in (self.embedding, self.head_table, self.side_table) if table for name in table.files}
+            | {name for name in (self.tokenizer, self.side_weights) if name}
         )

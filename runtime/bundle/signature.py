@@ -41,10 +41,21 @@ class Geometry:
 
     def kv_bytes(self, layers: range) -> dict[str, int]:
         """The cache at two bytes an element, beside what it would be if every layer held the whole context."""
-        entries = {layer: 4 * self.spec.sizes(layer).kv_heads * self.spec.sizes(layer).head_dim for layer in layers}
+        sizes = {kv_owner(self.spec, layer): self.spec.sizes(layer) for layer in layers}
+        entries = {layer: 4 * size.kv_heads * size.head_dim for layer, size in sizes.items()}
         hybrid = sum(entry * self.slots(self.spec.kinds[layer]) for layer, entry in entries.items())
         uniform = sum(entries.values()) * self.context
         return {"hybrid": hybrid, "uniform": uniform, "saved": uniform - hybrid}
+
+
+def kv_owner(spec: Spec, layer: int) -> int:
+    owner = spec.sizes(layer).kv_from
+    return layer if owner is None else owner
+
+
+def lends_kv(spec: Spec, layer: int) -> bool:
+    """Whether a later layer reads this one's K and V."""
+    return any(sizes.kv_from == layer for sizes in spec.resized.values())
 
 
 def input_stage(layer: int) -> str:
@@ -68,11 +79,18 @@ class Signature:
         ports = {"x": Port(stage=input_stage(self.layers.start), shape=(1, tokens, spec.hidden))}
         for kind in self.kinds:
             keys = geometry.slots(kind) + tokens - geometry.drops_oldest(kind, tokens)
-            for table, width in (("cos", spec.rope[kind].dims), ("sin", spec.rope[kind].dims), ("mask", keys)):
+            widths = dict.fromkeys(("cos", "sin"), spec.rope[kind].dims) if self.turns(kind) else {}
+            for table, width in (widths | {"mask": keys}).items():
                 ports[f"{table}_{kind}"] = Port(stage=f"{table}_{kind}", shape=(1, 1, tokens, width))
         for index, layer in enumerate(self.layers):
-            for part in "kv":
-                ports[f"{part}_cache_{index}"] = self._cache(layer, part, geometry.slots(spec.kinds[layer]))
+            owner = spec.sizes(layer).kv_from
+            for part in "kv" if self.holder(layer) == layer else ():
+                stage = f"layer{layer if owner is None else owner}.{part}_cache"
+                ports[f"{part}_cache_{index}"] = self._cache(stage, layer, geometry.slots(spec.kinds[layer]))
+                if owner is not None:
+                    ports[f"{part}_given_{index}"] = self._cache(stage, layer, tokens)
+            if spec.side:
+                ports[f"side_{index}"] = Port(stage=f"layer{layer}.side_input", shape=(1, tokens, spec.side))
         return ports
 
     def outputs(self) -> dict[str, Port]:
@@ -84,10 +102,20 @@ class Signature:
         for index, layer in enumerate(self.layers):
             kind = spec.kinds[layer]
             entries = geometry.slots(kind) if geometry.drops_oldest(kind, tokens) else tokens
-            for part in "kv":
-                ports[f"{part}_new_{index}"] = self._cache(layer, part, entries)
+            for part in "kv" if spec.sizes(layer).kv_from is None else ():
+                ports[f"{part}_new_{index}"] = self._cache(f"layer{layer}.{part}_cache", layer, entries)
         return ports
 
-    def _cache(self, layer: int, part: str, entries: int) -> Port:
+    def turns(self, kind: Kind) -> bool:
+        """Whether any of these layers of that kind has a rotary embedding."""
+        spec = self.geometry.spec
+        return any(spec.kinds[layer] == kind and spec.sizes(layer).rotary for layer in self.layers)
+
+    def holder(self, layer: int) -> int:
+        """The first of these layers that uses the same K and V. The cache's ports go by its number."""
+        owners = {other: kv_owner(self.geometry.spec, other) for other in self.layers}
+        return next(other for other, owner in owners.items() if owner == owners[layer])
+
+    def _cache(self, stage: str, layer: int, entries: int) -> Port:
         sizes = self.geometry.spec.sizes(layer)
-        return Port(stage=f"layer{layer}.{part}_cache", shape=(1, sizes.kv_heads, entries, sizes.head_dim))
+        return Port(stage=stage, shape=(1, sizes.kv_heads, entries, sizes.head_dim))

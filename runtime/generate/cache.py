@@ -65,3 +65,10 @@ def write_entries(cache: Array, entries: Array, start: int, *, roll: bool) -> No
     cache[:, :, first : first + fitting] = entries[:, :, :fitting]
     if fitting < count:
         cache[:, :, : count - fitting] = entries[:, :, fitting:]
+
+
+def turned(keys: Array, cos: Array, sin: Array) -> Array:
+    """Keys moved on by the angles of these tables."""
+    low, high, kept = np.split(keys, [cos.shape[-1] // 2, cos.shape[-1]], axis=-1)
+    moved = np.concatenate([low, high], -1) * cos + np.concatenate([-high, low], -1) * sin
+    return np.concatenate([moved, np.broadcast_to(kept, (*moved.shape[:-1], kept.shape[-1]))], -1)

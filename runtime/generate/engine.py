@@ -9,6 +9,7 @@ import numpy as np
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array, Tensors
 from sparkport.runtime.bundle.graph import Graph
+from sparkport.runtime.generate.carried import Carried
 from sparkport.runtime.generate.state import Allocate, SliceState, Step, plan_steps, stored_entries
 
 Rows = Literal["none", "last", "all"]
@@ -24,8 +25,11 @@ class Engine:
         """The caches live in what `allocate` gives. `keys` names the graphs that may be used, by default all."""
         bundle.require_whole()
         self._bundle, self._run = bundle, run
+        self._carried = Carried(whole=False)
         self._states = [
-            SliceState(bundle, part, allocate=allocate) for part in bundle.manifest.slices if part.layer_range
+            SliceState(bundle, part, None, self._carried, allocate)
+            for part in bundle.manifest.slices
+            if part.layer_range
         ]
         self._opening = {stage: v for state in self._states for stage, v in stored_entries(bundle, state.part).items()}
         self._length = self._empty = int(bundle.manifest.first_token is not None)
@@ -104,8 +108,10 @@ class Engine:
         bundle, (basis, encoding) = self._bundle, self._entry
         bundle.check_fits(self._length + len(tokens))
         x, outputs = encoding.encode(basis.to_graph(bundle.embed(tokens)))[None], []
+        self._carried.put_tokens(bundle, step.start, tokens)
         for state in self._states:
             outputs += self._run(bundle.graph(state.part, step.key), [state.feeds(step, x)])
+            state.lend(step, outputs[-1], step.count)
             x = outputs[-1].get("hidden", x)
         self._pending = step, outputs
         if rows == "none":

@@ -18,6 +18,7 @@ from sparkport.runtime.bundle.encoding import Array, Tensors
 from sparkport.runtime.bundle.manifest import Slice
 from sparkport.runtime.bundle.signature import input_stage
 from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.generate.carried import Carried
 from sparkport.runtime.generate.state import SliceState, Step, stored_entries
 
 LONGEST = 4
@@ -101,14 +102,15 @@ class Opener:
         step, clips = Step(bundle, self._key, before.tokens, 1), False
         entries, inputs = Tensors(), Tensors()
         x = bundle.basis(slices[0], "embedding").to_graph(bundle.embed([token]))[None]
+        carried = Carried().put_tokens(bundle, step.start, [token])
         for number, part in enumerate(slices):
-            floats = part.replace(encodings={})
-            outputs = run_session(self._sessions(number), SliceState(bundle, floats, before.entries).feeds(step, x))
-            for index, layer in enumerate(part.layer_range):
-                for side in "kv":
-                    stage, new = f"layer{layer}.{side}_cache", outputs[f"{side}_new_{index}"]
-                    entries[stage] = bundle.to_checkpoint(floats, stage, new)[0, :, -1:]
-                    inputs[stage] = outputs.get(input_stage(layer), x)
+            state = SliceState(bundle, part.replace(encodings={}), before.entries, carried)
+            outputs = run_session(self._sessions(number), state.feeds(step, x))
+            state.lend(step, outputs, 1)
+            for name, port in part.graphs["decode"].outputs.items():
+                if name.startswith(("k_", "v_")):
+                    entries[port.stage] = bundle.to_checkpoint(state.part, port.stage, outputs[name])[0, :, -1:]
+                    inputs[port.stage] = outputs.get(input_stage(part.layer_range[int(name.rpartition("_")[2])]), x)
             clips = clips or any(_clips(part, stage, values) for stage, values in outputs.items())
             x = outputs.get("hidden", x)
         return _Pass(entries, inputs, bundle.capped(outputs["logits"][0]), clips)

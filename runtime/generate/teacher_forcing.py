@@ -8,6 +8,7 @@ from sparkport.runtime.backends.base import Backend
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array, Tensors
 from sparkport.runtime.bundle.manifest import Slice
+from sparkport.runtime.generate.carried import Carried
 from sparkport.runtime.generate.opening import Opener, Opening
 from sparkport.runtime.generate.rescoring import head_logits
 from sparkport.runtime.generate.state import SliceState, Step, plan_steps
@@ -53,11 +54,12 @@ def forced_blocks(
         for i, (tokens, opening) in enumerate(zip(sequences, openings, strict=True))
         if len(tokens) > opening.tokens
     }
+    starts = {i: (openings[i], Carried().put_tokens(bundle, 0, sequences[i])) for i in hidden}
     for part in track(body, "Slices"):
-        for i, step, outputs in _run_slice(bundle, backend, part, hidden, openings, schedule):
+        for i, step, outputs in _run_slice(bundle, backend, part, hidden, starts, schedule):
             rows = hidden[i][:, step.start - openings[i].tokens :][:, : step.count]
             rows[...] = outputs["hidden"][:, : rows.shape[1]]
-    for i, step, outputs in _run_slice(bundle, backend, head, hidden, openings, schedule):
+    for i, step, outputs in _run_slice(bundle, backend, head, hidden, starts, schedule):
         x = hidden[i][0, step.start - openings[i].tokens :][: step.count]
         yield i, step.start, head_logits(bundle, outputs["logits"][: len(x)], x)
 
@@ -72,11 +74,17 @@ def walk(
         outputs = run(step, [states[i].feeds(step, x) for i, x in rows.items()])
         for (i, x), produced in zip(rows.items(), outputs, strict=True):
             states[i].store(step, produced, x.shape[1])
+            states[i].lend(step, produced, x.shape[1])
             yield i, step, produced
 
 
 def _run_slice(
-    bundle: Bundle, backend: Backend, part: Slice, inputs: dict[int, Array], openings: list[Opening], schedule: Schedule
+    bundle: Bundle,
+    backend: Backend,
+    part: Slice,
+    inputs: dict[int, Array],
+    starts: dict[int, tuple[Opening, Carried]],
+    schedule: Schedule,
 ) -> Iterator[tuple[int, Step, Tensors]]:
     width = bundle.spec.vocab if part.head else bundle.spec.hidden
     each = 2 * bundle.geometry.kv_bytes(part.layer_range)["hybrid"] + 4 * width * (bundle.settings.chunk or 1)
@@ -86,11 +94,11 @@ def _run_slice(
         return backend.run(bundle.graph(part, step.key), batch)
 
     try:
-        for origin in sorted({openings[i].tokens for i in inputs}):
-            alike = [i for i in inputs if openings[i].tokens == origin]
+        for origin in sorted({opening.tokens for opening, _ in starts.values()}):
+            alike = [i for i in inputs if starts[i][0].tokens == origin]
             steps = schedule(bundle, origin, max(inputs[i].shape[1] for i in alike))
             for batch in (alike[at : at + size] for at in range(0, len(alike), size)):
-                states = [SliceState(bundle, part, openings[i].entries) for i in batch]
+                states = [SliceState(bundle, part, starts[i][0].entries, starts[i][1]) for i in batch]
                 stop = origin + max(inputs[i].shape[1] for i in batch)
                 needed = [step for step in steps if step.start < stop]
                 for number, step, outputs in walk(states, needed, [inputs[i] for i in batch], run):

@@ -1,6 +1,12 @@
-"""What can be said against a build from its sizes alone, before any weight is read."""
+"""What a model's sizes, and then its weights, say about a build before it starts."""
 
+import numpy as np
+
+from sparkport.api.choices import with_recipe
+from sparkport.calibration.recipe import Recipe
+from sparkport.export.biases import large_biases, score_offset
 from sparkport.export.plan import plan_slices
+from sparkport.export.weights import Weights
 from sparkport.models.checkpoint import Checkpoint
 from sparkport.runtime.bundle.manifest import Settings
 from sparkport.runtime.errors import SparkportError
@@ -11,6 +17,7 @@ from sparkport.runtime.progress import note
 LONGEST_COMPILED = 32768
 """With 8 MB of on-chip memory. A softmax a block lifts the compiler's own limit, but not the time that it takes."""
 _LONGEST_WIDE_CACHE = 2048
+_FP16_LARGEST, _FP16_SCORES = 65504, 512
 
 
 def check_sizes(checkpoint: Checkpoint, settings: Settings, chip: Chip | None) -> None:
@@ -37,3 +44,24 @@ def check_sizes(checkpoint: Checkpoint, settings: Settings, chip: Chip | None) -
         and (chip or settings.kv_bits)
     ):
         note(f"Warning: {excess}")
+
+
+def suit_to_weights(weights: Weights, settings: Settings, recipe: Recipe, chip: Chip | None) -> Settings:
+    """Switch on what large biases need, and warn where fp16 may not hold the model."""
+    layers = settings.layer_range
+    if settings.recipe == "fp16" or (chip and not recipe.quantised):
+        _warn_of_fp16(weights, layers)
+    if settings.recipe == "fp32" or not large_biases(weights, layers):
+        return settings
+    if not recipe.quantised:
+        return settings.replace(centre_keys=True)
+    return with_recipe(settings, recipe.replace(methods={"balance_keys": True} | recipe.methods))
+
+
+def _warn_of_fp16(weights: Weights, layers: range) -> None:
+    spec, check = weights.spec, "Check it with `sparkport eval --backend qnn`, or use --recipe w8a16."
+    if (offset := score_offset(weights, layers)) > _FP16_SCORES:
+        note(f"Warning: the biases of Q and K add up to {offset:,.0f} to a score, which fp16 may not hold. {check}")
+    gains = (f"layer{layer}.{branch}_post_norm.weight" for layer in layers for branch in ("attn", "mlp"))
+    if spec.post_norms and sum(np.abs(weights.tensor(name)).max() for name in gains) * spec.hidden**0.5 > _FP16_LARGEST:
+        note(f"Warning: this model's residual stream can pass {_FP16_LARGEST:,}, where fp16 overflows. {check}")

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from sparkport.api.arguments import File, Files, Names, SourceFlags, path, paths, public, source_of
 from sparkport.api.choices import choose_recipe, choose_settings, default_out, graph_sizes, with_recipe
-from sparkport.api.limits import check_sizes
+from sparkport.api.limits import check_sizes, suit_to_weights
 from sparkport.api.outputs import guard_outputs
 from sparkport.api.pipeline import Job
 from sparkport.api.summary import Made, summarise
@@ -59,6 +59,7 @@ def build(
     guard_outputs(folder=out, inputs=[source, text, recipe])
     check_destination(out)
     weights, lazy = CheckpointWeights(checkpoint, settings), LazySource(checkpoint.source, lambda: checkpoint)
+    settings = suit_to_weights(weights, settings, chosen, chip)
     made, budget = Job(weights, lazy, settings, chosen, out, chip, simplify).run(paths(text), (), max_kl)
     return summarise(made, **budget)
 
@@ -122,7 +123,9 @@ def calibrate(
     out = path(out) or default_out(floats.manifest.source.name, floats.spec, settings)
     guard_outputs(folder=out, inputs=[bundle, source, text, acts, recipe])
     check_destination(out)
-    job = Job(BundleWeights(floats), source_for(floats, source_of(source)), settings, chosen, out, chip)
+    weights = BundleWeights(floats)
+    settings = suit_to_weights(weights, settings, chosen, chip)
+    job = Job(weights, source_for(floats, source_of(source)), settings, chosen, out, chip)
     made, budget = job.run(paths(text), paths(acts), max_kl)
     return summarise(made, **budget)
 

@@ -72,7 +72,8 @@ def _lines(result: "Bisection", verbose: bool) -> Iterator[str]:
 def _stage(row: "StageRow") -> str:
     ranges = f"{row.clipped:9.2%}{row.range_used:12.1%}" if row.clipped is not None else f"{'-':>9}{'-':>12}"
     bf16 = "" if row.bf16_db is None else f"{row.bf16_db:7.1f}"
-    return f"{_errors(row.stage, row)}{row.limit_db:7g}{ranges}{bf16}" + f"  <- {row.graph}" * row.bad
+    ties = f"  near ties: {row.near_ties}" if row.near_ties else ""
+    return f"{_errors(row.stage, row)}{row.limit_db:7g}{ranges}{bf16}{ties}" + f"  <- {row.graph}" * row.bad
 
 
 def _errors(name: str, row: "Errors") -> str:

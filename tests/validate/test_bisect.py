@@ -6,7 +6,7 @@ from sparkport.runtime.backends.cpu.backend import CpuBackend
 from sparkport.runtime.backends.cpu.session import cpu_session, run_session
 from sparkport.runtime.backends.qnn import qnn_installed
 from sparkport.runtime.bundle.signature import Geometry
-from sparkport.runtime.generate import state
+from sparkport.runtime.generate import steps as state
 from tests.tiny import SMOL, needs_shared, write_checkpoint
 from tests.validate.faults import copy, edit_graphs, scale_tensor, swap_readers
 
@@ -140,7 +140,7 @@ class Miscompiling(CpuBackend):
     ],
 )
 def test_a_finding_needs_the_graph_without_taps(cli, short_bundle, monkeypatch, name, when, stage, says):
-    def open_backend(address, soc):
+    def open_backend(address, soc, **_):
         return CpuBackend() if address == "cpu" else Miscompiling(name, when)
 
     monkeypatch.setattr("sparkport.runtime.backends.choice.open_backend", open_backend)

@@ -29,6 +29,10 @@ _NAMES = {
     "mlp_act": "the MLP's activation",
     "mlp_product": "the product of the MLP's two branches",
     "down_proj": "the MLP's last projection",
+    "router": "the router's logits",
+    "routing": "the choice of experts and their weights",
+    "expert_product": "the experts' products",
+    "experts_out": "the experts' weighted sum",
     "hidden": "the residual stream after the MLP",
     "logits": "the head",
 }
@@ -40,6 +44,7 @@ _CHECKS = {
     "scores": "Check that K and V are not swapped in the cache, and that each entry is in its position's slot.",
     "probs": "Check the mask: the window's length, and which slots count as filled.",
     "out": "Check that the V cache holds values, each in its position's slot.",
+    "routing": "Other experts are chosen where the router's logits are far from a tie. Check their number and order.",
     "act": "Check the activation function; try --gelu exact.",
     "proj": "Check that this is the right weight; if it has 4 bits, give it `bits = 8` in a recipe.",
     "logits": "Check the head's weight; if it has 4 bits, give `head` `bits = 8` in a recipe.",

@@ -24,6 +24,8 @@ class StageRow(Errors):
     clipped: float | None = None
     range_used: float | None = None
     bf16_db: float | None = None
+    near_ties: int | None = None
+    """For a choice of experts, the tokens that got others only where the router could hardly tell them apart."""
 
     @property
     def bad(self) -> bool:

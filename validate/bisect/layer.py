@@ -7,7 +7,7 @@ from sparkport.runtime.bundle.encoding import Array
 from sparkport.validate.bisect import advice
 from sparkport.validate.bisect.findings import Fault, LayerRow, StageRow
 from sparkport.validate.bisect.limits import AGREED_DB, ALIKE_DB, limit_db
-from sparkport.validate.bisect.measure import errors, graph_rows, graph_snr, range_use, shown, snr, worse
+from sparkport.validate.bisect.measure import errors, graph_rows, graph_snr, range_use, shown, snr, without_ties, worse
 from sparkport.validate.stages.graph_rung import GraphRung
 from sparkport.validate.stages.rungs import Rung, output_stage
 from sparkport.validate.stages.trace import Trace
@@ -78,11 +78,13 @@ class LayerComparison:
 
     def _row(self, stage: str, pair: _Pair) -> StageRow:
         subject, layer = self._subject, self._layer
+        found, ties = without_ties(subject.codec(layer), stage, self._given, pair.expected[stage], pair.found[stage])
         return StageRow(
+            near_ties=ties,
             stage=stage,
             limit_db=limit_db(subject, pair.by, layer, stage, self._given),
             accumulated_db=shown(snr(self._given[stage], self._accumulated[stage])),
-            **errors(subject, pair.expected[stage], pair.found[stage]),
+            **errors(subject, pair.expected[stage], found),
             **range_use(subject.codec(layer), stage, self._given),
         )
 

@@ -47,8 +47,12 @@ def limit_db(subject: GraphRung, other: Rung, layer: int, stage: str, given: Tra
             stream = given[described.added_to[1]]
             ratio = decibels(float(np.sum(stream**2)), float(np.sum(given[stage] ** 2)))
             limits.append(round(_FITTED - ratio, 1))
-    if settings.kv_bits == 8 and any(stages[name].range == "cache" for name in (stage, *described.reads)):
-        limits.append(_NARROW_VALUES if described.space == "values" and not described.copy_of else _NARROW_CACHE)
+    # K and V that are lent come from this side's own earlier layer, with the errors of all before it.
+    lent = (
+        settings.kv_bits and layer < subject.bundle.spec.layers and subject.bundle.spec.sizes(layer).kv_from is not None
+    )
+    if (settings.kv_bits == 8 or lent) and any(stages[name].range == "cache" for name in (stage, *described.reads)):
+        limits.append(_NARROW_VALUES if described.summed_in_parts else _NARROW_CACHE)
     if described.approximate:
         limits.append(_APPROXIMATE_GELU)
     if settings.kv_bits and described.heavy_tailed:

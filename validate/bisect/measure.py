@@ -12,6 +12,8 @@ from sparkport.validate.stages.codec import Codec
 from sparkport.validate.stages.graph_rung import GraphRung
 from sparkport.validate.stages.trace import Trace
 
+_TIE_STEPS, _TIE_SHARE = 4, 2.0**-10
+
 
 def snr(expected: Array, found: Array) -> float:
     """Minus infinity where values are not finite, so that it is below every limit."""
@@ -56,3 +58,16 @@ def range_use(codec: Codec, stage: str, given: Trace) -> dict[str, Any]:
     edge = (values < low + encoding.scale / 2) | (values > high - encoding.scale / 2) if low else np.zeros(1)
     used = max(values.max() / high, values.min() / low if low else 0)
     return {"clipped": float(edge.mean()), "range_used": float(f"{used:.3g}")}
+
+
+def without_ties(codec: Codec, stage: str, given: Trace, expected: Array, found: Array) -> tuple[Array, int | None]:
+    """`found`, with `expected` in the rows that chose otherwise only among experts whose logits are about equal."""
+    described = codec.stages[stage]
+    if not (described.chooses and described.chosen_by):
+        return found, None
+    logits, encoding = given[described.chosen_by], codec.bundle.encoding(codec.part, described.chosen_by)
+    edge = np.sort(logits)[:, -described.chooses, None]
+    near = max(_TIE_STEPS * encoding.scale * encoding.integer, _TIE_SHARE * float(np.abs(logits).max()))
+    differs = (expected > 0) != (found > 0)
+    tied = differs.any(-1) & (~differs | (np.abs(logits - edge) <= near)).all(-1)
+    return np.where(tied[:, None], expected, found), int(tied.sum())

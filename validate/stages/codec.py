@@ -75,7 +75,8 @@ class Codec:
     def _shift(self, trace: Trace) -> Array:
         """A graph that centres its keys has each row of scores less the query times the keys' mean."""
         spec, queries = self.bundle.spec, trace[self.stages.original("queries").name]
-        mean = self.bundle.basis(self.part, self.stages.space("keys")[-1].name).offset
+        keys = self.stages.space("keys")
+        mean = self.bundle.basis(self.part, keys[-1].name).offset if keys else None
         if mean is None:
             return np.zeros_like(queries[..., :1])
         shift = (queries * np.repeat(mean, len(queries) // len(mean), axis=0)).sum(-1, keepdims=True)

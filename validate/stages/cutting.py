@@ -67,8 +67,8 @@ def _between(graph: Subgraph, whole: GraphEntry, lone: GraphEntry) -> Subgraph:
     """The part of a slice's graph that lies between the ports of `lone`."""
     ends = []
     for ports, outer in ((lone.inputs, whole.inputs), (lone.outputs, whole.outputs)):
-        names = {port.stage: name for name, port in outer.items()}
-        ends.append({names.get(port.stage, port.stage): name for name, port in ports.items()})
+        names = {(port.stage, "given" in name): name for name, port in outer.items()}
+        ends.append({names.get((port.stage, "given" in name), port.stage): name for name, port in ports.items()})
     return graph.between(*ends)
 
 

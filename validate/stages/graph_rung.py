@@ -11,6 +11,8 @@ from sparkport.runtime.backends.base import Backend
 from sparkport.runtime.bundle.encoding import Array, Tensors
 from sparkport.runtime.bundle.graph import Graph
 from sparkport.runtime.bundle.manifest import GraphKey, Slice
+from sparkport.runtime.bundle.signature import kv_owner
+from sparkport.runtime.generate.carried import Carried
 from sparkport.runtime.generate.state import SliceState, Step
 from sparkport.runtime.generate.teacher_forcing import Schedule, walk
 from sparkport.validate.stages.codec import Codec
@@ -20,7 +22,10 @@ from sparkport.validate.stages.trace import Trace
 
 
 class GraphRung:
-    def __init__(self, layers: LayerGraphs, backend: Backend, tokens: Sequence[int], schedule: Schedule) -> None:
+    def __init__(
+        self, layers: LayerGraphs, backend: Backend, tokens: Sequence[int], schedule: Schedule, carried: Carried
+    ) -> None:
+        self._carried = carried
         self._layers, self.backend, self.device, self.tokens = layers, backend, backend.device, tokens
         self.bundle = bundle = layers.bundle
         self._opening = layers.opener(tokens)
@@ -117,18 +122,19 @@ class GraphRung:
             return [unused | outputs for outputs in self.backend.run(graphs[step.key], batch)]
 
         runs: list[list[Tensors]] = [[] for _ in inputs]
-        states = [SliceState(self.bundle, part, self._opening.entries) for _ in inputs]
+        states = [SliceState(self.bundle, part, self._opening.entries, self._carried) for _ in inputs]
         for i, _, outputs in walk(states, self.steps, [self._codes(part, x) for x in inputs], run):
             runs[i].append(outputs)
         return runs
 
     def _given_cache(self, part: Slice, given: Trace, step: Step) -> SliceState:
-        state = SliceState(self.bundle, part, self._opening.entries)
+        state = SliceState(self.bundle, part, self._opening.entries, self._carried)
         for layer in part.layer_range if step.start > self.origin else ():
-            entries = [given[f"layer{layer}.{side}_cache"][:, : step.start - self.origin] for side in "kv"]
-            if self.origin:
-                first = [self._opening.entries[f"layer{layer}.{side}_cache"] for side in "kv"]
-                entries = [np.concatenate(pair, axis=1) for pair in zip(first, entries, strict=True)]
+            entries = []
+            for stage in (f"layer{kv_owner(self.bundle.spec, layer)}.{side}_cache" for side in "kv"):
+                count = step.start - self.origin
+                past = given[stage][:, :count] if stage in given else self._carried.get(stage, self.origin, count)
+                entries.append(np.concatenate([self._opening.entries.get(stage, past[:, :0]), past], axis=1))
             state.load(layer, *entries)
         return state
 

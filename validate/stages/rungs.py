@@ -6,6 +6,7 @@ from typing import Protocol
 
 from sparkport.export.graph import describe
 from sparkport.export.ops import Form
+from sparkport.models.carry import Carry
 from sparkport.models.reference import Reference
 from sparkport.runtime.backends.base import Device
 from sparkport.runtime.bundle.encoding import Array
@@ -54,9 +55,10 @@ class ReferenceRung:
 
     def __post_init__(self) -> None:
         self.device = Device(backend="bf16" if self.bf16 else "reference", where="cpu")
+        self._carry = Carry(self.tokens)
 
     def embed(self) -> Array:
-        return self.reference.checkpoint.embed(self.tokens)
+        return self.reference.embed(self.tokens)
 
     def through(self, part: Slice, x: Array) -> Array:
         head = self.reference.checkpoint.spec.layers
@@ -68,7 +70,7 @@ class ReferenceRung:
         spec = self.reference.checkpoint.spec
         if layer == spec.layers:
             return self.reference.head_stages(x, bf16=self.bf16)
-        found = self.reference.stages(layer, x, bf16=self.bf16)
+        found = self.reference.stages(layer, x, self._carry, bf16=self.bf16)
         found["scores"] = seen_scores(spec, layer, found["scores"])
         every_copy = describe(spec, layer, Form(balance_keys=True, mix_product=True))
         return with_copies(every_copy, {f"layer{layer}.{kind}": values for kind, values in found.items()})

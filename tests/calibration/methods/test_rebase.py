@@ -8,7 +8,7 @@ from sparkport.calibration.methods.rebase import Rebased
 from sparkport.calibration.methods.rotate import dense, fold_norm, read_through, residual_basis, rotation
 from sparkport.calibration.methods.statistics import advance_plain, plain_stream
 from sparkport.export.ops import Form
-from sparkport.export.weights import CheckpointWeights, query_bases
+from sparkport.export.weights import CheckpointWeights, folded_bases
 from sparkport.models.source import open_checkpoint
 from sparkport.runtime.bundle.basis import Basis
 from sparkport.runtime.bundle.manifest import Settings
@@ -47,7 +47,7 @@ def test_each_change_of_basis_is_exact_in_float_at_every_stage(tmp_path, archite
     plain = weights.layer(layer)
     samples.enter(spool, layer, plain)
     rebased = Rebased(
-        samples.layer_graph(layer, Form.of(settings).joined).stages, dict(plain), query_bases(weights.spec, layer)
+        samples.layer_graph(layer, Form.of(settings).joined).stages, dict(plain), folded_bases(weights.spec, layer)
     )
     rebased.apply(methods, advance_plain(samples, spool, layer, plain, Form()), residual_basis(weights.spec, methods))
 
@@ -68,7 +68,7 @@ def test_each_change_of_basis_is_exact_in_float_at_every_stage(tmp_path, archite
     for name, stage in stages.items():
         twin = SAME_AS.get(stage, "k_rope" if stage == "k_centred" else None)
         twin = f"layer{layer}.{twin}" if twin else name
-        wanted = query_bases(weights.spec, layer).get(twin, Basis()).to_checkpoint(expected[twin])
+        wanted = folded_bases(weights.spec, layer).get(twin, Basis()).to_checkpoint(expected[twin])
         assert snr_db(wanted, rebased.bases.get(f"layer{layer}.{stage}", Basis()).to_checkpoint(found[name])) > 100, (
             name
         )

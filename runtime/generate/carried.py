@@ -1,0 +1,36 @@
+"""What a sequence's slices take besides the stream: side inputs, and the K and V that an earlier slice lends."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.bundle.encoding import Array
+
+
+class Carried:
+    """Values by stage, in the checkpoint's basis, with their positions on the last axis but one."""
+
+    def __init__(self, *, whole: bool = True) -> None:
+        """Slice-by-slice work needs the `whole` sequence's; step-by-step work only the latest."""
+        self._whole, self._runs = whole, dict[str, tuple[int, Array]]()
+
+    def put(self, stage: str, start: int, values: Array) -> None:
+        first, held = self._runs.get(stage, (start, values))
+        if self._whole and first < start <= first + held.shape[-2]:
+            start, values = first, np.concatenate([held[..., : start - first, :], values], axis=-2)
+        self._runs[stage] = start, values
+
+    def put_sides(self, start: int, sides: Array) -> None:
+        """From [tokens, layers, side]."""
+        for layer in range(sides.shape[1]):
+            self.put(f"layer{layer}.side_input", start, sides[:, layer])
+
+    def put_tokens(self, bundle: Bundle, start: int, tokens: Sequence[int]) -> "Carried":
+        if bundle.spec.side:
+            self.put_sides(start, bundle.side_inputs(tokens))
+        return self
+
+    def get(self, stage: str, start: int, count: int) -> Array:
+        first, held = self._runs[stage]
+        return held[..., start - first : start - first + count, :]

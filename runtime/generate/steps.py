@@ -1,0 +1,84 @@
+"""One run of a graph: which graph, at which position, and the rotary tables and masks for it."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.bundle.encoding import Array, Encoding, Tensors
+from sparkport.runtime.bundle.manifest import GraphKey, Slice
+from sparkport.runtime.bundle.signature import Geometry
+from sparkport.runtime.bundle.spec import Kind, Rope
+from sparkport.runtime.generate.cache import MASKED, ancestry, visible_keys
+from sparkport.runtime.generate.rotary import rotary_tables
+
+_BLOCK = 64
+
+
+@dataclass
+class Step:
+    """`count` tokens at position `start`, through the graphs of one key; the rest of their rows is padding."""
+
+    bundle: Bundle
+    key: GraphKey
+    start: int
+    count: int
+    parents: Sequence[int] | None = None
+    """For a tree of tokens, the row that each follows."""
+    _tables: dict[Kind, Tensors] = field(default_factory=dict, init=False)
+
+    @property
+    def width(self) -> int:
+        return self.key.tokens
+
+    @property
+    def geometry(self) -> Geometry:
+        return replace(self.bundle.geometry, context=self.key.context)
+
+    def tables(self, part: Slice, kind: Kind) -> Tensors:
+        # All slices share them: cos and sin have one encoding, and a mask holds only the two extreme codes.
+        bundle, cos, sin, mask = self.bundle, f"cos_{kind}", f"sin_{kind}", f"mask_{kind}"
+        if kind not in self._tables:
+            visible = visible_keys(self.geometry, kind, self.start, self.width, self._follows)
+            self._tables[kind] = {mask: np.where(visible, *_mask_codes(bundle.encoding(part, mask)))}
+        if cos not in self._tables[kind] and cos in part.graphs["decode"].inputs:
+            block, row = divmod(self.start, _BLOCK)
+            rows = slice(row, row + self.width) if self._follows is None else row + self._follows.sum(1) - 1
+            angles = _rotary_codes(bundle.spec.rope[kind], bundle.encoding(part, cos), block, self.width)
+            self._tables[kind] |= {cos: angles[0][:, :, rows], sin: angles[1][:, :, rows]}
+        return self._tables[kind]
+
+    def pad(self, x: Array) -> Array:
+        if not (missing := self.width - x.shape[-2]):
+            return x
+        return np.pad(x, [*[(0, 0)] * (x.ndim - 2), (0, missing), (0, 0)], "edge")
+
+    @cached_property
+    def _follows(self) -> Array | None:
+        return None if self.parents is None else ancestry(self.parents, self.width)
+
+
+@lru_cache(16)
+def _rotary_codes(rope: Rope, encoding: Encoding, block: int, width: int) -> list[Array]:
+    """For every step that starts in a block of positions, so that a decoded token only takes a row."""
+    return [encoding.encode(table) for table in rotary_tables(rope, block * _BLOCK + np.arange(_BLOCK + width))]
+
+
+@lru_cache(16)
+def _mask_codes(encoding: Encoding) -> tuple[Array, ...]:
+    return tuple(encoding.encode(np.array([0, MASKED])))
+
+
+def plan_steps(
+    bundle: Bundle, start: int, count: int, *, prefill: bool = True, keys: Collection[GraphKey] = ()
+) -> list[Step]:
+    """Cut `count` tokens into steps, each through the narrowest graph that takes it, of the shortest context."""
+    usable = sorted(key for key in keys or bundle.keys.values() if prefill or key.tokens == 1)
+    steps = []
+    for at in range(start, start + count, usable[-1].tokens):
+        tokens = min(usable[-1].tokens, start + count - at)
+        reach = min(at + tokens, bundle.settings.context)
+        steps.append(Step(bundle, next(k for k in usable if k.tokens >= tokens and k.context >= reach), at, tokens))
+    return steps
