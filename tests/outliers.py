@@ -6,6 +6,7 @@ Gaussian weights round well as they are, so on them a method can be broken witho
 import json
 import re
 
+import ml_dtypes  # noqa: F401  (it teaches numpy bfloat16)
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
@@ -19,19 +20,23 @@ _INPUT_NORMS = {"input_layernorm": ("q_proj", "k_proj", "v_proj", "g_proj"), "ml
 
 
 def plant_outliers(folder, *, seed=0):
-    """Rewrite in place a checkpoint from `tests.tiny.write_checkpoint`, of any family, and return its folder."""
+    """Rewrite in place a checkpoint of any family, from tests/tiny.py or tests/families.py, and return its folder."""
     config = json.loads((folder / "config.json").read_text())
     shards = {file: load_file(file) for file in sorted(folder.glob("*.safetensors"))}
     tensors = {name: tensor.astype(np.float32) for shard in shards.values() for name, tensor in shard.items()}
     random = np.random.default_rng(seed)
-    model = _Model(config.get("text_config", config), tensors)
+    dense = {name: tensor for name, tensor in tensors.items() if not re.search("vision|multi_modal|experts", name)}
+    model = _Model(config | config.get("text_config", {}), dense)
     _shape_the_embedding(model, random)
     for layer in model.layers:
         _heavy_tails(layer, random)
         _huge_inputs(layer)
-        _huge_values(layer)
-        _huge_products(layer)
-        _offset_keys(layer)
+        if "v_proj" in layer:
+            _huge_values(layer)
+        if "up_proj" in layer:
+            _huge_products(layer)
+        if "k_proj" in layer:
+            _offset_keys(layer)
     model.restore_gains()
     for file, shard in shards.items():
         save_file({name: tensors[name].astype(old.dtype) for name, old in shard.items()}, file, {"format": "pt"})
@@ -43,7 +48,7 @@ class _Model:
     """Views of the tensors under Llama's names: fused matrices cut apart, and gains as they multiply."""
 
     def __init__(self, config, tensors):
-        self.first_token = config["bos_token_id"]
+        self.first_token = config.get("bos_token_id") or 0
         self._stored_less_one = [
             tensor for name, tensor in tensors.items() if "norm" in name and re.match("gemma[23]", config["model_type"])
         ]
@@ -102,10 +107,8 @@ def _huge_inputs(layer):
 
 
 def _huge_values(layer):
-    if "v_proj" in layer:
-        every = layer["head_dim"]
-        layer["v_proj"][3::every] *= 32
-        layer["o_proj"][:, 3::every] /= 32
+    layer["v_proj"][3 :: layer["head_dim"]] *= 32
+    layer["o_proj"][:, 3 :: layer["head_dim"]] /= 32
 
 
 def _huge_products(layer):
@@ -118,9 +121,8 @@ def _huge_products(layer):
 
 def _offset_keys(layer):
     """In each head's two channels that RoPE turns least, the keys are huge and far from zero."""
-    if "k_proj" in layer:
-        half = layer["head_dim"] // 2
-        slowest = slice(half - 1, None, half)
-        layer["k_proj"][slowest, _CONSTANT] += 1
-        layer.get("k_norm", layer["k_proj"])[slowest] *= 32
-        layer.get("q_norm", layer["q_proj"])[slowest] /= 32
+    half = layer["head_dim"] // 2
+    slowest = slice(half - 1, None, half)
+    layer["k_proj"][slowest, _CONSTANT] += 1
+    layer.get("k_norm", layer["k_proj"])[slowest] *= 32
+    layer.get("q_norm", layer["q_proj"])[slowest] /= 32
