@@ -10,6 +10,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, ProgressColumn, Task, TextColumn
 from rich.text import Text
 
+from sparkport.runtime.terminal import printable
+
 T = TypeVar("T")
 
 _SECONDS_BETWEEN_LINES = 10
@@ -26,7 +28,7 @@ def note(message: str) -> None:
         if stream is _console.file and time.monotonic() - given < _SECONDS_BETWEEN_WARNINGS:
             return
         _warned[message] = _console.file, time.monotonic()
-    print(message, file=sys.stderr, flush=True)
+    print(printable(message), file=sys.stderr, flush=True)
 
 
 def track(items: Collection[T], what: str) -> Iterator[T]:
@@ -37,7 +39,7 @@ def track(items: Collection[T], what: str) -> Iterator[T]:
 def _with_bar(items: Collection[T], what: str) -> Iterator[T]:
     columns = TextColumn("{task.description}", markup=False), BarColumn(20), _StatusColumn()
     with Progress(*columns, console=_console, transient=True, redirect_stdout=False, refresh_per_second=2) as bar:
-        task = bar.add_task(what, total=len(items), last_step=0.0)
+        task = bar.add_task(printable(what), total=len(items), last_step=0.0)
         for item in items:
             yield item
             bar.update(task, advance=1, last_step=bar.tasks[0].elapsed)

@@ -52,3 +52,8 @@ def test_a_warning_is_not_repeated_at_once_and_other_messages_are(clock, capsys)
     note("Warning: a")
     assert capsys.readouterr().err.splitlines() == ["Warning: a", "Go on?", "Warning: b", "Go on?", "Warning: a"]
     assert other_reader.getvalue() == "Warning: b\n"
+
+
+def test_a_terminal_does_not_obey_a_note(capsys):
+    note("a\x1b[2Jb")
+    assert capsys.readouterr().err == "a\\x1b[2Jb\n"
