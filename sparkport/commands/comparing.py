@@ -1,0 +1,60 @@
+import inspect
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from rich.cells import cell_len
+from typer import Argument, Context, Option
+
+from sparkport.commands import options as o
+from sparkport.commands.app import call, command
+from sparkport.commands.making import build
+from sparkport.commands.output import fail_with, show
+
+if TYPE_CHECKING:
+    from sparkport.validate.compare.table import Row
+
+_NOT_FOR_A_GRID = {"text", "out", "layers", "lm_head"}
+_OF_BUILD = [flag for flag in inspect.signature(build).parameters if flag in o.SHARED.keys() - _NOT_FOR_A_GRID]
+
+
+@command("compare", "Check", " ".join(_OF_BUILD))
+def compare(
+    line: Context,
+    bundles: Annotated[list[Path] | None, Argument(metavar="[BUNDLE]...", help="The first is the baseline.")] = None,
+    vary: Annotated[
+        list[str] | None, Option(metavar="FLAG=A,B", help="Build every combination of these values of build's flags.")
+    ] = None,
+    backend: Annotated[list[str] | None, Option(metavar="NAME", help="By default cpu. Repeat it for more.")] = None,
+    text: Annotated[list[Path] | None, Option(metavar="PATH", help="To score on. By default built-in texts.")] = None,
+    calibration_text: Annotated[list[Path] | None, Option(metavar="PATH", help="build's --text.")] = None,
+    windows: Annotated[int, Option(min=2, help="More resolve smaller differences.")] = 16,
+    window_tokens: Annotated[int | None, Option(min=3, help="By default 256, or the shortest context.")] = None,
+    graph: Annotated[str | None, Option(metavar="NAME", help="Score decode or draft graphs, not prefill.")] = None,
+    position: Annotated[int, Option(min=0, help="Start each window after this many tokens.")] = 0,
+    out: Annotated[Path, Option(help="The folder for the grid and the page, or one .html file.")] = Path("out/compare"),
+    cluster: Annotated[str | None, Option(metavar="ADDRESS", help="Run the rows on this Dask scheduler.")] = None,
+    json: o.Json = False,
+    **flags: Any,
+) -> None:
+    """Put bundles side by side on the same text: KL, size, cycles and speed. --vary builds them first."""
+    flags = {name: flags[name] for name in flags if getattr(line.get_parameter_source(name), "name", "") != "DEFAULT"}
+    result = call("compare", locals(), "line")
+
+    from sparkport.validate.compare import cells
+
+    rows = result.rows
+    lines = [cells.subject(rows), *_table(rows, cells.columns(rows)), *cells.legend(rows), *result.notes]
+    lines += [f"Row {row.number} failed: {row.error}" for row in rows if row.error]
+    show(result, [*lines, *cells.conclusions(rows), f"Wrote {result.page}"], json)
+    fail_with(result.failure)
+
+
+def _table(rows: Sequence["Row"], columns: dict[str, list[str]]) -> list[str]:
+    labels = ["", *(f"{row.number} {row.label}" for row in rows)]
+    width = max(map(cell_len, labels))
+    lines = [label + " " * (width - cell_len(label)) for label in labels]
+    for heading, column in columns.items():
+        width = max(map(len, [heading, *column]))
+        lines = [f"{line}  {cell:>{width}}" for line, cell in zip(lines, [heading, *column], strict=True)]
+    return [line.rstrip() for line in lines]
