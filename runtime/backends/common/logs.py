@@ -24,6 +24,9 @@ _KNOWN_FAILURES = {
         "The context binary does not suit the device's chip or QNN release. Use a QAIRT SDK at least as new as "
         "the compiler, and compile for this chip."
     ),
+    r"unsupported model IR version": (
+        "A newer onnxruntime wrote the bundle's loaders. Run `sparkport compile` on it again, or upgrade onnxruntime."
+    ),
     r"failed to (map|allocate)|fastrpc memory map|out of memory": (
         "The NPU ran out of memory. Close other programs, or build with --recipe w4a16 or a shorter --context."
     ),
@@ -33,12 +36,13 @@ _KNOWN_FAILURES = {
 }
 
 
-def diagnose(log: str) -> str:
+def diagnose(log: str, error: str = "") -> str:
     """What a known failure means, and the log's most telling lines; to be put after a sentence."""
     lines = [re.sub(r"^\d{4}-.*?\] ", "", line).strip() for line in log.splitlines()]
     telling = [line for line in lines if re.search(r"error|fail|support|invalid|cannot|no space", line, re.IGNORECASE)]
     telling = [line.removeprefix("REASON : ") for line in lines if line.startswith("REASON : ")] or telling
-    meaning = next((f" {text}" for sign, text in _KNOWN_FAILURES.items() if re.search(sign, log, re.IGNORECASE)), "")
+    known = (text for sign, text in _KNOWN_FAILURES.items() if re.search(sign, f"{error}\n{log}", re.IGNORECASE))
+    meaning = next((f" {text}" for text in known), "")
     return meaning + "".join(f"\n  {line[:300]}" for line in list(dict.fromkeys(telling))[:5])
 
 

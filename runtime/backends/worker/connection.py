@@ -50,7 +50,7 @@ class Connection:
             cause = reply["failed"]
             if "fallback to CPU EP has been explicitly disabled" in cause:
                 cause = "the NPU does not take the whole graph, and nothing may fall back to the CPU."
-            raise BackendError(f"{self.name} could not {doing}: {cause.strip()}{diagnose(self.log(logged))}")
+            raise BackendError(f"{self.name} could not {doing}: {cause.strip()}{diagnose(self.log(logged), cause)}")
         return reply["result"]
 
     def log(self, start: int = 0) -> str:
