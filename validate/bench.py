@@ -1,7 +1,7 @@
 """Time a bundle on a back end: each graph by the device's own clock, and the whole model as a user meets it."""
 
 import time
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Tensors
 from sparkport.runtime.bundle.manifest import GraphKey, Role, Slice
 from sparkport.runtime.errors import SparkportError
-from sparkport.runtime.generate.state import SliceState, Step, plan_steps
+from sparkport.runtime.generate.state import plan_steps
 from sparkport.runtime.progress import track
 from sparkport.runtime.schema import Record
 
@@ -49,7 +49,16 @@ class Benchmark(Record):
     first_token_seconds: float | None = None
     prefill_tokens_per_second: float | None = None
     decode_tokens_per_second: float | None = None
+    copied_bytes_per_token: int | None = None
     graphs: tuple[GraphTimes, ...]
+
+
+class _Rates(NamedTuple):
+    """The seconds to the first token, and for each token after it."""
+
+    first_token: float
+    each_token: float
+    copied_bytes: int | None = None
 
 
 def time_bundle(
@@ -61,7 +70,9 @@ def time_bundle(
         bundle.require_whole()
         if not 1 <= prompt_tokens <= room:
             raise SparkportError(f"--prompt-tokens is {prompt_tokens}, and the context has room for {room}. Lower it.")
-    wanted = [(part, bundle.keys[name]) for part in bundle.manifest.slices for name in part.graphs]
+    # A head has one graph for all contexts, which is timed under the longest's name.
+    slices, keys = bundle.manifest.slices, bundle.keys.values()
+    wanted = {part.graphs[key.name].file: (part, key) for part in slices for key in keys}.values()
     if whole:
         backend.prepare(bundle)
     graphs = tuple(_time_graph(bundle, backend, part, key, runs, ops) for part, key in track(wanted, "Timing graphs"))
@@ -79,13 +90,14 @@ def time_bundle(
     if not whole or room < 1:
         return result
     prompt = prompt_tokens or min(_PROMPT_TOKENS, bundle.settings.chunk or 1, room)
-    first, each = _generate(bundle, backend, prompt, runs) if backend.interactive else _add_up(bundle, graphs, prompt)
+    rates = _generate(bundle, backend, prompt, runs) if backend.interactive else _add_up(bundle, graphs, prompt)
     return result.replace(
         rates_from="generation" if backend.interactive else "graphs",
         prompt_tokens=prompt,
-        first_token_seconds=first,
-        prefill_tokens_per_second=prompt / first,
-        decode_tokens_per_second=1 / each,
+        first_token_seconds=rates.first_token,
+        prefill_tokens_per_second=prompt / rates.first_token,
+        decode_tokens_per_second=1 / rates.each_token,
+        copied_bytes_per_token=rates.copied_bytes,
     )
 
 
@@ -108,30 +120,36 @@ def _time_graph(bundle: Bundle, backend: Backend, part: Slice, key: GraphKey, ru
 
 def _feeds(bundle: Bundle, part: Slice, key: GraphKey) -> Tensors:
     """Shapes are fixed, so the values and the position hardly change the time."""
-    port, width = part.graphs[key.name].inputs["x"], key.tokens
-    x = bundle.encoding(part, port.stage).encode(np.random.default_rng(0).normal(0, 0.1, port.shape))
-    return SliceState(bundle, part).feeds(Step(bundle, key, max(0, key.context - width), width), x)
+    feeds, rng = {}, np.random.default_rng(0)
+    for name, port in part.graphs[key.name].inputs.items():
+        row = bundle.encoding(part, port.stage).encode(rng.normal(0, 0.1, port.shape[-1]))
+        feeds[name] = np.broadcast_to(row, port.shape).copy()
+    return feeds
 
 
-def _generate(bundle: Bundle, backend: Backend, prompt: int, runs: int) -> tuple[float, float]:
-    """The median seconds to the first token, and for each token after it. The first round loads the graphs."""
+def _generate(bundle: Bundle, backend: Backend, prompt: int, runs: int) -> _Rates:
+    """The medians. The first round loads the graphs."""
     engine, tokens = backend.engine(bundle), np.random.default_rng(0).integers(bundle.spec.vocab, size=prompt).tolist()
     firsts, others = [], []
     for _ in track(range(1 + runs), "Generating"):
         engine.rewind(0)
         started = time.perf_counter()
         token = int(engine.forward(tokens).argmax())
-        prefilled = time.perf_counter()
+        firsts.append(time.perf_counter() - started)
+        before, started = backend.copied_bytes(), time.perf_counter()
         engine.forward([token]).argmax()
-        firsts.append(prefilled - started)
-        others.append(time.perf_counter() - prefilled)
-    return float(np.median(firsts[1:])), float(np.median(others[1:]))
+        others.append(time.perf_counter() - started)
+    copied = None if (after := backend.copied_bytes()) is None or before is None else after - before
+    return _Rates(float(np.median(firsts[1:])), float(np.median(others[1:])), copied)
 
 
-def _add_up(bundle: Bundle, graphs: tuple[GraphTimes, ...], prompt: int) -> tuple[float, float]:
-    """The same two figures from the graphs that generating would run: a head of its own sees only the last row."""
-    median = {(graph.slice, graph.graph): graph.median_seconds for graph in graphs}
-    slices, steps = bundle.manifest.slices, plan_steps(bundle, 0, prompt)
-    body = sum(median[part.name, step.key.name] for part in slices if part.layer_range for step in steps)
-    head = sum(median[part.name, "decode"] for part in slices if not part.layer_range)
-    return body + head, sum(median[part.name, "decode"] for part in slices)
+def _add_up(bundle: Bundle, graphs: tuple[GraphTimes, ...], prompt: int) -> _Rates:
+    """From the graphs that generating would run: a head of its own sees only the last row."""
+    median, slices = {(graph.slice, graph.graph): graph.median_seconds for graph in graphs}, bundle.manifest.slices
+
+    def seconds(start: int, count: int) -> float:
+        steps = plan_steps(bundle, start, count)
+        body = sum(median[part.name, step.key.name] for part in slices if part.layer_range for step in steps)
+        return body + sum(median[part.name, "decode"] for part in slices if not part.layer_range)
+
+    return _Rates(seconds(0, prompt), seconds(prompt, 1))

@@ -11,6 +11,7 @@ from sparkport.runtime.locking import locked
 from sparkport.runtime.npu.chips import Chip, check_runs
 from sparkport.runtime.npu.fingerprints import compile_into, compiler_name, known_fingerprint
 from sparkport.runtime.npu.loaders import finish_loader, read_loader, read_ports
+from sparkport.runtime.npu.memory import graphs_to_load
 from sparkport.runtime.progress import note, track
 
 # What a loader says of its origin, so that a stale or foreign binary shows even where QNN is not installed.
@@ -38,7 +39,9 @@ def compile_bundle(bundle: Bundle, chip: Chip) -> Bundle:
             for group in [graphs] if chip.shares_weights else [[graph] for graph in graphs]:
                 binaries.append(_compile(bundle, part.name, group, chip))
         _enter(bundle, chip, binaries)
-        return Bundle(bundle.folder)
+        bundle = Bundle(bundle.folder)
+    graphs_to_load(bundle, chip)  # for its warning
+    return bundle
 
 
 def _compile(bundle: Bundle, slice_name: str, graphs: list[Graph], chip: Chip) -> Binary:
@@ -84,7 +87,7 @@ def _enter(bundle: Bundle, chip: Chip, binaries: list[Binary]) -> None:
         files=files | record_files(bundle.folder, _files(binaries)),
     )
     if manifest != bundle.manifest and (validation := bundle.folder / VALIDATION).exists():
-        note(f"Removing {validation}, which knows nothing of the new binaries. Run `sparkport gate` again.")
+        note(f"Removing {validation}, which is about the bundle as it was. Run `sparkport gate` again.")
         validation.unlink()
     write_manifest(bundle.folder, manifest)
     for folder in (bundle.folder / "binaries" / chip.key).iterdir():

@@ -8,6 +8,7 @@ from sparkport.runtime.bundle.manifest import GraphKey, Settings, Slice
 from sparkport.runtime.bundle.signature import Port
 from sparkport.runtime.bundle.spec import Spec
 from sparkport.runtime.npu.chips import Chip
+from sparkport.runtime.progress import note
 from sparkport.runtime.schema import Record
 
 PROCESS_BYTES = 3584 << 20
@@ -48,17 +49,30 @@ def npu_memory(bundle: Bundle, chip: Chip) -> NpuMemory:
         return quantised or _weight_bytes(spec, settings, part.layer_range, part.head)
 
     def count(keys: list[GraphKey]) -> NpuMemory:
-        weights, ports = dict[str, int](), list[tuple[str, GraphKey, Mapping[str, Port]]]()
-        for part, key in ((part, key) for part in manifest.slices for key in keys if key.name in part.graphs):
-            graph = part.graphs[key.name]
-            ports.append((part.name, key, graph.inputs | graph.outputs))
-            if binary := binaries.get(graph.file):
+        graphs = {part.graphs[key.name].file: (part, part.graphs[key.name]) for part in manifest.slices for key in keys}
+        weights = {}
+        for file, (part, _) in graphs.items():
+            if binary := binaries.get(file):
                 weights[binary] = manifest.files[binary].bytes
             else:
-                weights[part.name if chip.shares_weights else graph.file] = own_bytes(part)
+                weights[part.name if chip.shares_weights else file] = own_bytes(part)
+        ports = [graph.inputs | graph.outputs for _, graph in graphs.values()]
         return _add_up(chip, settings, sum(weights.values()), ports)
 
     return _most_that_fits(chip, bundle.keys.values(), count)
+
+
+def graphs_to_load(bundle: Bundle, chip: Chip) -> list[str]:
+    """The names of those that fit. It warns of what does not."""
+    memory = npu_memory(bundle, chip)
+    if not memory.fits:
+        note(f"Warning: the {chip.name} may not be able to generate with this bundle. {memory.advice}")
+    elif memory.left_out:
+        note(
+            f"Warning: on the {chip.name} each graph holds the weights again, so generating leaves out "
+            f"{', '.join(memory.left_out)} to stay within {_gib(PROCESS_BYTES)}. It is slower, and as accurate."
+        )
+    return [name for name in bundle.keys if name not in memory.left_out]
 
 
 def too_large(spec: Spec, settings: Settings, chip: Chip) -> str | None:
@@ -66,8 +80,8 @@ def too_large(spec: Spec, settings: Settings, chip: Chip) -> str | None:
     layers, head = settings.layer_range, settings.head
 
     def count(keys: list[GraphKey]) -> NpuMemory:
-        signatures = {key: settings.signature(spec, layers, head, key) for key in keys}
-        ports = [("", key, signature.inputs() | signature.outputs()) for key, signature in signatures.items()]
+        signatures = (settings.signature(spec, layers, head, key) for key in keys)
+        ports = [signature.inputs() | signature.outputs() for signature in signatures]
         copies = 1 if chip.shares_weights else len(keys)
         return _add_up(chip, settings, copies * _weight_bytes(spec, settings, layers, head), ports)
 
@@ -87,19 +101,20 @@ def port_bytes(settings: Settings, ports: Mapping[str, Port]) -> tuple[int, int]
 
 def _most_that_fits(chip: Chip, keys: Iterable[GraphKey], count: Callable[[list[GraphKey]], NpuMemory]) -> NpuMemory:
     """Without shared weights each graph costs them again. Only the longest decode graph is needed."""
-    worth = sorted(keys, key=lambda key: (-key.context, key.tokens > 1, -key.tokens))
-    kept = len(worth)
-    while not (memory := count(worth[:kept])).fits and kept > 1 and not chip.shares_weights:
-        kept -= 1
-    return memory.replace(left_out=tuple(key.name for key in worth[kept:]))
+    kept, left_out = sorted(keys, key=lambda key: (-key.context, key.tokens > 1, -key.tokens)), list[GraphKey]()
+    while not (memory := count(kept)).fits and len(kept) > 1 and not chip.shares_weights:
+        # A shorter context goes whole: with half of its graphs, the cache would move back and forth.
+        shorter = [key for key in kept if key.context == kept[-1].context < kept[0].context]
+        left_out = (shorter or kept[-1:]) + left_out
+        kept = [key for key in kept if key not in left_out]
+    return memory.replace(left_out=tuple(key.name for key in left_out))
 
 
-def _add_up(
-    chip: Chip, settings: Settings, weights: int, ports: Sequence[tuple[str, GraphKey, Mapping[str, Port]]]
-) -> NpuMemory:
-    """`ports` are those of each graph, with its slice's name. The graphs of one context use one cache."""
-    sizes = [((name, key.context), *port_bytes(settings, graph)) for name, key, graph in ports]
-    cache, buffers = sum({owner: size for owner, size, _ in sizes}.values()), sum(size for *_, size in sizes)
+def _add_up(chip: Chip, settings: Settings, weights: int, graphs: Sequence[Mapping[str, Port]]) -> NpuMemory:
+    """Graphs that take a layer's cache in the same shape use one array."""
+    caches = {port: name for ports in graphs for name, port in ports.items() if "_cache_" in name}
+    cache = sum(port_bytes(settings, {name: port})[0] for port, name in caches.items())
+    buffers = sum(port_bytes(settings, ports)[1] for ports in graphs)
     total = weights + cache + buffers
     return NpuMemory(
         soc=chip.key, weights=weights, cache=cache, buffers=buffers, total=total, fits=total <= PROCESS_BYTES
@@ -107,10 +122,11 @@ def _add_up(
 
 
 def _weight_bytes(spec: Spec, settings: Settings, layers: range, head: bool) -> int:
-    """Floats run as fp16, and a 4-bit recipe is counted with an 8-bit head."""
+    """Floats run as fp16. Scales are not counted."""
     bits = 16 if settings.kv_bits is None else 4 if settings.recipe.startswith("w4") else 8
+    head_bits = 8 if settings.recipe == "w4a16" else bits
     body = sum(prod(shape) for layer in layers for shape in spec.layer_shapes(layer).values())
-    return (body * bits + head * sum(map(prod, spec.head_shapes().values())) * max(bits, 8)) // 8
+    return (body * bits + head * sum(map(prod, spec.head_shapes().values())) * head_bits) // 8
 
 
 def _gib(count: int) -> str:

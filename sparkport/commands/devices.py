@@ -5,7 +5,7 @@ from typer import Exit, Option
 
 from sparkport.commands import options as o
 from sparkport.commands.app import call, command
-from sparkport.commands.output import show
+from sparkport.commands.output import show, size
 
 _OPS_SHOWN = 5
 _PLACES = {"cpu": "the CPU, not an NPU", "emulated": "emulated: not a device's speed", "hardware": "hardware"}
@@ -41,6 +41,8 @@ def bench(
             f"prefill {result.prefill_tokens_per_second:.1f} tokens/s, "
             f"decode {result.decode_tokens_per_second:.2f} tokens/s [{place}]"
         )
+    if result.copied_bytes_per_token is not None:
+        lines.insert(-2, f"The host copies {size(result.copied_bytes_per_token)} a token to and from the layers")
     if result.rates_from == "graphs":
         lines.append("This route cannot generate: the rates add up the graphs' medians, without the host's share.")
     show(result, lines, json)

@@ -10,7 +10,8 @@ from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array, Tensors
 from sparkport.runtime.bundle.graph import Graph
 from sparkport.runtime.generate.engine import Rows
-from sparkport.runtime.npu.chips import Chip
+from sparkport.runtime.npu.chips import Chip, find_chip
+from sparkport.runtime.npu.memory import graphs_to_load
 
 
 class WorkerBackend(Backend):
@@ -49,7 +50,8 @@ class WorkerBackend(Backend):
         return int(self._worker.call("count its copies", "copied_bytes"))
 
     def engine(self, bundle: Bundle) -> EngineLike:
-        return RemoteEngine(self._worker, self._place_bundle(bundle))
+        keys = graphs_to_load(bundle, find_chip(str(self.device.soc)))
+        return RemoteEngine(self._worker, self._place_bundle(bundle), keys)
 
     def ran_shipped(self, graph: Graph) -> bool:
         return bool(self._worker.call("say what it ran", "ran_shipped", graph.key))
@@ -74,9 +76,9 @@ class WorkerBackend(Backend):
 class RemoteEngine:
     """An engine in a worker, so that the cache never crosses the connection."""
 
-    def __init__(self, worker: Connection, folder: str) -> None:
+    def __init__(self, worker: Connection, folder: str, keys: list[str]) -> None:
         self._worker = worker
-        self._index = worker.call("load the bundle", "start_engine", folder)
+        self._index = worker.call("load the bundle", "start_engine", folder, keys)
 
     def forward(self, tokens: Sequence[int], rows: Rows = "last", prefill: bool = True) -> Array:
         return self._call("forward", list(tokens), rows, prefill)

@@ -65,8 +65,8 @@ class Service:
     def prepare(self, folder: str) -> None:
         self._backend.prepare(Bundle(folder))
 
-    def start_engine(self, folder: str) -> int:
-        self._engines.append(self._backend.engine(Bundle(folder)))
+    def start_engine(self, folder: str, keys: list[str]) -> int:
+        self._engines.append(self._backend.engine(Bundle(folder), keys))
         return len(self._engines) - 1
 
     def engine(self, index: int, method: str, *arguments: Any) -> Any:

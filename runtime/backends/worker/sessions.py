@@ -3,7 +3,7 @@
 import platform
 import sysconfig
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 import onnxruntime as ort
@@ -20,6 +20,7 @@ from sparkport.runtime.backends.worker.residency import shared_loaders
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Tensors
 from sparkport.runtime.bundle.graph import Graph
+from sparkport.runtime.generate.engine import Engine
 from sparkport.runtime.npu.chips import EMULATED_CHIP, Chip
 
 _BURST = {"htp_performance_mode": "burst", "rpc_control_latency": "100"}
@@ -68,14 +69,14 @@ class HtpBackend(Backend):
             self._shared |= {graph.key: loader for graph, loader in loaders.items()}
             self._progress()
 
-    def engine(self, bundle: Bundle) -> EngineLike:
+    def engine(self, bundle: Bundle, keys: Collection[str] | None = None) -> EngineLike:
         """The graphs of one binary hold its weights once only if they are loaded together, and stay together."""
         self.prepare(bundle)
         for graph in (graph for part in bundle.manifest.slices for graph in bundle.graphs(part)):
             if graph.key in self._shared and graph not in self._resident:
                 self._progress()
                 self._resident[graph] = self._open(graph, {"ep.share_ep_contexts": "1"})
-        return super().engine(bundle)
+        return Engine(bundle, self.run, self.buffers.allocate, keys)
 
     def timing(self, graph: Graph, feeds: Tensors, runs: int, ops: bool = False) -> Timing:
         """With the cache in the buffers, as when generating."""

@@ -87,6 +87,7 @@ def test_a_binary_that_asks_for_more_vtcm_than_the_chip_has_is_passed_over(tmp_p
     assert "VTCM" in diagnose("Failed to create context from binary. Error code: 5005")
 
 
+@pytest.mark.slow
 def test_first_use_on_hardware_compiles_a_slice_into_one_binary(small_bundle):
     """The bundle's own are for the 8 Elite."""
     bundle = Bundle(small_bundle)

@@ -100,6 +100,7 @@ def test_shared_binaries_hold_the_weights_once_and_are_the_same_bytes_twice(cli,
     assert verified(cli, first, tmp_path, "--backend", "qnn")["hidden_snr_db"] >= 30
 
 
+@pytest.mark.slow
 def test_two_compiles_at_once_keep_both_chips(one_layer):
     folder = one_layer("--chunk", 2, "--draft", 0)
     (folder / "validation.json").write_text('{"complete": true}')

@@ -11,19 +11,11 @@ from sparkport.runtime.npu import fingerprints, inspection
 from sparkport.runtime.npu.chips import EMULATED_CHIP
 from sparkport.runtime.npu.inspection import inspect_binaries
 from tests.bundles import copy, edit_manifest, manifest
-from tests.tiny import write_checkpoint
-
-
-@pytest.fixture(scope="module")
-def compiled(make, tmp_path_factory, emulator):
-    model = write_checkpoint(tmp_path_factory.mktemp("one-layer"), num_hidden_layers=1)
-    sizes = ("--context", 16, "--chunk", 8, "--draft", 0)
-    return make("build", "--model", model, *sizes, "--quick", "--calibration-tokens", 128, "--soc", "8elite")
 
 
 @pytest.fixture
-def bundle(compiled, tmp_path):
-    return copy(compiled, tmp_path)
+def bundle(small_bundle, tmp_path):
+    return copy(small_bundle, tmp_path)
 
 
 def inspect(folder):
@@ -95,7 +87,7 @@ def test_a_fault_shows_even_without_qnn(bundle, monkeypatch, fault):
     assert "binaries/8elite/head-" in problems(bundle)
 
 
-@pytest.mark.parametrize("fault", [one_bit, stale])
+@pytest.mark.parametrize("fault", [pytest.param(one_bit, marks=pytest.mark.slow), stale])
 def test_the_compiler_finds_other_weights_and_compiling_again_mends_them(cli, bundle, fault):
     unstamp(bundle)
     fault(bundle)
@@ -135,6 +127,7 @@ def test_a_binary_of_the_release_passes(bundle):
     assert [(found.depth, found.problems) for found in inspect(bundle)] == [("compared", ())] * 2
 
 
+@pytest.mark.slow
 def test_with_another_release_of_qnn_a_binary_is_only_described(bundle, monkeypatch):
     monkeypatch.setattr(inspection, "compiler_version", lambda: "2.99.0")
     unstamp(bundle)
