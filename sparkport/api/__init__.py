@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from sparkport import SparkportError, load
 
 if TYPE_CHECKING:
+    from sparkport.api.comparing import compare
     from sparkport.api.debugging import bisect, diff_hashes, stages
     from sparkport.api.devices import bench, doctor, examples
     from sparkport.api.estimating import estimate
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from sparkport.api.serving import serve
 
 _FILES = {
+    "comparing": "compare",
     "debugging": "bisect diff_hashes stages",
     "devices": "bench doctor examples",
     "estimating": "estimate",

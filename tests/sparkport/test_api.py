@@ -17,6 +17,8 @@ ONLY_FOR_A_TERMINAL = {"json", "verbose", "more_acts", "folder"}
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_flag_is_a_keyword_with_the_same_default(name):
     keywords = inspect.signature(getattr(api, {"eval": "evaluate"}.get(name, name.replace("-", "_")))).parameters
+    if name == "compare":  # it passes on the keywords of build
+        keywords = {**(build := inspect.signature(api.build).parameters), "calibration_text": build["text"], **keywords}
     takes_a_source = any(keyword.kind is keyword.VAR_KEYWORD for keyword in keywords.values())
     for flag in COMMANDS[name].params:
         if flag.name in ONLY_FOR_A_TERMINAL or (takes_a_source and flag.name in SourceFlags.__annotations__):
