@@ -44,26 +44,34 @@ def score_tokens(reference: Array, logits: Array, following: Array) -> TokenScor
     """`following` holds the true next token of each position that has one."""
     kl, losses = np.empty(len(logits)), np.empty((2, len(following)))
     for row, pair in enumerate(zip(reference, logits, strict=True)):
-        exact, other = map(_log_softmax, pair)
-        kl[row] = _kl(exact, other)
+        exact, other = map(_Softmax, pair)
+        kl[row] = exact.divergence(other)
         if row < len(following):
-            losses[:, row] = -exact[following[row]], -other[following[row]]
+            losses[:, row] = exact.loss(following[row]), other.loss(following[row])
     agree = reference.argmax(-1) == logits.argmax(-1)
     return TokenScores(kl, agree, losses[0], losses[1], _energy(reference), _energy(logits - reference))
 
 
 def divergence(reference: Array, logits: Array) -> float:
     """One token's KL from the reference, in nats."""
-    return _kl(_log_softmax(reference), _log_softmax(logits))
+    return _Softmax(reference).divergence(_Softmax(logits))
 
 
-def _kl(exact: Array, other: Array) -> float:
-    return float(np.exp(exact) @ (exact - other))
+class _Softmax:
+    """In float64, since a healthy float bundle's KL is far below what float32 resolves."""
 
+    def __init__(self, logits: Array) -> None:
+        self._shifted = np.subtract(logits, logits.max(), dtype=np.float64)
+        self._weights = np.exp(self._shifted)
+        self._total = self._weights.sum()
 
-def _log_softmax(logits: Array) -> Array:
-    shifted = logits.astype(np.float64) - logits.max()
-    return shifted - np.log(np.exp(shifted).sum())
+    def loss(self, token: int) -> float:
+        return float(np.log(self._total) - self._shifted[token])
+
+    def divergence(self, other: "_Softmax") -> float:
+        return float(
+            self._weights @ (self._shifted - other._shifted) / self._total + np.log(other._total / self._total)
+        )
 
 
 def _energy(values: Array) -> float:

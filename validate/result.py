@@ -67,6 +67,7 @@ def write_result(path: Path, result: Result) -> None:
 
 
 def read_result(kind: type[R], path: Path, fix: str) -> R:
-    if isinstance(data := read_json(path), dict):
+    data, own = read_json(path), kind.model_fields.keys() - Result.model_fields.keys() - {"bundle_sha256"}
+    if isinstance(data, dict) and own & data.keys():  # another kind of result counts its formats apart
         check_version(path, data.get("format_version"), kind.model_fields["format_version"].default)
     return kind.parse(data, str(path), fix)

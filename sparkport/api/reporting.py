@@ -13,8 +13,9 @@ from sparkport.runtime.schema import Record
 from sparkport.validate.bisect.findings import Bisection
 from sparkport.validate.gate.contents import check_files
 from sparkport.validate.gate.expected import Expected
-from sparkport.validate.gate.record import VALIDATION, Validation
-from sparkport.validate.report.page import render, verdict
+from sparkport.validate.gate.verdict import read_validation, read_verdict
+from sparkport.validate.report.headline import headline, not_checked
+from sparkport.validate.report.page import render
 from sparkport.validate.report.samples import sample_text
 from sparkport.validate.result import read_result
 from sparkport.validate.source import source_for
@@ -24,6 +25,7 @@ class Report(Record):
     report: Path
     verdict: str
     reason: str
+    advice: str
 
 
 @public
@@ -43,9 +45,8 @@ def report(
     if prompt is not None:
         opened.require_whole()
         opened.require_tokenizer()
-    gated = opened.folder / VALIDATION
-    validation = read_result(Validation, gated, "Run `sparkport gate` again.") if gated.exists() else None
-    current = validation if validation and validation.bundle_sha256 == opened.sha256 else None
+    verdict = read_verdict(opened.folder, opened.sha256)
+    current = read_validation(opened.folder) if verdict.status in ("passed", "failed") else None
     found = read_result(Bisection, path(bisection), "Write it with `sparkport bisect --out`.") if bisection else None
     if found and found.bundle_sha256 != opened.sha256:
         raise SparkportError(f"{bisection} is of another bundle, or of this one before it changed. Run bisect again.")
@@ -53,9 +54,12 @@ def report(
     files, cases = check_files(opened), current.cases if current else []
     if files.passed:
         expected = Expected(opened, source_for(opened, source_of(source)))
-        if prompt is not None or not (cases or found):
+        if prompt is not None or not (current or found):
             cases = [*sample_text(opened, expected, prompt), *cases]
-        found = found or bisect(bundle, backend=backend, soc=soc, narrow=False, **source)
-    said = verdict(opened, validation, None if files.passed else files.detail, found)
-    write_text(out, render(opened, said, current, found, cases))
-    return Report(report=out, verdict=said.word, reason=said.reason)
+        if current is None or current.evaluation:  # else the gate found that it should not be run
+            found = found or bisect(bundle, backend=backend, soc=soc, narrow=False, **source)
+    else:
+        current, cases = None, []
+    said = headline(opened, verdict, current, None if files.passed else files.detail, found)
+    write_text(out, render(opened, said, not_checked(verdict, current), current, found, cases))
+    return Report(report=out, verdict=said.word, reason=said.reason, advice=said.advice)

@@ -19,4 +19,4 @@ def report(
 ) -> None:
     """Write one HTML page: the gate's verdict, the error of every layer and stage, generated text and sizes."""
     result = call("report", locals())
-    show(result, [f"{result.verdict}. {result.reason}", f"Wrote {result.report}"], json)
+    show(result, [f"{result.verdict}. {result.reason}", result.advice, f"Wrote {result.report}"], json)

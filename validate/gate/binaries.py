@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from sparkport.runtime.backends.base import Backend
 from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.npu.chips import find_chip
 from sparkport.runtime.npu.inspection import Inspection
 from sparkport.validate.gate.record import BinaryRow, Check, Evidence
 
@@ -24,10 +25,9 @@ def check_binaries(inspections: Sequence[Inspection]) -> Check:
 def binary_rows(bundle: Bundle, backend: Backend | None, inspections: Sequence[Inspection]) -> list[BinaryRow]:
     """`backend` has run every graph by now."""
     graphs = {graph.path.name: graph for part in bundle.manifest.slices for graph in bundle.graphs(part)}
-    rows = []
+    chip, rows = backend and backend.device.soc and find_chip(backend.device.soc).key, []
     for binary, found in zip(bundle.manifest.binaries, inspections, strict=True):
-        on_its_chip = backend is not None and backend.device.soc == binary.soc
-        ran = on_its_chip and all(backend.ran_shipped(graphs[name]) for name in binary.graphs if backend)
+        ran = backend and chip == binary.soc and all(backend.ran_shipped(graphs[name]) for name in binary.graphs)
         looked = found.depth != "unread" or bool(found.problems)
         evidence: Evidence = "run" if ran else "inspected" if looked else "neither"
         rows.append(BinaryRow(**found.model_dump(), evidence=evidence))

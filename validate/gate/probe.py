@@ -27,14 +27,14 @@ _DECODED = 2
 
 def bundle_probe(bundle: Bundle, backend: Backend) -> Array:
     """Through the graphs that read a prompt, and its last tokens through the decode graphs."""
-    tokens = _tokens(bundle.tokenizer, bundle.spec.vocab)[: bundle.settings.context]
+    tokens = probe_tokens(bundle.tokenizer, bundle.spec.vocab)[: bundle.settings.context]
     schedule = onwards(bundle, bundle.keys["decode"], len(tokens) - _DECODED, len(tokens))
     return forced_logits(bundle, backend, [tokens], schedule)[0]
 
 
 def checkpoint_probe(reference: Reference) -> Array:
     checkpoint: Checkpoint = reference.checkpoint
-    return reference.logits(_tokens(checkpoint.tokenizer(), checkpoint.spec.vocab))
+    return reference.logits(probe_tokens(checkpoint.tokenizer(), checkpoint.spec.vocab))
 
 
 def check_probe(logits: Array) -> Check:
@@ -48,10 +48,10 @@ def check_probe(logits: Array) -> Check:
     return Check.of("probe", problems, "The logits are finite and vary.")
 
 
-def check_reload(logits: Array, folder: Path, *backend: str) -> Check:
-    """`backend` is a back end's name and chip, for a bundle."""
+def check_reload(logits: Array, folder: Path, *arguments: str, module: str = "sparkport.validate.gate.probe") -> Check:
+    """`module` prints the logits' hash. This one's `arguments` are a back end's name and chip."""
     child = subprocess.run(
-        [sys.executable, "-P", "-m", "sparkport.validate.gate.probe", str(folder), *backend],
+        [sys.executable, "-P", "-m", module, str(folder), *arguments],
         env=child_environment(),
         stdin=subprocess.DEVNULL,
         capture_output=True,
@@ -67,7 +67,7 @@ def check_reload(logits: Array, folder: Path, *backend: str) -> Check:
     return Check.of("reload", problems, "A fresh process gets bit-identical logits.")
 
 
-def _tokens(tokenizer: Tokenizer | None, vocab: int) -> list[int]:
+def probe_tokens(tokenizer: Tokenizer | None, vocab: int) -> list[int]:
     return (tokenizer.encode(_TEXT, special=True) if tokenizer else [i % vocab for i in range(_TOKENS)])[:_TOKENS]
 
 

@@ -1,7 +1,6 @@
 """Fill the page's template. Everything is escaped: a model's output and a file's name are only ever text."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
@@ -9,50 +8,41 @@ import jinja2
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.npu.estimate import read_estimate
 from sparkport.validate.bisect.findings import Bisection
+from sparkport.validate.gate.limits import limits_for
 from sparkport.validate.gate.record import CaseRow, Validation
 from sparkport.validate.report import charts, sizes
+from sparkport.validate.report.headline import Headline
+from sparkport.validate.result import counted
 
 _MARKED = 12
 
 
-@dataclass(frozen=True)
-class Verdict:
-    word: str
-    tone: str
-    reason: str
-
-
-def verdict(bundle: Bundle, validation: Validation | None, damage: str | None, bisection: Bisection | None) -> Verdict:
-    if damage:
-        return Verdict("Damaged", "bad", damage)
-    if bisection and bisection.fault:
-        return Verdict("Failed", "bad", f"The first bad stage is {bisection.fault.stage}.")
-    if validation is None:
-        return Verdict("Not gated", "open", "Run sparkport gate on this bundle for a verdict.")
-    if validation.bundle_sha256 != bundle.sha256:
-        return Verdict("Not gated", "open", "The bundle has changed since it was gated. Run sparkport gate again.")
-    if validation.complete:
-        return Verdict("Passed", "good", f"All {len(validation.checks)} checks of the release gate passed.")
-    failed = ", ".join(check.name.replace("_", " ") for check in validation.checks if not check.passed)
-    return Verdict("Failed", "bad", f"The release gate failed on: {failed}.")
-
-
 def render(
-    bundle: Bundle, said: Verdict, validation: Validation | None, bisection: Bisection | None, cases: Sequence[CaseRow]
+    bundle: Bundle,
+    said: Headline,
+    not_checked: Sequence[str],
+    validation: Validation | None,
+    bisection: Bisection | None,
+    cases: Sequence[CaseRow],
 ) -> str:
     """`validation` and `bisection` are of the bundle as it is."""
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    pages.filters |= {"decibels": charts.decibels, "shade": charts.shade, "parted": _parted, "count": "{:,}".format}
+    pages.filters |= {"decibels": charts.decibels, "shade": charts.shade, "parted": _parted}
+    pages.filters |= {"count": "{:,}".format, "counted": counted}
+    limits = (validation and validation.limits) or limits_for(bundle.settings.recipe)
     return pages.get_template("page.html").render(
         bundle=bundle,
-        verdict=said,
+        headline=said,
+        not_checked=not_checked,
         validation=validation,
+        limits=limits,
         bisection=bisection,
         cases=cases,
+        positions=validation and charts.position_chart(validation, limits.max_kl),
         depth=bisection and charts.depth_chart(bisection),
         heat=bisection and charts.heat_map(bisection),
-        shades=charts.SHADES,
+        margins=charts.MARGINS,
         disk=sizes.disk_sizes(bundle),
         cache=sizes.cache_sizes(bundle),
         cache_bits=sizes.cache_bits(bundle),
