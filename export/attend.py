@@ -12,7 +12,8 @@ from sparkport.runtime.bundle.spec import MAX_CONTEXT, Kind, Sizes
 # The 8 Gen 1 can get attention wrong unless a KV head's query rows are a multiple of this.
 ROW_MULTIPLE = 8
 # Found by trial with QNN's performance model; docs/performance.md has the cycles.
-_APART_TOKENS = 16
+_APART_TOKENS = 32
+"""With the heads apart, QNN 2.51 compiles 16 tokens after one block of the cache to garbage."""
 _ALIGNED_SLOTS = 64
 _JOINED_SLOTS = 1024
 _SOFTMAX_SLOTS = 16384

@@ -14,13 +14,13 @@ from sparkport.models.source import open_checkpoint
 from sparkport.runtime.backends import open_backend
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.generate.session import Session
-from sparkport.runtime.generate.state import plan_steps
+from sparkport.runtime.generate.state import SliceState, Step, plan_steps
 from sparkport.runtime.npu.chips import CHIPS
 from sparkport.validate.metrics import snr_db
 from tests.tiny import write_checkpoint
 
 TOKENS = [0, *np.random.default_rng(0).integers(5, 290, 95).tolist()]
-SHAPE = {"context": 96, "chunk": 16, "draft": 0}
+SHAPE = {"context": 96, "chunk": 32, "draft": 0}
 QUICK = {"quick": True, "calibration_tokens": 512}
 
 
@@ -49,7 +49,7 @@ def _small_thresholds(monkeypatch):
 @pytest.mark.parametrize("layout", ["ring", "roll"])
 def test_the_logits_do_not_jump_where_the_context_changes(source, expected, tmp_path, layout):
     made = api.build(model=source, recipe="fp32", cache_layout=layout, out=tmp_path / "b", **SHAPE)
-    assert [step.key.name for step in plan_steps(Bundle(made.bundle), 23, 26)] == ["prefill_48", "prefill"]
+    assert [step.key.name for step in plan_steps(Bundle(made.bundle), 10, 40)] == ["prefill_48", "prefill"]
     assert [step.key.name for step in plan_steps(Bundle(made.bundle), 23, 2, prefill=False)] == [
         "decode_24",
         "decode_48",
@@ -105,3 +105,31 @@ def test_a_rough_head_has_its_best_candidates_exact(source, tmp_path):
     best = np.argsort(-exact)[:, :16]
     rough, exact, found = (np.take_along_axis(x, best, 1) for x in (np.load(tmp_path / "d/logits.npy"), exact, found))
     assert snr_db(exact, rough) < 40 and snr_db(exact, found) > 90
+
+
+@pytest.mark.parametrize(
+    ("context", "chunk", "kv_heads"),
+    [
+        (64, 16, 2),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [(1088, 4, 1), (1088, 16, 1), (1024, 256, 2), (4096, 32, 2), (32768, 32, 2)]
+        ),
+    ],
+)
+def test_the_emulator_agrees_at_the_real_thresholds(tmp_path, monkeypatch, emulator, context, chunk, kv_heads):
+    monkeypatch.undo()
+    source = write_checkpoint(tmp_path / "model", "llama", num_hidden_layers=1, num_key_value_heads=kv_heads)
+    shape = {"context": context, "chunk": chunk, "draft": 0}
+    bundle = Bundle(
+        api.build(model=source, out=tmp_path / "b", kv_bits=8 if context != 4096 else 16, **shape, **QUICK).bundle
+    )
+    part, random = bundle.manifest.slices[0], np.random.default_rng(0)
+    state = SliceState(bundle, part)
+    state.load(0, *random.normal(size=(2, kv_heads, context - chunk, 32)).astype(np.float32))
+    with open_backend("cpu") as cpu, open_backend("qnn") as npu:
+        for key in (bundle.keys["decode"], bundle.keys["prefill"]):
+            x = bundle.to_graph(part, "embedding", bundle.embed(np.resize(TOKENS[1:], key.tokens)))[None]
+            feeds = state.feeds(Step(bundle, key, context - chunk, key.tokens), x)
+            runs = (backend.run(bundle.graph(part, key), [feeds])[0]["hidden"] for backend in (cpu, npu))
+            assert snr_db(*(bundle.to_checkpoint(part, "layer0.hidden", codes) for codes in runs)) >= 30, key

@@ -9,7 +9,13 @@ from tests.tiny import write_checkpoint
 @pytest.mark.parametrize("recipe", ["w8a16", "fp16"])
 def test_biases_as_large_as_qwen2s_hold_on_the_emulator(tmp_path, emulator, capsys, recipe):
     source = write_checkpoint(
-        tmp_path / "model", "qwen2", dtype="float32", num_hidden_layers=1, head_dim=128, rope_theta=1e6
+        tmp_path / "model",
+        "qwen2",
+        dtype="float32",
+        tie_word_embeddings=False,
+        num_hidden_layers=1,
+        head_dim=128,
+        rope_theta=1e6,
     )
     tensors = load_file(source / "model.safetensors")
     for side, bias in (("k", 425), ("q", 160)):  # in the slowest pair, where they hardly turn
@@ -18,7 +24,7 @@ def test_biases_as_large_as_qwen2s_hold_on_the_emulator(tmp_path, emulator, caps
         tensors[f"{name}.bias"][63::128] = bias
     save_file(tensors, source / "model.safetensors")
     more = {"quick": True, "calibration_tokens": 512} if recipe == "w8a16" else {}
-    made = api.build(model=source, recipe=recipe, context=32, chunk=32, draft=0, out=tmp_path / "out" / "b", **more)
+    made = api.build(model=source, recipe=recipe, context=48, chunk=16, draft=0, out=tmp_path / "out" / "b", **more)
     assert ("fp16 may not hold" in capsys.readouterr().err) == (recipe == "fp16")
     assert api.evaluate(made.bundle, windows=1, backend="qnn").kl <= limits_for(recipe).max_kl
 

@@ -14,7 +14,7 @@ from tests.outliers import plant_outliers
 from tests.validate.faults import edit_graphs
 
 TOKENS = [0, *np.random.default_rng(0).integers(5, 290, 27).tolist()]
-SHAPE = {"context": 32, "chunk": 16, "draft": 0}
+SHAPE = {"context": 64, "chunk": 32, "draft": 0}
 QUICK = {"quick": True, "calibration_tokens": 512}
 TWO_KINDS = ["sliding_attention", "full_attention"]
 EVERY_OP = ("gemma4_e2b", "gemma4_moe")
@@ -43,7 +43,7 @@ def test_w8a16_runs_whole_on_the_emulator_and_no_stage_is_at_fault(tmp_path, emu
     source = write_model(tmp_path / "model", family)
     bundle = api.build(model=source, out=tmp_path / "bundle", **SHAPE, **QUICK).bundle
     with sparkport.load(bundle) as cpu, sparkport.load(bundle, "qnn") as npu:
-        here, there = (model.logits(TOKENS[:17]) for model in (cpu, npu))
+        here, there = (model.logits(TOKENS) for model in (cpu, npu))
         # The median, since a near tie between two experts may fall either way.
         assert np.median(list(map(snr_db, plain_logits(source), here))) >= 20
         assert np.median(list(map(snr_db, here[1:], there[1:]))) >= 35
