@@ -117,7 +117,7 @@ def test_a_sentencepiece_tokenizer_merges_by_score_and_falls_back_on_bytes(tmp_p
         ({"metadata": {"llama.expert_count": 8}}, "expert_count"),
         ({"metadata": {"llama.logit_scale": 0.5}}, "logit_scale"),
         ({"metadata": {"llama.rope.dimension_count": 16}}, "partial rotary"),
-        ({"metadata": {"llama.block_count": 10**6}}, "num_hidden_layers"),
+        ({"metadata": {"llama.block_count": 10**6}}, "block_count"),
         ({"metadata": {"llama.block_count": 5}}, "lacks the tensor"),
         ({"metadata": {"general.type": "adapter"}}, "LoRA adapter"),
         ({"metadata": {"tokenizer.ggml.pre": "tekken"}}, "tekken.*cannot rebuild"),

@@ -4,6 +4,7 @@ The converter is taken from the checkout that LLAMA_CPP_SOURCE names, or else fr
 The programs are looked for in LLAMA_CPP_BIN and on PATH.
 """
 
+import json
 import os
 import shutil
 import subprocess
@@ -13,18 +14,24 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tokenizers
 from huggingface_hub import snapshot_download
 
 from sparkport.models.formats.gguf.header import read_header
 from sparkport.models.formats.gguf.tokenizer import read_tokenizer
 from sparkport.models.reference import Reference
 from sparkport.models.source import open_checkpoint
+from tests.families import write_model
 from tests.models.editing import IDS, LLAMA3, edit_json, read_all, snr
+from tests.models.writers import write_sentencepiece
 from tests.tiny import SMOL, write_checkpoint
 
 pytestmark = pytest.mark.slow
 
-TEXT = "In 1947 it's 3.14159°C —  naïve café\n\n\tdef f(x):\n    return x**2  # 你好，世界 🙂\r\n<|im_end|> I'LL   42 "
+SEPARATOR = "\n__ggml_vocab_test__\n"
+TEXT = (
+    "In 1947 it's 3.14159°C —  naïve café\n\n\tdef f(x):\n    return x**2  # 你好，世界 🙂\r\n<|im_end|> I'LL   so 42 "
+)
 
 
 def run(*command):
@@ -68,8 +75,9 @@ def test_smollm2_as_f16_gives_the_ids_and_logits_of_its_folder(smol, smol_gguf):
     chat = [{"role": "user", "content": TEXT}]
     ids = file.tokenizer().encode_chat(chat)
     assert ids == folder.tokenizer().encode_chat(chat)
-    prose = Path(__file__).read_text(encoding="utf-8")
-    assert file.tokenizer().encode(prose, special=True) == folder.tokenizer().encode(prose, special=True)
+    # llama.cpp splits digits off first, as SmolLM2's tokenizer.json says and transformers 5 does not.
+    prose, as_saved = Path(__file__).read_text("utf-8"), tokenizers.Tokenizer.from_file(str(smol / "tokenizer.json"))
+    assert file.tokenizer().encode(prose, special=True) == as_saved.encode(prose).ids
     assert (file.spec, file.first_token) == (folder.spec, folder.first_token)
     decibels = snr(Reference(folder).logits(ids), Reference(file).logits(ids))
     print(f"SmolLM2-135M, F16 GGUF against its folder: {decibels:.1f} dB")
@@ -118,11 +126,65 @@ def test_each_architecture_through_the_converter(llama_cpp, smol, tmp_path, arch
     assert snr(Reference(folder).logits(IDS), Reference(file).logits(IDS)) > 90
 
 
-@pytest.mark.parametrize("name", ["llama-bpe", "llama-spm", "qwen2", "gpt-2", "starcoder", "refact"])
+# The converter drops Gemma 3's layer types and its scale of the scores, so these are the published models'.
+GEMMA3 = {"num_hidden_layers": 7, "layer_types": None, "query_pre_attn_scalar": 32}
+NEWER = {
+    "gemma3": GEMMA3,
+    "gemma4_multimodal": {"vocab_size_per_layer_input": 500},
+    "gemma4_moe": {},
+    "granite": {},
+    "granitemoe": {},
+    "mistral": {"sliding_window": None},
+}
+CONVERT_EACH = """
+import sys
+from pathlib import Path
+sys.path.insert(0, sys.argv[1])
+import convert_hf_to_gguf
+for folder in list(Path(sys.argv[2]).iterdir()):
+    for kind in ("bf16", "q8_0"):
+        sys.argv = ["convert", str(folder), "--outtype", kind, "--outfile", str(folder / f"{kind}.gguf")]
+        convert_hf_to_gguf.main()
+"""
+
+
+@pytest.fixture(scope="module")
+def converted(llama_cpp, tmp_path_factory):
+    root = tmp_path_factory.mktemp("converted")
+    for family, keys in NEWER.items():
+        folder = write_model(root / family, family, vocab_size=500, **keys)
+        write_sentencepiece(folder)
+        names = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<unk>", "mask_token": "<unk>"}
+        kind = "GemmaTokenizer" if family.startswith("gemma") else "LlamaTokenizer"
+        (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": kind, **names}))
+        (folder / "tokenizer.json").write_text(open_checkpoint(folder).tokenizer().tokenizer_json, "utf-8")
+    run(sys.executable, "-c", CONVERT_EACH, llama_cpp, root)
+    return root
+
+
+@pytest.mark.parametrize("family", NEWER)
+def test_gemma_granite_and_mistral_through_the_converter(converted, family):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    folder = open_checkpoint(converted / family)
+    file, rounded = (open_checkpoint(converted / family / f"{kind}.gguf") for kind in ("bf16", "q8_0"))
+    with torch.no_grad():
+        model = AutoModelForCausalLM.from_pretrained(converted / family, dtype=torch.float32)
+        decibels = snr(model(torch.tensor([IDS])).logits[0].numpy(), Reference(file).logits(IDS))
+    print(f"{family}, BF16 GGUF against from_pretrained: {decibels:.1f} dB")
+    assert decibels > 90 and "Q8_0" in rounded.quantised
+    for name in folder.places:
+        np.testing.assert_allclose(file.weight(name), folder.weight(name), rtol=0, atol=1e-7, err_msg=name)
+        assert snr(folder.weight(name), rounded.weight(name)) > 40, name
+    assert file.tokenizer().encode(TEXT) == folder.tokenizer().encode(TEXT)
+
+
+@pytest.mark.parametrize("name", ["gemma-4", "llama-bpe", "llama-spm", "qwen2", "gpt-2", "starcoder", "refact"])
 def test_tokenizers_give_the_ids_of_llama_cpps_test_vectors(llama_cpp, name):
     path = llama_cpp / f"models/ggml-vocab-{name}.gguf"
     tokenizer = read_tokenizer(read_header(path).metadata, name)
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
     expected = [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
     assert len(texts) > 40
     assert [tokenizer.encode(text) for text in texts] == expected

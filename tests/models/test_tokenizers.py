@@ -1,6 +1,5 @@
 """Tokenizer files in the forms that people hold, against AutoTokenizer on the same folder."""
 
-import io
 import json
 import shutil
 import subprocess
@@ -10,10 +9,10 @@ import pytest
 import tokenizers
 from tokenizers import normalizers, pre_tokenizers, processors
 
-from sparkport.calibration.data.corpus import BUILT_IN
 from sparkport.models.source import open_checkpoint
 from sparkport.runtime.errors import SparkportError
 from tests.models.editing import edit_json
+from tests.models.writers import write_sentencepiece
 from tests.tiny import write_checkpoint
 
 TEXTS = [
@@ -147,14 +146,8 @@ def test_vocab_and_merges_stand_in_for_tokenizer_json(tmp_path, family, name):
 @pytest.fixture(scope="module")
 def pieces(tmp_path_factory):
     """A folder with only a tokenizer.model, and the tokenizer.json that transformers 4 wrote for such a one."""
-    import sentencepiece
-
-    folder, model = small(tmp_path_factory.mktemp("pieces")), io.BytesIO()
-    lines = iter((BUILT_IN / "english.txt").read_text("utf-8").splitlines())
-    options = {"model_type": "bpe", "vocab_size": 500, "byte_fallback": True, "normalization_rule_name": "identity"}
-    sentencepiece.SentencePieceTrainer.train(sentence_iterator=lines, model_writer=model, minloglevel=2, **options)
-    (folder / "tokenizer.model").write_bytes(model.getvalue())
-    (folder / "tokenizer.json").unlink()
+    folder = small(tmp_path_factory.mktemp("pieces"))
+    write_sentencepiece(folder)
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}')
     older = tokenizers.Tokenizer.from_str(open_checkpoint(folder).tokenizer().tokenizer_json)
     older.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])

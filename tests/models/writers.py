@@ -7,6 +7,7 @@ import shutil
 import gguf
 import numpy as np
 
+from sparkport.calibration.data.corpus import BUILT_IN
 from tests.models.editing import tensors_of
 
 _GGUF_MODULES = {
@@ -81,6 +82,32 @@ def _tokenizer(folder):
     }
 
 
+def write_sentencepiece(folder):
+    """A tokenizer.model of 500 pieces, in place of the folder's tokenizer.json."""
+    import sentencepiece
+
+    lines = iter((BUILT_IN / "english.txt").read_text("utf-8").splitlines())
+    options = {"model_type": "bpe", "vocab_size": 500, "byte_fallback": True, "normalization_rule_name": "identity"}
+    options["remove_extra_whitespaces"] = False
+    with (folder / "tokenizer.model").open("wb") as model:
+        sentencepiece.SentencePieceTrainer.train(sentence_iterator=lines, model_writer=model, minloglevel=2, **options)
+    (folder / "tokenizer.json").unlink()
+
+
+def as_published(folder):
+    """Give a config the keys that Google and IBM publish and other tools read, where transformers saves newer ones."""
+    config = json.loads((folder / "config.json").read_text())
+    text = config.get("text_config", config)
+    if by_layer := text.pop("per_layer_config", None):
+        full = next(iter(by_layer.values()))
+        text |= {"global_head_dim": full["head_dim"], "num_global_key_value_heads": full.get("num_key_value_heads")}
+    if "rope_theta" in text["rope_parameters"]:
+        text["rope_theta"] = text["rope_parameters"]["rope_theta"]
+    if "num_local_experts" in text and text["model_type"] == "qwen3_moe":
+        text["num_experts"] = text.pop("num_local_experts")
+    (folder / "config.json").write_text(json.dumps(config | {"vocab_size": text["vocab_size"]}))
+
+
 def write_mlx(folder, out, **options):
     """Convert with mlx-lm; return the weights that mlx-lm decodes from the result."""
     import mlx.core as mx
@@ -129,14 +156,17 @@ def _modules(tensors):
 
     root = nn.Module()
     for name, values in tensors.items():
-        *parents, last, _ = name.split(".")
+        *parents, last, parameter = name.split(".")
         owner = root
         for parent in parents:
             if not hasattr(owner, parent):
                 owner.add_module(parent, nn.Module())
             owner = getattr(owner, parent)
-        leaf = nn.Module() if values.ndim == 1 else nn.Linear(*values.shape[::-1], bias=False)
-        leaf = nn.Embedding(*values.shape) if "embed" in last else leaf
-        leaf.weight = nn.Parameter(values, requires_grad=False)
+        is_matrix = parameter == "weight" and values.ndim in (2, 3) and "conv" not in last
+        leaf = nn.Linear(*values.shape[:-3:-1], bias=False) if is_matrix else getattr(owner, last, nn.Module())
+        leaf = nn.Embedding(*values.shape) if is_matrix and "embed" in last else leaf
+        if is_matrix and hasattr(owner, last):
+            leaf.bias = getattr(owner, last).bias
+        setattr(leaf, parameter, nn.Parameter(values, requires_grad=False))
         owner.add_module(last, leaf)
     return root

@@ -4,9 +4,11 @@ import math
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import ConfigDict, Field, PositiveFloat
+from pydantic import Field, PositiveFloat
 
-from sparkport.models.architectures.base import FIX, Keys
+from sparkport.models.architectures.base import FIX
+from sparkport.models.formats.gguf.gemma import Gemma3, Gemma4
+from sparkport.models.formats.gguf.metadata import Metadata, Uniform, Unscaled
 from sparkport.models.formats.gguf.reader import ROPE_DIVISORS, GgufReader
 from sparkport.runtime.bundle.spec import Width
 from sparkport.runtime.errors import SparkportError
@@ -14,100 +16,97 @@ from sparkport.runtime.errors import SparkportError
 _LLAMA3_CONTEXT = 8192
 
 
-class _Metadata(Keys):
-    """The keys under the architecture's prefix. One that is not here may change the maths, and is refused."""
+def read_config(reader: GgufReader) -> dict[str, Any]:
+    return _METADATA.get(reader.architecture, _Llama).read(reader).config(reader)
 
-    model_config = ConfigDict(alias_generator=lambda name: name.replace("__", "."))
 
-    block_count: int
-    embedding_length: Width
-    feed_forward_length: int
-    attention__head_count: Width
-    attention__head_count_kv: Width | None = None
-    attention__key_length: Width | None = None
-    attention__value_length: Width | None = None
-    attention__layer_norm_rms_epsilon: float
+class _Plain(Uniform, Unscaled):
+    expert_count: Annotated[int, Field(ge=0, le=0)] = 0
+    expert_used_count: Annotated[int, Field(ge=0, le=0)] = 0
     attention__sliding_window: int | None = None
     attention__sliding_window_pattern: list[bool] | None = None
-    attention__causal: Literal[True] = True
-    rope__freq_base: PositiveFloat | None = None
     rope__freq_base_swa: PositiveFloat | None = None
-    rope__dimension_count: Width | None = None
     rope__dimension_count_swa: Width | None = None
-    rope__scaling__type: Literal["none"] = "none"
-    rope__scaling__factor: Annotated[float, Field(ge=1, le=1)] = 1
-    expert_count: Literal[0] = 0
-    expert_used_count: Literal[0] = 0
-    context_length: int | None = None
-    vocab_size: int | None = None
 
 
-def read_config(reader: GgufReader) -> dict[str, Any]:
-    model_type = reader.family.model_type
-    prefix = f"{model_type}."
-    own = {key.removeprefix(prefix): value for key, value in reader.metadata.items() if key.startswith(prefix)}
-    keys = _Metadata.parse(own, f"The metadata of {reader.where}", FIX)
-    if "token_embd.weight" not in reader.entries:
-        raise SparkportError(f"{reader.where} has no token_embd.weight, so it holds no model. Pass the whole model.")
-    head_dim = keys.attention__key_length or keys.embedding_length // keys.attention__head_count
-    if keys.attention__value_length not in (None, head_dim) or not head_dim:
-        raise SparkportError(f"{reader.where} has keys and values of different or no length. {FIX}")
-    config = {
-        "model_type": model_type,
-        "hidden_size": keys.embedding_length,
-        "intermediate_size": keys.feed_forward_length,
-        "num_hidden_layers": keys.block_count,
-        "num_attention_heads": keys.attention__head_count,
-        "num_key_value_heads": keys.attention__head_count_kv or keys.attention__head_count,
-        "head_dim": head_dim,
-        "vocab_size": reader.entries["token_embd.weight"].shape[0],
-        "rms_norm_eps": keys.attention__layer_norm_rms_epsilon,
-        "max_position_embeddings": keys.context_length,
-        "tie_word_embeddings": "output.weight" not in reader.entries,
-        "bos_token_id": reader.metadata.get("tokenizer.ggml.bos_token_id"),
-        "eos_token_id": reader.metadata.get("tokenizer.ggml.eos_token_id"),
-    }
-    return config | (_spark if model_type == "spark2_5" else _llama)(reader, keys, head_dim)
+class _Spark(_Plain):
+    def config(self, reader: GgufReader) -> dict[str, Any]:
+        if ROPE_DIVISORS in reader.entries or self.attention__sliding_window_pattern is None:
+            raise SparkportError(f"{reader.where} has {ROPE_DIVISORS}, or no sliding_window_pattern. {FIX}")
+        pattern = self.attention__sliding_window_pattern
+        return super().config(reader) | {
+            # llama.cpp's converter accepts no other activation or gate, and so stores neither.
+            "hidden_act": "gelu",
+            "headwise_attn_output_gate": True,
+            "gate_attn_act_mode": "sigmoid",
+            "sliding_window": self.attention__sliding_window,
+            "layer_types": ["sliding_attention" if sliding else "full_attention" for sliding in pattern],
+            "rope_parameters": {
+                "full_attention": self._rope(self.rope__freq_base, self.rope__dimension_count),
+                "sliding_attention": self._rope(self.rope__freq_base_swa, self.rope__dimension_count_swa),
+            },
+        }
 
-
-def _spark(reader: GgufReader, keys: _Metadata, head_dim: int) -> dict[str, Any]:
-    if ROPE_DIVISORS in reader.entries or keys.attention__sliding_window_pattern is None:
-        raise SparkportError(f"{reader.where} has {ROPE_DIVISORS}, or no sliding_window_pattern. {FIX}")
-
-    def rope(theta: float | None, dims: int | None) -> dict[str, Any]:
-        factor = dims / head_dim if dims else None
-        if factor and int(head_dim * factor) != dims:
+    def _rope(self, theta: float | None, dims: int | None) -> dict[str, Any]:
+        factor = dims / self.head_dim if dims else None
+        if factor and int(self.head_dim * factor) != dims:
             factor = math.nextafter(factor, math.inf)
         return {"rope_theta": theta, "partial_rotary_factor": factor}
 
-    pattern = keys.attention__sliding_window_pattern
-    return {
-        # llama.cpp's converter accepts no other activation or gate, and so stores neither.
-        "hidden_act": "gelu",
-        "headwise_attn_output_gate": True,
-        "gate_attn_act_mode": "sigmoid",
-        "sliding_window": keys.attention__sliding_window,
-        "layer_types": ["sliding_attention" if sliding else "full_attention" for sliding in pattern],
-        "rope_parameters": {
-            "full_attention": rope(keys.rope__freq_base, keys.rope__dimension_count),
-            "sliding_attention": rope(keys.rope__freq_base_swa, keys.rope__dimension_count_swa),
-        },
-    }
+
+class _Llama(_Plain):
+    def config(self, reader: GgufReader) -> dict[str, Any]:
+        head_dim, theta = self.head_dim, self.rope__freq_base or 10000.0
+        if self.rope__dimension_count not in (None, head_dim) or self.attention__sliding_window:
+            raise SparkportError(
+                f"{reader.where} has a partial rotary or a sliding window, unlike its architecture. {FIX}"
+            )
+        rope = {"rope_type": "default", "rope_theta": theta}
+        if ROPE_DIVISORS in reader.entries:
+            tensor = reader.decoded(ROPE_DIVISORS)
+            fits = tensor.shape == (head_dim // 2,) and head_dim % 2 == 0 and head_dim > 2
+            scaling = _llama3_scaling(tensor.read(range(head_dim // 2)).astype(np.float64), theta) if fits else None
+            if scaling is None:
+                raise SparkportError(
+                    f"{reader.where} scales its rotary frequencies in a way other than Llama 3's. {FIX}"
+                )
+            rope |= scaling
+        return super().config(reader) | {"hidden_act": "silu", "rope_parameters": rope}
 
 
-def _llama(reader: GgufReader, keys: _Metadata, head_dim: int) -> dict[str, Any]:
-    if keys.rope__dimension_count not in (None, head_dim) or keys.attention__sliding_window:
-        raise SparkportError(f"{reader.where} has a partial rotary or a sliding window, unlike its architecture. {FIX}")
-    theta = keys.rope__freq_base or 10000.0
-    rope = {"rope_type": "default", "rope_theta": theta}
-    if ROPE_DIVISORS in reader.entries:
-        tensor = reader.decoded(ROPE_DIVISORS)
-        fits = tensor.shape == (head_dim // 2,) and head_dim % 2 == 0 and head_dim > 2
-        scaling = _llama3_scaling(tensor.read(range(head_dim // 2)).astype(np.float64), theta) if fits else None
-        if scaling is None:
-            raise SparkportError(f"{reader.where} scales its rotary frequencies in a way other than Llama 3's. {FIX}")
-        rope |= scaling
-    return {"hidden_act": "silu", "rope_parameters": rope}
+class _Granite(_Llama):
+    logit_scale: PositiveFloat
+    embedding_scale: PositiveFloat = 1.0
+    residual_scale: PositiveFloat = 1.0
+    attention__scale: PositiveFloat | None = None
+    rope__scaling__finetuned: Literal[True] = True
+    """llama.cpp's switch for Granite's rotary as a whole."""
+
+    def config(self, reader: GgufReader) -> dict[str, Any]:
+        return super().config(reader) | {
+            "logits_scaling": self.logit_scale,
+            "embedding_multiplier": self.embedding_scale,
+            "residual_multiplier": self.residual_scale,
+            "attention_multiplier": self.attention__scale or self.head_dim**-0.5,
+        }
+
+
+class _GraniteMoe(_Granite):
+    expert_count: Width
+    expert_used_count: Width
+
+    def config(self, reader: GgufReader) -> dict[str, Any]:
+        experts = {"num_local_experts": self.expert_count, "num_experts_per_tok": self.expert_used_count}
+        return super().config(reader) | experts
+
+
+_METADATA: dict[str, type[Metadata]] = {
+    "spark2_5": _Spark,
+    "granite": _Granite,
+    "granitemoe": _GraniteMoe,
+    "gemma3": Gemma3,
+    "gemma4": Gemma4,
+}
 
 
 @np.errstate(all="ignore")

@@ -8,39 +8,21 @@ import ml_dtypes
 import numpy as np
 from gguf import GGMLQuantizationType, dequantize
 
-from sparkport.models.architectures import family_of
 from sparkport.models.files import Files
 from sparkport.models.formats.gguf.header import Entry, Header, read_header
-from sparkport.models.formats.reader import Shape, Tensor, file_tensor
+from sparkport.models.formats.gguf.names import family_in_gguf, hugging_face_name
+from sparkport.models.formats.reader import Shape, Tensor, file_tensor, flat_shape, stacked
 from sparkport.runtime.errors import SparkportError
 
 ROPE_DIVISORS = "rope_freqs.weight"
 
 _SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
+_PERMUTED = ("llama", "granite", "granitemoe")
 _FLOATS = {
     GGMLQuantizationType.F32: np.dtype(np.float32),
     GGMLQuantizationType.F16: np.dtype(np.float16),
     GGMLQuantizationType.BF16: np.dtype(ml_dtypes.bfloat16),
 }
-_COMMON_NAMES = {
-    "token_embd": "embedding",
-    "output_norm": "final_norm",
-    "output": "head",
-    "attn_norm": "attn_norm",
-    "attn_q": "q_proj",
-    "attn_k": "k_proj",
-    "attn_v": "v_proj",
-    "attn_qkv": "q_proj",
-    "attn_q_norm": "q_norm",
-    "attn_k_norm": "k_norm",
-    "attn_gate": "g_proj",
-    "attn_output": "o_proj",
-    "ffn_norm": "mlp_norm",
-    "ffn_gate": "gate_proj",
-    "ffn_up": "up_proj",
-    "ffn_down": "down_proj",
-}
-_TENSOR = re.compile(rf"(?:blk\.(\d+)\.)?({'|'.join(_COMMON_NAMES)})\.(weight|bias)")
 
 
 class GgufReader:
@@ -59,8 +41,10 @@ class GgufReader:
                 f"{self.where} is part of a split model whose other parts do not match it. Keep them all in one "
                 "folder, named like model-00001-of-00003.gguf."
             )
-        self.family = family_of(self.metadata.get("general.architecture"), self.where)
-        self._names = {self._hugging_face_name(name): name for name in self.entries if name != ROPE_DIVISORS}
+        self.architecture = str(self.metadata.get("general.architecture"))
+        self.family = family_in_gguf(self.architecture, self.where)
+        stored = (name for name in self.entries if name != ROPE_DIVISORS)
+        self._names = {hugging_face_name(name, self.family, self.where): name for name in stored}
         kinds = Counter(entry.kind.name for entry in self.entries.values() if entry.kind not in _FLOATS)
         self.quantised = f"GGUF {', '.join(kind for kind, _ in kinds.most_common())}" if kinds else None
 
@@ -72,10 +56,12 @@ class GgufReader:
 
     def tensor(self, name: str, shape: Shape) -> Tensor:
         tensor = self.decoded(self._names[name])
-        if self.family.model_type == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
-            heads = self.metadata["llama.attention.head_count"]
+        if self.architecture == "gemma3" and name.endswith("norm.weight"):  # its converter adds the 1 of 1 + w
+            return replace(tensor, read=lambda rows: tensor.read(rows) - tensor.dtype.type(1))
+        if self.architecture in _PERMUTED and name.endswith(("q_proj.weight", "k_proj.weight")):
+            heads = self.metadata[f"{self.architecture}.attention.head_count"]
             if name.endswith("k_proj.weight"):
-                heads = self.metadata.get("llama.attention.head_count_kv", heads)
+                heads = self.metadata.get(f"{self.architecture}.attention.head_count_kv", heads)
             return _unpermuted(tensor, shape[0] // heads)
         return tensor
 
@@ -84,17 +70,6 @@ class GgufReader:
         if entry.kind in _FLOATS:
             return file_tensor(entry.path, entry.offset, entry.shape, _FLOATS[entry.kind])
         return _dequantised(gguf_name, entry)
-
-    def _hugging_face_name(self, name: str) -> str:
-        match = _TENSOR.fullmatch(name)
-        if not match:
-            raise SparkportError(
-                f"{self.where} has a tensor, {name!r}, that is no part of {self.family.model_type} as sparkport "
-                "implements it. Pass a plain model of that architecture."
-            )
-        layer, module, parameter = match.groups()
-        prefix = f"model.layers.{layer}." if layer else ""
-        return f"{prefix}{self.family.modules[_COMMON_NAMES[module]]}.{parameter}"
 
 
 def _read_parts(files: Files, filename: str) -> list[Header]:
@@ -111,14 +86,14 @@ def _read_parts(files: Files, filename: str) -> list[Header]:
 
 
 def _dequantised(name: str, entry: Entry) -> Tensor:
-    blocks = file_tensor(entry.path, entry.offset, entry.byte_shape, np.dtype(np.uint8))
+    blocks = file_tensor(entry.path, entry.offset, entry.byte_shape, np.dtype(np.uint8)).flat()
 
     def read(rows: range) -> np.ndarray:
         with np.errstate(all="ignore"):  # the checkpoint refuses what is not finite
             return dequantize(blocks.read(rows), entry.kind).astype(np.float32, copy=False)
 
     try:
-        if len(entry.shape) != 2 or 0 in entry.shape:
+        if len(entry.shape) not in (2, 3) or 0 in entry.shape:
             raise NotImplementedError
         read(range(1))
     except NotImplementedError:
@@ -126,7 +101,7 @@ def _dequantised(name: str, entry: Entry) -> Tensor:
             f"{entry.path} stores {name} as {entry.kind.name} of shape {list(entry.shape)}, which the gguf package "
             "cannot decode. Pass another quantisation of the model."
         ) from None
-    return Tensor(entry.shape, np.dtype(np.float32), read)
+    return stacked(entry.shape, Tensor(flat_shape(entry.shape), np.dtype(np.float32), read))
 
 
 def _unpermuted(tensor: Tensor, head_dim: int) -> Tensor:

@@ -21,7 +21,10 @@ _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _SPARK = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+|[\r\n]|\s+(?!\S)|\s+"
 # Generation configs list these as stops, but a GGUF file often names only one of them.
-_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>")
+_ENDS = (
+    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"),
+    *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),
+)
 _SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"} | {
     n: n for n in ("top_k", "top_p", "min_p")
 }
@@ -40,6 +43,7 @@ class _Splitting:
 _SPLITTINGS = {
     "default": _Splitting((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", r"[0-9]{3}")),
     "gpt-2": _Splitting((_GPT2,)),
+    "dbrx": _Splitting((_WORDS % r"\p{N}{1,3}",)),
     "spark2_5": _Splitting((r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", _SPARK, r"\p{N}")),
     **dict.fromkeys(("smollm", "starcoder", "refact"), _Splitting((r"\p{N}", _GPT2))),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Splitting((_WORDS % r"\p{N}",), nfc=True)),
@@ -78,14 +82,14 @@ def read_tokenizer(metadata: dict[str, Any], where: str) -> Tokenizer | None:
     if "tokens" not in own or own.get("model") in ("none", "no_vocab"):
         return None
     keys = _Keys.parse(own, f"The tokenizer in {where}", _FIX)
-    if keys.model not in ("gpt2", "llama") or (keys.model == "gpt2" and keys.pre not in _SPLITTINGS):
+    if keys.model not in ("gpt2", "llama", "gemma4") or (keys.model == "gpt2" and keys.pre not in _SPLITTINGS):
         raise SparkportError(
             f"{where} has a tokenizer ({keys.model}, {keys.pre}) that sparkport cannot rebuild. {_FIX}"
         )
     if keys.model == "gpt2" and keys.pre == "default":
         note(f"{where} does not name its pre-tokenizer. Using llama.cpp's default, which may split text differently.")
     ids = {token: i for i, token in reversed(list(enumerate(keys.tokens)))}
-    by_default = keys.model == "llama" or _SPLITTINGS[keys.pre].adds_bos
+    by_default = keys.model != "gpt2" or _SPLITTINGS[keys.pre].adds_bos
     adds_bos = by_default if keys.add_bos_token is None else keys.add_bos_token
     # The converter copies Qwen's bos_token_id from the config, though its tokenizer has no BOS.
     bos = None if keys.pre == "qwen2" and not adds_bos else keys.known(keys.bos_token_id)
@@ -120,10 +124,7 @@ def _under(prefix: str, metadata: dict[str, Any]) -> list[tuple[str, Any]]:
 
 def _byte_level(keys: _Keys, ids: dict[str, int]) -> tokenizers.Tokenizer:
     splitting = _SPLITTINGS[keys.pre]
-    merges = [(left, right) for left, right in (merge.split(" ") for merge in keys.merges)]
-    if lost := next((pair for pair in merges if "".join(pair) not in ids), None):
-        raise ValueError(f"the merge {lost} gives no token")  # tokenizers would panic
-    tokenizer = tokenizers.Tokenizer(BPE(ids, merges, ignore_merges=splitting.whole_words))
+    tokenizer = tokenizers.Tokenizer(BPE(ids, _listed_merges(keys, ids), ignore_merges=splitting.whole_words))
     if splitting.nfc:
         tokenizer.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
@@ -133,11 +134,22 @@ def _byte_level(keys: _Keys, ids: dict[str, int]) -> tokenizers.Tokenizer:
     return tokenizer
 
 
-def _sentencepiece(keys: _Keys, ids: dict[str, int]) -> tokenizers.Tokenizer:
+def _listed_merges(keys: _Keys, ids: dict[str, int]) -> list[tuple[str, str]]:
+    merges = [(left, right) for left, right in (merge.split(" ") for merge in keys.merges)]
+    if lost := next((pair for pair in merges if "".join(pair) not in ids), None):
+        raise ValueError(f"the merge {lost} gives no token")  # tokenizers would panic
+    return merges
+
+
+def _scored_merges(keys: _Keys, ids: dict[str, int]) -> list[tuple[str, str]]:
     """SentencePiece joins the pair whose result scores best, so every way to cut a token in two is a merge."""
     ranked = sorted(zip(keys.tokens, keys.scores, strict=True), key=lambda scored: -scored[1])
     cuts = ((token[:cut], token[cut:]) for token, _ in ranked for cut in range(1, min(len(token), 256)))
-    merges = [(left, right) for left, right in cuts if left in ids and right in ids]
+    return [(left, right) for left, right in cuts if left in ids and right in ids]
+
+
+def _sentencepiece(keys: _Keys, ids: dict[str, int]) -> tokenizers.Tokenizer:
+    merges = (_listed_merges if keys.model == "gemma4" else _scored_merges)(keys, ids)
     unknown = keys.tokens[keys.known(keys.unknown_token_id) or 0]
     tokenizer = tokenizers.Tokenizer(BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     prefix = [normalizers.Prepend(_SPACE)] if keys.add_space_prefix else []
