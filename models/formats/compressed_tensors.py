@@ -8,11 +8,14 @@ import numpy as np
 from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
 from sparkport.models.formats.packed import PackedReader, rounded, unpack
-from sparkport.models.formats.reader import Shape, Tensor
+from sparkport.models.formats.reader import Shape, Tensor, flat_shape
 from sparkport.models.formats.safetensors import Safetensors
 from sparkport.runtime.schema import Record
 
 _FIX = "Only packed or int8 integer weights are supported: pass such a checkpoint, or the original model."
+
+_EMBEDDING = re.compile(r"(embed\w*|wte|wpe)$")
+_ROUTER = re.compile(r"\.(gate|router|router\.layer)$")
 
 Rows = Callable[[range], np.ndarray]
 
@@ -49,8 +52,8 @@ class _Weights(_Section):
 
     def scale_shape(self, shape: Shape) -> Shape:
         if self.group_size and self.group_size > 0 and self.strategy in (None, "group"):
-            return (shape[0], -(-shape[1] // self.group_size))
-        return (shape[0], 1) if self.strategy == "channel" or self.group_size == -1 else (1,)
+            return (*shape[:-1], -(-shape[-1] // self.group_size))
+        return (*shape[:-1], 1) if self.strategy == "channel" or self.group_size == -1 else (1,)
 
 
 class _Group(_Section):
@@ -100,8 +103,8 @@ class CompressedTensorsReader(PackedReader):
             raise self.malformed(module, "has scales, but no entry of config_groups covers it")
         scheme = group.weights
         scales = self.part(f"{module}.weight_scale", scheme.scale_shape(shape))
-        codes, zeros = self._codes(module, shape, scheme), self._zeros(module, scales.shape, scheme)
-        columns = self._column_groups(module, shape[1], scheme, scales.shape[-1])
+        codes, zeros = self._codes(module, shape, scheme), self._zeros(module, scheme.scale_shape(shape), scheme)
+        columns = self._column_groups(module, shape[-1], scheme, scales.shape[-1])
 
         @np.errstate(all="ignore")
         def read(rows: range) -> np.ndarray:
@@ -112,7 +115,7 @@ class CompressedTensorsReader(PackedReader):
             )
             return rounded((codes(rows) - zero) * scale, scales.dtype)
 
-        return Tensor(shape, np.dtype(np.float32), read)
+        return Tensor(flat_shape(shape), np.dtype(np.float32), read)
 
     def departure(self, module: str, shape: Shape) -> str | None:
         group = self._group(module)
@@ -128,7 +131,9 @@ class CompressedTensorsReader(PackedReader):
 
     def _group(self, module: str) -> _Group | None:
         """As in the library, a module's own name wins over a pattern, and a pattern over a class."""
-        kind = "Embedding" if "embed" in module else "Linear"
+        kind = "Embedding" if _EMBEDDING.search(module) else "Linear"
+        if _ROUTER.search(module) and not self.is_packed(f"{module}.weight"):
+            kind = "a class of its own"
 
         def rank(target: str) -> int:
             pattern = target.startswith("re:") and re.match(target[3:], module)
@@ -143,30 +148,40 @@ class CompressedTensorsReader(PackedReader):
     def _codes(self, module: str, shape: Shape, scheme: _Weights) -> Rows:
         if f"{module}.weight_packed" not in self.plain:
             return self.part(f"{module}.weight", shape, np.int8).read
-        original = self.part(f"{module}.weight_shape", (2,), np.int64, np.int32).read(range(2)).tolist()
+        original = (
+            self.part(f"{module}.weight_shape", (len(shape),), np.int64, np.int32).read(range(len(shape))).tolist()
+        )
         if tuple(original) != shape:
             raise self.malformed(f"{module}.weight_shape", f"is {original}, but the config needs {list(shape)}")
-        words = self.part(f"{module}.weight_packed", (shape[0], _words(shape[1], scheme)), np.int32)
-        return lambda rows: _signed(words.read(rows), scheme, shape[1])
+        words = self.part(f"{module}.weight_packed", (*shape[:-1], _words(shape[-1], scheme)), np.int32)
+        return lambda rows: _signed(words.read(rows), scheme, shape[-1])
 
     def _zeros(self, module: str, shape: Shape, scheme: _Weights) -> Rows:
         name = f"{module}.weight_zero_point"
         if name not in self.plain:
             if not scheme.symmetric:
                 raise self.malformed(module, "is declared asymmetric but has no weight_zero_point")
-            return lambda rows: np.zeros((len(rows), *shape[1:]), np.int8)
+            return lambda rows: np.zeros((len(rows), *flat_shape(shape)[1:]), np.int8)
         if self.plain.tensor(name).dtype == np.int8:
             zeros: Rows = self.part(name, shape, np.int8).read
         else:
-            words = self.part(name, (_words(shape[0], scheme), *shape[1:]), np.int32)
+            outer, height = shape[:-2], shape[len(shape[:-2])]
+            each = _words(height, scheme)
+            words = self.part(name, (*outer, each, *shape[len(outer) + 1 :]), np.int32)
+
+            def of_expert(expert: int, start: int, stop: int) -> np.ndarray:
+                # Packed along the output axis, where every 32 rows start on a word.
+                first, skipped = start // 32 * 32, expert * each
+                block = words.read(range(skipped + _words(first, scheme), skipped + _words(stop, scheme)))
+                return _signed(block.reshape(len(block), -1).T, scheme, stop - first).T[start - first :]
 
             def zeros(rows: range) -> np.ndarray:
-                # Packed along the output axis, where every 32 rows start on a word.
-                first = rows.start // 32 * 32
-                block = words.read(range(_words(first, scheme), _words(rows.stop, scheme)))
-                return _signed(block.reshape(len(block), -1).T, scheme, rows.stop - first).T[rows.start - first :]
+                tops = range(rows.start // height * height, rows.stop, height)
+                return np.concatenate(
+                    [of_expert(top // height, max(rows.start - top, 0), min(rows.stop - top, height)) for top in tops]
+                )
 
-        if scheme.symmetric and zeros(range(shape[0])).any():
+        if scheme.symmetric and zeros(range(flat_shape(shape)[0])).any():
             raise self.malformed(module, "is declared symmetric but has zero points")
         return zeros
 

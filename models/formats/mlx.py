@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import PositiveInt
 
 from sparkport.models.formats.packed import PackedReader, rounded, unpack
-from sparkport.models.formats.reader import Shape, Tensor
+from sparkport.models.formats.reader import Shape, Tensor, flat_shape
 from sparkport.models.formats.safetensors import Safetensors
 from sparkport.runtime.schema import Record
 
@@ -41,14 +41,14 @@ class MlxReader(PackedReader):
         self.quantised = f"MLX, {' and '.join(map(str, widths))} bits"
 
     def decoded(self, module: str, shape: Shape) -> Tensor:
-        rows, width = shape
+        *outer, width = shape
         # Like mlx-lm, go by the shapes of a module that the config does not list.
         scheme = self._listed.get(module) or self._stored_scheme(module, width)
         if width % scheme.group_size or width * scheme.bits % 32:
             raise self.malformed(module, f"has {width} inputs, which do not divide into {scheme}")
-        codes = self.part(f"{module}.weight", (rows, width * scheme.bits // 32), np.uint32)
+        codes = self.part(f"{module}.weight", (*outer, width * scheme.bits // 32), np.uint32)
         scales, biases = (
-            self.part(f"{module}.{name}", (rows, width // scheme.group_size)) for name in ("scales", "biases")
+            self.part(f"{module}.{name}", (*outer, width // scheme.group_size)) for name in ("scales", "biases")
         )
 
         @np.errstate(all="ignore")
@@ -57,10 +57,10 @@ class MlxReader(PackedReader):
             scale, bias = (tensor.read(rows).astype(np.float32)[..., None] for tensor in (scales, biases))
             return rounded(rounded(groups * scale, scales.dtype) + bias, scales.dtype).reshape(len(rows), width)
 
-        return Tensor(shape, np.dtype(np.float32), read)
+        return Tensor(flat_shape(shape), np.dtype(np.float32), read)
 
     def departure(self, module: str, shape: Shape) -> str | None:
-        stored = self._stored_scheme(module, shape[1]) if self.is_packed(f"{module}.weight") else None
+        stored = self._stored_scheme(module, shape[-1]) if self.is_packed(f"{module}.weight") else None
         # The converter does not record the modules that it leaves alone.
         declared = self._listed.get(module, self._default if stored else None)
         if str(stored) == str(declared):

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from sparkport.models.formats.reader import FLOATS, Shape, Tensor
+from sparkport.models.formats.reader import FLOATS, Shape, Tensor, stacked
 from sparkport.models.formats.safetensors import Safetensors
 from sparkport.runtime.errors import SparkportError
 
@@ -23,7 +23,7 @@ class PackedReader(ABC):
 
     @abstractmethod
     def decoded(self, module: str, shape: Shape) -> Tensor:
-        """A quantised module's weight as float32, equal to what the format's own library decodes."""
+        """A quantised module's weight as one float32 matrix, equal to what the format's own library decodes."""
 
     @abstractmethod
     def departure(self, module: str, shape: Shape) -> str | None:
@@ -36,7 +36,7 @@ class PackedReader(ABC):
     def names(self) -> list[str]:
         stored = (name.rpartition(".") for name in self.plain.names())
         parts = (self.scales, *self.companions)
-        return list(dict.fromkeys(f"{module}.{'weight' if last in parts else last}" for module, _, last in stored))
+        return list(dict.fromkeys(module + dot + ("weight" if last in parts else last) for module, dot, last in stored))
 
     def __contains__(self, name: str) -> bool:
         return name in self.plain or self.is_packed(name)
@@ -44,9 +44,9 @@ class PackedReader(ABC):
     def tensor(self, name: str, shape: Shape) -> Tensor:
         if not self.is_packed(name):
             return self.plain.tensor(name)
-        if len(shape) != 2:
+        if len(shape) not in (2, 3):
             raise self.malformed(name, "has scales but is not a matrix")
-        return self.decoded(name.removesuffix(".weight"), shape)
+        return stacked(shape, self.decoded(name.removesuffix(".weight"), shape))
 
     def part(self, name: str, shape: Shape, *dtypes: type) -> Tensor:
         """One stored tensor of a module, of these types or else of a float type."""
@@ -56,7 +56,7 @@ class PackedReader(ABC):
             raise self.malformed(
                 name, f"is {tensor.dtype} {list(tensor.shape)}, but the config needs {needed} {list(shape)}"
             )
-        return tensor
+        return tensor.flat()
 
     def malformed(self, name: str, fault: str) -> SparkportError:
         return SparkportError(f"{name} in {self.where} {fault}. Check that the config is the weights' own.")

@@ -9,9 +9,11 @@ import pytest
 from sparkport.models.reference import Reference
 from sparkport.models.source import open_checkpoint
 from sparkport.runtime.errors import SparkportError
-from sparkport.validate.gate.packed import check_other_tensors, check_packed_modules
+from sparkport.validate.gate.packed import Packing
+from sparkport.validate.gate.runners import differing_settings, runners_for
+from tests.families import write_model
 from tests.models.editing import IDS, edit_json, edit_tensors, snr, tensors_of
-from tests.models.writers import write_compressed, write_mlx
+from tests.models.writers import as_published, write_compressed, write_mlx
 from tests.tiny import write_checkpoint
 
 UP = "model.layers.1.mlp.up_proj"
@@ -24,10 +26,15 @@ GATES = ["re:.*g_proj"]
 def assert_decodes_to(folder, decoded, source):
     checkpoint = open_checkpoint(folder)
     for name, place in checkpoint.places.items():
-        expected = decoded[place.names[0]][place.rows]
+        stored = [decoded[tensor] for tensor in checkpoint.stored_names(name)]
+        rows = place.rows if stored[0].shape == place.shape else slice(None)
+        experts = stored[0] if stored[0].ndim == 3 else stored
+        expected = np.concatenate([expert[rows] for expert in experts])
         np.testing.assert_array_equal(checkpoint.weight(name), expected, name, strict=True)
         np.testing.assert_array_equal(checkpoint.weight(name, slice(37, 61)), expected[37:61], name)
-    for finding in (check_packed_modules(checkpoint), check_other_tensors(checkpoint, open_checkpoint(source))):
+    packing = Packing(folder, source)
+    assert differing_settings(runners_for(packing)) == []
+    for finding in (packing.check_packed_modules(), packing.check_other_tensors()):
         assert finding.problems == ()
         assert finding.checked >= 9
     return checkpoint
@@ -74,6 +81,29 @@ def test_compressed_tensors_weights_equal_the_librarys(tmp_path, dtype, groups):
     assert 2 < snr(Reference(open_checkpoint(source)).logits(IDS), Reference(checkpoint).logits(IDS)) < 60
 
 
+@pytest.mark.parametrize(
+    "family",
+    [
+        "gemma4_moe",
+        *(pytest.param(f, marks=pytest.mark.slow) for f in ("gemma4_multimodal", "gemma3", "granitemoe", "qwen3_moe")),
+    ],
+)
+def test_mlx_forms_of_gemma_and_of_experts_equal_the_librarys(tmp_path, family):
+    pytest.importorskip("mlx_lm")
+    source = write_model(tmp_path / "source", family, intermediate_size=64)
+    as_published(source)
+    checkpoint = assert_decodes_to(tmp_path / "mlx", write_mlx(source, tmp_path / "mlx", q_group_size=32), source)
+    assert 2 < snr(Reference(open_checkpoint(source)).logits(IDS), Reference(checkpoint).logits(IDS)) < 60
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"])
+def test_compressed_experts_equal_the_librarys(tmp_path, family):
+    source = write_model(tmp_path / "source", family, intermediate_size=64)
+    ignore = ["re:.*mlp.gate$", "re:.*router.*"]
+    decoded = write_compressed(source, tmp_path / "packed", [(["Linear"], GROUPS, "pack-quantized")], ignore)
+    assert_decodes_to(tmp_path / "packed", decoded, source)
+
+
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("source"), tie_word_embeddings=False)
@@ -111,9 +141,9 @@ def four_bit(quantization):
         (lambda q: q["ignore"].append(UP), "no entry of config_groups"),
     ],
 )
-def test_modules_that_differ_from_the_config_fail(packed, change, problem):
+def test_modules_that_differ_from_the_config_fail(packed, source, change, problem):
     redeclare(packed, change)
-    finding = check_packed_modules(open_checkpoint(packed))
+    finding = Packing(packed, source).check_packed_modules()
     assert not finding.passed
     assert problem in finding.problems[0]
 
@@ -126,9 +156,9 @@ def test_modules_that_differ_from_the_config_fail(packed, change, problem):
         ({f"{UP}.weight_shape": np.array([128, 63])}, "weight_shape"),
     ],
 )
-def test_a_damaged_module_fails(packed, changes, problem):
+def test_a_damaged_module_fails(packed, source, changes, problem):
     edit_tensors(packed, changes)
-    (found,) = check_packed_modules(open_checkpoint(packed)).problems
+    (found,) = Packing(packed, source).check_packed_modules().problems
     assert problem in found
 
 
@@ -136,14 +166,11 @@ def test_one_changed_bit_or_another_config_fails(packed, source):
     norm = tensors_of(packed)["model.norm.weight"].copy()
     norm.view(np.uint16)[-1] ^= 1
     edit_tensors(packed, {"model.norm.weight": norm})
-    original = open_checkpoint(source)
-    assert check_other_tensors(open_checkpoint(packed), original).problems == (
-        "model.norm.weight differs from the source.",
-    )
+    assert Packing(packed, source).check_other_tensors().problems == ("model.norm.weight differs from the source.",)
     edit_json(packed / "config.json", sliding_window=9)
-    assert "window" in check_other_tensors(open_checkpoint(packed), original).problems[0]
+    assert differing_settings(runners_for(Packing(packed, source))) == ["window"]
     with pytest.raises(SparkportError, match="neither an MLX nor"):
-        check_packed_modules(original)
+        Packing(source, source)
 
 
 def test_columns_in_activation_order_take_their_own_groups(packed):
@@ -184,4 +211,4 @@ def test_mlx_modules_that_differ_from_the_config_fail(source, tmp_path, declared
     pytest.importorskip("mlx_lm")
     write_mlx(source, tmp_path / "mlx")
     edit_json(tmp_path / "mlx/config.json", quantization={"bits": 4, "group_size": 64} | declared)
-    assert problem in check_packed_modules(open_checkpoint(tmp_path / "mlx")).problems[0]
+    assert problem in Packing(tmp_path / "mlx", source).check_packed_modules().problems[0]

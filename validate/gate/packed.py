@@ -1,13 +1,22 @@
 """Check an MLX or compressed-tensors checkpoint against its own config and against the model it was made from."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from sparkport.models.checkpoint import Checkpoint
+from sparkport.models.files import Files, open_files
+from sparkport.models.formats.mlx import MlxReader
 from sparkport.models.formats.packed import PackedReader
+from sparkport.models.formats.reader import Tensor
+from sparkport.models.formats.safetensors import Safetensors
+from sparkport.models.source import config_of, reader_of
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.progress import track
+from sparkport.validate.gate.counterparts import EMBEDDING, HEAD, Counterpart, find_counterparts, key_of
 
 
 @dataclass(frozen=True)
@@ -20,71 +29,100 @@ class Finding:
         return not self.problems
 
 
-def check_packed_modules(checkpoint: Checkpoint) -> Finding:
-    """Every module is stored as the config declares, and every quantised one decodes to finite values."""
-    reader = _packed_reader(checkpoint)
-    checked, problems = 0, []
-    for stored, names in track(_stored_tensors(checkpoint).items(), "Packed modules"):
-        module, shape = stored.rpartition(".")[0], checkpoint.places[names[0]].shape
-        try:
-            if reader.is_packed(stored):
-                checked += 1
-                for name in names:
-                    for rows in checkpoint.blocks(name):
-                        checkpoint.raw(name, rows)
-            if len(shape) == 2 and (departure := reader.departure(module, shape)):
-                problems.append(f"{module} {departure}.")
-        except SparkportError as error:
-            problems.append(str(error))
-    if not checked:
-        problems.append("The config declares quantisation, but no module is quantised.")
-    return Finding(checked, tuple(dict.fromkeys(problems)))
+class Packing:
+    """A packed checkpoint beside its source. Nothing here depends on their architecture."""
+
+    def __init__(self, folder: str | Path, source: str | Path) -> None:
+        self.files, self.source_files = open_files(str(folder)), open_files(str(source))
+        self.config, self.source_config = _config(self.files), _config(self.source_files)
+        self.name = Path(self.files.location).name
+        reader, original = reader_of(self.files, self.config), reader_of(self.source_files, self.source_config)
+        if not isinstance(reader, PackedReader):
+            raise SparkportError(
+                f"{self.name} is neither an MLX nor a compressed-tensors checkpoint. Pass one of those, or a bundle."
+            )
+        if not isinstance(original, Safetensors):
+            raise SparkportError(f"{source} is quantised itself. Pass the original model as --source.")
+        self.reader, self.source = reader, original
+
+    @cached_property
+    def counterparts(self) -> list[Counterpart]:
+        return find_counterparts(self.reader, self.source, self.source_config)
+
+    def check_packed_modules(self) -> Finding:
+        """Every module is stored as the config declares, and every quantised one decodes to finite values."""
+        shapes = {segment.name: segment.shape for found in self.counterparts for segment in found.segments}
+        problems = []
+        for name, shape in track(shapes.items(), "Packed modules"):
+            module, packed = name.removesuffix(".weight"), self.reader.is_packed(name)
+            try:
+                if packed and not _finite(self.reader.tensor(name, shape).flat()):
+                    problems.append(f"{module} decodes to NaN or infinity.")
+                is_matrix = packed or (len(shape) == 2 and module != name)
+                if is_matrix and (departure := self.reader.departure(module, shape)):
+                    problems.append(f"{module} {departure}.")
+            except SparkportError as error:
+                problems.append(str(error))
+        if not any(map(self.reader.is_packed, self.reader.names())):
+            problems.append("The config declares quantisation, but no module is quantised.")
+        return Finding(sum(map(self.reader.is_packed, shapes)), tuple(dict.fromkeys(problems)))
+
+    def check_other_tensors(self) -> Finding:
+        """Every tensor that is not quantised has the type and the bits that it has in the source."""
+        claimed = {segment.name for found in self.counterparts for segment in found.segments}
+        strays = [name for name in self.reader.names() if name not in claimed and not name.endswith("inv_freq")]
+        problems = [f"{name} is not in the source." for name in strays]
+        for found in track(self.counterparts, "Unpacked tensors"):
+            try:
+                problems += self._differences(found)
+            except SparkportError as error:
+                problems.append(str(error))
+        if self._lost_its_head():
+            problems.append("The source has a head of its own, lm_head.weight, and the packed checkpoint has none.")
+        return Finding(sum(not self.reader.is_packed(name) for name in claimed), tuple(dict.fromkeys(problems)))
+
+    def _differences(self, found: Counterpart) -> Iterator[str]:
+        start = 0
+        for segment in found.segments:
+            offset, start = start - segment.rows.start, start + len(segment.rows)
+            if self.reader.is_packed(segment.name):
+                continue
+            stored, expected = self.reader.tensor(segment.name, segment.shape), found.expected()
+            if stored.shape != segment.shape:
+                yield f"{segment.name} is {list(stored.shape)}, and the source needs {list(segment.shape)}."
+            elif stored.dtype != expected.dtype and stored.dtype.name != self._cast_to:
+                yield f"{segment.name} is {stored.dtype}, and {expected.dtype} in the source."
+            elif not all(
+                stored.flat().read(rows).tobytes()
+                == expected.read(range(rows.start + offset, rows.stop + offset)).astype(stored.dtype).tobytes()
+                for rows in stored.flat().blocks(segment.rows)
+            ):
+                yield f"{segment.name} differs from the source."
+
+    @cached_property
+    def _cast_to(self) -> Any:
+        """mlx-lm's converter brings the few tensors of other types to the one that the config declares."""
+        keys = self.source_config | _text_keys(self.source_config)
+        return isinstance(self.reader, MlxReader) and (keys.get("torch_dtype") or keys.get("dtype"))
+
+    def _lost_its_head(self) -> bool:
+        """Converters drop the head of a config that says tied, though transformers uses one that differs."""
+        tables = [self.source.tensor(name) for name in self.source.names() if key_of(name) in (HEAD, EMBEDDING)]
+        if len(tables) < 2 or HEAD in map(key_of, self.reader.names()):
+            return False
+        return len({table.digest(range(table.shape[0])) for table in tables}) > 1
 
 
-def check_other_tensors(checkpoint: Checkpoint, source: Checkpoint) -> Finding:
-    """Every tensor that is not quantised has the type and the bits that it has in `source`."""
-    reader = _packed_reader(checkpoint)
-    ours, theirs = (model.spec.model_dump(exclude={"tied"}) for model in (checkpoint, source))
-    differing = [field for field in ours if ours[field] != theirs[field]]
-    if checkpoint.spec.tied and not source.spec.tied:  # the other way round, quantisers untie the head to round it
-        differing.append("tied")
-    if differing:
-        return Finding(0, (f"The config differs from the source's in {', '.join(differing)}.",))
-    plain = {stored: names for stored, names in _stored_tensors(checkpoint).items() if not reader.is_packed(stored)}
-    source.require(name for names in plain.values() for name in names)
-    problems = []
-    for stored, names in track(plain.items(), "Unpacked tensors"):
-        try:
-            if difference := next(filter(None, (_difference(checkpoint, source, name) for name in names)), None):
-                problems.append(f"{stored} {difference}.")
-        except SparkportError as error:
-            problems.append(str(error))
-    return Finding(len(plain), tuple(dict.fromkeys(problems)))
+def _config(files: Files) -> dict[str, Any]:
+    config = config_of(files)
+    if not isinstance(config, dict) or not isinstance(config.get("model_type"), str):
+        raise SparkportError(f"The config.json of {files.location} has no model_type. Put the model's own there.")
+    return config
 
 
-def _packed_reader(checkpoint: Checkpoint) -> PackedReader:
-    if not isinstance(checkpoint.reader, PackedReader):
-        raise SparkportError(
-            f"{checkpoint.name} is neither an MLX nor a compressed-tensors checkpoint. Pass one of those, or a bundle."
-        )
-    return checkpoint.reader
+def _text_keys(config: dict[str, Any]) -> dict[str, Any]:
+    return config["text_config"] if isinstance(config.get("text_config"), dict) else {}
 
 
-def _stored_tensors(checkpoint: Checkpoint) -> dict[str, list[str]]:
-    """The common names in each stored tensor."""
-    tensors: dict[str, list[str]] = {}
-    for name, place in checkpoint.places.items():
-        if not (name == "head.weight" and checkpoint.spec.tied):
-            stored = next((alias for alias in place.names if alias in checkpoint.reader), place.names[0])
-            tensors.setdefault(stored, []).append(name)
-    return tensors
-
-
-def _difference(checkpoint: Checkpoint, source: Checkpoint, name: str) -> str | None:
-    for rows in checkpoint.blocks(name):
-        ours, theirs = checkpoint.raw(name, rows), source.raw(name, rows)
-        if ours.dtype != theirs.dtype:
-            return f"is {ours.dtype}, and {theirs.dtype} in the source"
-        if not np.array_equal(ours.view(np.uint8), theirs.view(np.uint8)):
-            return "differs from the source"
-    return None
+def _finite(tensor: Tensor) -> bool:
+    return all(np.isfinite(tensor.read(rows)).all() for rows in tensor.blocks(range(tensor.shape[0])))
