@@ -1,0 +1,1 @@
+"""A bundle as the folder that an app ships. Start with `writer.py`, then `pipeline.py`."""

@@ -1,0 +1,136 @@
+"""The stages before the slices: from genai's token ids to everything that a slice reads besides its cache."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from sparkport.export.package.layout import Layout, of_step
+from sparkport.export.package.stage import HostGraph, Stage
+from sparkport.export.package.tables import look_up
+from sparkport.export.writer import DataFile
+from sparkport.runtime.bundle.manifest import GraphKey, Manifest, Slice
+from sparkport.runtime.bundle.side import SIDE_WEIGHTS
+from sparkport.runtime.bundle.spec import Kind
+from sparkport.runtime.generate.cache import MASKED
+from sparkport.runtime.generate.opening import Opener
+from sparkport.runtime.generate.rotary import rotary_tables
+
+# A refused input leaves its mark in the position, so that a generator cannot go on as if nothing was lost.
+_BAD_OPENING, _BAD_TOKEN = -1, -2
+
+
+def advance(layout: Layout, data: DataFile) -> Stage:
+    """Keep the position, since genai's own counts padding. Gives the tokens to run, and the position of the first."""
+    g, first = HostGraph("advance", data), layout.bundle.manifest.first_token
+    ids = g.cast(g.Reshape(g.input("input_ids", "int32", (1, "tokens")), [-1]), "int64")
+    position = start = g.input("position", "int64", (), default=np.array(0, np.int64))
+    tokens = g.Compress(ids, g.Not(g.Equal(ids, layout.spec.vocab)), axis=0)
+    end = following = g.Add(position, g.Size(tokens))
+    unknown = g.Or(g.any(g.Or(g.Less(ids, 0), g.Greater(ids, layout.spec.vocab))), g.Equal(position, end))
+    if first is not None:
+        positions = g.Range(position, end, 1)
+        wrong = g.And(g.Equal(positions, 0), g.Not(g.Equal(tokens, first)))
+        for token in _clipping_seconds(layout):
+            wrong = g.Or(wrong, g.And(g.Equal(positions, 1), g.Equal(tokens, token)))
+        following = g.Where(g.any(wrong), _BAD_OPENING, following)
+        tokens, start = g.Compress(tokens, g.Greater(positions, 0), axis=0), g.Max(position, 1)
+    following = g.Where(g.Less(position, 0), position, g.Where(unknown, _BAD_TOKEN, following))
+    g.output("tokens", tokens, "int64", ("count",))
+    g.output("start", g.Identity(start), "int64", ())
+    g.output("opens", g.Equal(position, 0), "bool", ())
+    g.output("next_position", following, "int64", ())
+    return g.save(layout.keys, forward={"next_position": "position"})
+
+
+def prepare(layout: Layout, key: GraphKey, manifest: Manifest, data: DataFile) -> Stage:
+    """`manifest` names the package's tables."""
+    g, spec, width = HostGraph(f"prepare_{key.role}", data), layout.spec, key.tokens
+    zero = _refusals(g, layout, g.input("position", "int64", ()))
+    start = g.Add(g.input("start", "int64", ()), zero)
+    tokens = g.Add(g.input("tokens", "int64", ("count",)), zero)
+    tokens = g.Slice(g.Concat(tokens, [0] * width, axis=0), [0], [width])
+    embedded = g.Mul(look_up(g, manifest.embedding, (spec.vocab, spec.hidden), tokens), spec.embedding_scale)
+    _give(g, layout, "x", layout.slices[0], "embedding", embedded, (1, width, spec.hidden))
+    if spec.side:
+        rows = look_up(g, manifest.side_table, (spec.vocab, spec.layers * spec.side), tokens)
+        _sides(g, layout, rows, embedded, (width, spec.layers, spec.side))
+    readers = {name: part for part in layout.slices for name in part.graphs[key.name].inputs}
+    for kind in spec.rope:
+        if part := readers.get(f"cos_{kind}"):
+            _rotary(g, layout, part, kind, g.Add(start, np.arange(width).reshape(1, 1, width)), width)
+        if part := readers.get(f"mask_{kind}"):
+            _mask(g, layout, part, kind, start, layout.ports(part, key)[f"mask_{kind}"].shape)
+    return g.save([key])
+
+
+def _give(g: HostGraph, layout: Layout, name: str, part: Slice, stage: str, x: ir.Value, shape: Sequence[int]) -> None:
+    encoding, basis = layout.bundle.encoding(part, stage), layout.bundle.basis(part, stage)
+    g.output(name, g.encode(g.to_graph(x, basis, shape), encoding), encoding.dtype, shape)
+
+
+def _sides(g: HostGraph, layout: Layout, rows: ir.Value, embedded: ir.Value, shape: tuple[int, int, int]) -> None:
+    """As `side_inputs`, for each layer."""
+    spec, (width, _, side) = layout.spec, shape
+    matrix, gain = (g.table(name, layout.bundle.side_weights[name]) for name in SIDE_WEIGHTS)
+    projected = g.Mul(g.Reshape(g.MatMul(embedded, matrix), shape), spec.hidden**-0.5)
+    normed = g.RMSNormalization(projected, gain, epsilon=spec.eps)
+    sides = g.Mul(g.Add(g.Mul(g.Reshape(rows, shape), side**0.5), normed), 0.5**0.5)
+    for part in layout.slices:
+        for layer in part.layer_range:
+            stage = f"layer{layer}.side_input"
+            _give(g, layout, of_step(stage), part, stage, g.Gather(sides, layer, axis=1), (1, width, side))
+
+
+def _clipping_seconds(layout: Layout) -> list[int]:
+    """The control tokens that the bundle runs in float after its first, such as a BOS that was added twice."""
+    bundle, first = layout.bundle, layout.bundle.manifest.first_token
+    assert first is not None
+    opener, controls = Opener(bundle), dict.fromkeys([first, *bundle.manifest.chat.stop])
+    return [token for token in controls if token < layout.spec.vocab and opener([first, token]).tokens > 1]
+
+
+def _refusals(g: HostGraph, layout: Layout, position: ir.Value) -> ir.Value:
+    first = layout.bundle.manifest.first_token
+    refusals = {
+        f"The context of {layout.context} tokens is full": g.Greater(position, layout.context),
+        f"A token id is not within 0 to {layout.spec.vocab - 1}": g.Equal(position, _BAD_TOKEN),
+    }
+    if first is not None:
+        opening = f"A prompt must start with token {first}, once, and go on with text, as the chat template makes it"
+        refusals[opening] = g.Equal(position, _BAD_OPENING)
+    zero, *others = (g.refuse(wrong, f"{cause}. Start a new generator.") for cause, wrong in refusals.items())
+    for other in others:
+        zero = g.Add(zero, other)
+    return zero
+
+
+def _rotary(g: HostGraph, layout: Layout, part: Slice, kind: Kind, positions: ir.Value, width: int) -> None:
+    """Looked up, so that the codes are the bundle's own whatever the scaling, and whatever cosine the phone has."""
+    everywhere = np.arange(layout.context + layout.prompt.tokens)
+    for name, values in zip(
+        (f"cos_{kind}", f"sin_{kind}"), rotary_tables(layout.spec.rope[kind], everywhere), strict=True
+    ):
+        encoding = layout.bundle.encoding(part, name)
+        rows = g.Gather(g.table(name, encoding.encode(values[0, 0])), positions)
+        g.output(name, rows, encoding.dtype, (1, 1, width, values.shape[-1]))
+
+
+def _mask(g: HostGraph, layout: Layout, part: Slice, kind: Kind, start: ir.Value, shape: Sequence[int]) -> None:
+    """The columns are any unused slots, the ring, and the new tokens. Row t looks back t less far into the ring."""
+    ring, (width, columns) = layout.ring(kind), shape[2:]
+    reach = layout.spec.window if kind == "sw" and layout.spec.window else ring + width
+    rows = np.arange(width)[:, None]
+    # How far before `start` each slot's token is: 1 for the newest. Adding beats an integer division for each slot.
+    distance = g.Sub(g.Mod(start, ring), g.table(f"slots_{kind}", np.arange(ring)))
+    distance = g.Where(g.Greater(distance, 0), distance, g.Add(distance, ring))
+    past = g.LessOrEqual(distance, g.Min(start, reach - 1 - rows))
+    new = (rows >= rows.T) & (rows - rows.T < reach)
+    visible = g.Concat(
+        np.zeros((width, columns - ring - width), bool), past, g.table(f"causal_{kind}_{width}", new), axis=1
+    )
+    encoding = layout.bundle.encoding(part, f"mask_{kind}")
+    seen, hidden = map(float, encoding.encode(np.array([0, MASKED])))
+    g.output(
+        f"mask_{kind}", g.Reshape(g.cast(g.Where(visible, seen, hidden), encoding.dtype), shape), encoding.dtype, shape
+    )

@@ -1,0 +1,115 @@
+"""Which of a bundle's graphs genai runs, and the names by which it binds their ports to one another."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.bundle.manifest import GraphKey, Slice
+from sparkport.runtime.bundle.signature import Geometry, Port
+from sparkport.runtime.bundle.spec import Kind
+from sparkport.runtime.errors import SparkportError
+
+
+@dataclass(frozen=True)
+class Cache:
+    """A buffer that genai allocates: a layer's keys or values."""
+
+    name: str
+    stage: str
+    kind: Kind
+    shape: tuple[int, ...]
+    part: Slice
+
+    @property
+    def past(self) -> str:
+        return f"past.{self.name}"
+
+    @property
+    def present(self) -> str:
+        return f"present.{self.name}"
+
+
+def of_step(stage: str) -> str:
+    """The name of a layer's values for the step's own tokens, such as its new keys."""
+    return f"step.{stage}"
+
+
+class Layout:
+    """Every cache is driven as a ring. Attention does not care in which slot a key is, so that suits `roll` too."""
+
+    def __init__(self, bundle: Bundle, context: int | None = None) -> None:
+        self.bundle, self.spec, self.slices = bundle, bundle.spec, bundle.manifest.slices
+        self.context = context or bundle.settings.context
+        keys = {key.role: key for key in bundle.keys.values() if key.context == self.context}
+        if not keys:
+            contexts = ", ".join(map(str, sorted({key.context for key in bundle.keys.values()})))
+            raise SparkportError(f"{bundle.folder} has no graphs for a context of {context}. Choose from: {contexts}.")
+        if "prefill" not in keys or self.slices[-1].layer_range:
+            # With a window of one token, genai crashes on a prompt of one token.
+            raise SparkportError(
+                f"genai needs prefill graphs, and {bundle.folder} has only decode graphs. "
+                "Make the bundle with `sparkport build`, or use --format bundle."
+            )
+        self.keys = self.prompt, self.token = keys["prefill"], keys["decode"]
+        self.caches = list(self._caches())
+
+    def ring(self, kind: Kind) -> int:
+        """The slots in use."""
+        return Geometry(self.spec, self.context, "ring").slots(kind)
+
+    def unused_slots(self, kind: Kind) -> int:
+        """A rolling graph drops its first slot unread, so the ring begins after it."""
+        return Geometry(self.spec, self.context, self.bundle.settings.cache_layout).slots(kind) - self.ring(kind)
+
+    def comes_rolled(self, port: Port, key: GraphKey) -> bool:
+        """Whether a cache's new entry comes as the last of a whole window."""
+        return self.bundle.geometry.drops_oldest(self.spec.kinds[_layer(port)], key.tokens)
+
+    def keys_of(self, part: Slice) -> tuple[GraphKey, ...]:
+        """The head only ever takes the last token."""
+        return self.keys if part.layer_range else (self.token,)
+
+    def ports(self, part: Slice, key: GraphKey) -> dict[str, Port]:
+        graph = part.graphs[key.name]
+        return graph.inputs | graph.outputs
+
+    def names(self, part: Slice, key: GraphKey) -> dict[str, str]:
+        """The package's name for each port. The bundle numbers layers within a slice, and genai across the model."""
+        names, caches = {}, {cache.stage: cache for cache in self.caches}
+        for name, port in self.ports(part, key).items():
+            if "_cache_" in name:
+                names[name] = caches[port.stage].past
+            elif "_given_" in name and self.comes_rolled(port, key):
+                names[name] = f"last.{port.stage}"
+            else:
+                names[name] = of_step(port.stage) if name[-1].isdigit() else name
+        return names
+
+    def _caches(self) -> Iterator[Cache]:
+        """genai allocates keys and values of one length, and recurrent states of one shape. Windows go in those."""
+        owned = [
+            (part, port)
+            for part in self.slices
+            for name, port in part.graphs[self.token.name].inputs.items()
+            if "_cache_" in name and _layer(port) in part.layer_range
+        ]
+        recurrent, states = _recurrent_shape({port.shape for _, port in owned}), count()
+        for part, port in owned:
+            side = "key" if port.stage.endswith("k_cache") else "value"
+            name = f"{next(states)}.recurrent_state" if port.shape == recurrent else f"{_layer(port)}.{side}"
+            yield Cache(name, port.stage, self.spec.kinds[_layer(port)], port.shape, part)
+
+
+def _layer(port: Port) -> int:
+    return int(port.stage.removeprefix("layer").partition(".")[0])
+
+
+def _recurrent_shape(shapes: set[tuple[int, ...]]) -> tuple[int, ...] | None:
+    for apart in [None, *sorted(shapes, key=lambda shape: shape[2])]:
+        if len({shape[2] for shape in shapes - {apart}}) == 1:
+            return apart
+    raise SparkportError(
+        f"onnxruntime-genai cannot hold caches of all these shapes: {', '.join(map(str, sorted(shapes)))}. "
+        "Use --format bundle."
+    )

@@ -1,0 +1,115 @@
+"""What a package says of itself. Reading it needs neither onnx nor genai."""
+
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Literal
+
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.bundle.manifest import Calibration, FileName, FileRecord, Provenance, Settings
+from sparkport.runtime.bundle.spec import Spec
+from sparkport.runtime.files import cache_entry, file_sha256, key_of, write_text
+from sparkport.runtime.generate.tokenizer import ChatFormat
+from sparkport.runtime.npu.memory import NpuMemory
+from sparkport.runtime.schema import Record, check_version
+from sparkport.runtime.text import read_json, read_text
+
+RECORD = "sparkport_package.json"
+CONFIG = "genai_config.json"
+README = "README.md"
+VERSION = 1
+
+Format = Literal["genai", "bundle"]
+
+
+class Verdict(Record):
+    """What a gate found, in a sentence."""
+
+    passed: bool
+    summary: str
+    not_checked: tuple[str, ...] = ()
+
+
+class Licence(Record):
+    """`name` is the model card's. `found` is false where the source could not be reached."""
+
+    name: str | None = None
+    files: tuple[FileName, ...] = ()
+    found: bool = True
+
+
+class PackageRecord(Record):
+    """`files` has all but this one, the README and the gate's result. `soc` is null in a package for the CPU."""
+
+    format: Literal["sparkport-package"] = "sparkport-package"
+    format_version: int = VERSION
+    kind: Format
+    sparkport_version: str
+    source: Provenance
+    spec: Spec
+    settings: Settings
+    calibration: Calibration | None = None
+    chat: ChatFormat = ChatFormat()
+    bundle_sha256: str
+    graphs_key: str
+    bundle_verdict: Verdict | None = None
+    soc: str | None = None
+    qnn_version: str | None = None
+    shared_weights: bool = False
+    """Whether a context binary holds several graphs. The emulator cannot load such a one."""
+    npu_memory: NpuMemory | None = None
+    context: int
+    first_token: int | None = None
+    embedding_bits: int
+    embedding_kl: float | None = None
+    """From the bundle's logits, on the CPU, where the table was rounded."""
+    licence: Licence = Licence()
+    files: dict[FileName, FileRecord] = {}
+
+
+def is_package(folder: Path) -> bool:
+    return (folder / RECORD).is_file()
+
+
+def is_genai_package(folder: Path) -> bool:
+    return is_package(folder) and read_record(folder).kind == "genai"
+
+
+def read_record(folder: Path) -> PackageRecord:
+    if isinstance(data := read_json(folder / RECORD), dict):
+        check_version(folder, data.get("format_version"), VERSION)
+    return PackageRecord.parse(data, str(folder / RECORD), "Copy the package again, or make it again.")
+
+
+def changed_files(folder: Path, record: PackageRecord) -> list[str]:
+    """A sentence for each."""
+    return [
+        f"{name} {'does not have its recorded hash' if (folder / name).is_file() else 'is missing'}."
+        for name, file in record.files.items()
+        if not (folder / name).is_file() or file_sha256(folder / name) != file.sha256
+    ]
+
+
+def without_paths(source: Provenance) -> Provenance:
+    """A Hugging Face id stays. Of a place on the builder's machine, only the last name does."""
+    names = {}
+    for field in ("model", "config", "weights", "adapter"):
+        for flavour in (PurePosixPath, PureWindowsPath):
+            if (place := flavour(getattr(source, field) or "")).is_absolute():
+                names[field] = place.name
+    return source.replace(**names)
+
+
+def graphs_key(bundle: Bundle) -> str:
+    """Tells the bundle from others, and unlike its hash stays the same when it is compiled for a further chip."""
+    manifest = bundle.manifest
+    records = manifest.files | manifest.left_out
+    return key_of([records[name].sha256 for part in manifest.slices for name in part.files])
+
+
+def remember_bundle(sha256: str, folder: Path) -> None:
+    """In the user's cache, so that the gate finds the bundle though the package names no path."""
+    write_text(cache_entry("bundles", sha256), str(folder))
+
+
+def remembered_bundle(sha256: str) -> Path | None:
+    entry = cache_entry("bundles", sha256)
+    return Path(read_text(entry)) if entry.is_file() else None

@@ -1,0 +1,45 @@
+"""The bundle's tokenizer and chat template, in the files and the forms that genai's own tokenizer reads."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from sparkport.runtime.generate.tokenizer import Tokenizer
+
+_BYTE_LEVEL_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+
+def write_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
+    content, chat = json.loads(tokenizer.tokenizer_json), tokenizer.chat
+    if steps := (content.get("pre_tokenizer") or {}).get("pretokenizers"):
+        content["pre_tokenizer"]["pretokenizers"] = [plain for step in steps for plain in _as_splits(step)]
+    spell = tokenizers.Tokenizer.from_str(tokenizer.tokenizer_json).id_to_token
+    named = {
+        name: spell(token) for name, token in (("bos_token", chat.bos), ("eos_token", chat.eos)) if token is not None
+    }
+    unigram = content["model"].get("type") == "Unigram"
+    settings = {
+        "tokenizer_class": "T5Tokenizer" if unigram else "PreTrainedTokenizerFast",
+        "clean_up_tokenization_spaces": False,
+        "unk_token": content["model"].get("unk_token"),
+        **named,
+        **chat.special_tokens,
+        **({} if chat.template is None else {"chat_template": chat.template}),
+    }
+    for name, data in (("tokenizer.json", content), ("tokenizer_config.json", settings)):
+        (folder / name).write_bytes(json.dumps(data, ensure_ascii=False).encode())
+
+
+def _as_splits(step: dict[str, Any]) -> list[dict[str, Any]]:
+    """genai skips every step but `Split`. These mean the same to any reader."""
+    if step["type"] == "Digits":
+        return [_split(r"\p{N}" if step.get("individual_digits") else r"\p{N}+")]
+    if step["type"] == "ByteLevel" and step.get("use_regex", True) and not step.get("add_prefix_space"):
+        return [_split(_BYTE_LEVEL_WORDS), step | {"use_regex": False}]
+    return [step]
+
+
+def _split(pattern: str) -> dict[str, Any]:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}

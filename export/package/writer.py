@@ -1,0 +1,87 @@
+"""Write a package. It appears whole, in a new folder or in place of an earlier package."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from sparkport.export.package.cutting import cut_bundle
+from sparkport.export.package.layout import Layout
+from sparkport.export.package.licence import copy_licence
+from sparkport.export.package.pipeline import write_pipeline
+from sparkport.export.package.readme import write_readme
+from sparkport.export.package.record import README, RECORD, PackageRecord, is_package, read_record, remember_bundle
+from sparkport.export.package.slices import memory_of, write_binaries, write_graphs
+from sparkport.export.package.tables import write_tables
+from sparkport.export.package.tokenizer import write_tokenizer
+from sparkport.runtime.bundle.bundle import Bundle, record_files
+from sparkport.runtime.bundle.manifest import Manifest
+from sparkport.runtime.files import HIDDEN, RECORDS, check_new_folder, check_writable, replacing, write_text
+from sparkport.runtime.npu.chips import Chip, find_chip
+from sparkport.runtime.npu.memory import npu_memory
+
+
+def check_destination(out: Path) -> None:
+    if is_package(out):
+        read_record(out)
+        check_writable(out / RECORD)
+    else:
+        check_new_folder(out)
+
+
+def write_package(bundle: Bundle, plan: PackageRecord, out: Path) -> PackageRecord:
+    """`plan` lacks only what writing finds out: the files, the licence and what compiling gives."""
+    chip = find_chip(plan.soc) if plan.soc else None
+    with _publishing(out) as folder:
+        manifest = write_tables(bundle, folder, narrow=plan.embedding_bits == 8)
+        if plan.kind == "genai":
+            record = _write_genai(Layout(bundle, plan.context), plan, manifest, folder, chip)
+        else:
+            binaries = cut_bundle(bundle, manifest, folder, chip).binaries
+            memory = npu_memory(Bundle(folder), chip) if chip else None
+            record = plan.replace(qnn_version=binaries[0].qnn_version if chip else None, npu_memory=memory)
+        licence = copy_licence(bundle.manifest.source, folder)
+        record = record.replace(licence=licence, files=record_files(folder, _names(folder)))
+        write_readme(folder, record)
+        write_text(folder / RECORD, record.model_dump_json(indent=1) + "\n")
+    remember_bundle(bundle.sha256, bundle.folder)
+    return record
+
+
+def _write_genai(
+    layout: Layout, plan: PackageRecord, manifest: Manifest, folder: Path, chip: Chip | None
+) -> PackageRecord:
+    write_pipeline(layout, manifest, folder, chip)
+    if tokenizer := layout.bundle.tokenizer:
+        write_tokenizer(tokenizer, folder)
+    if chip is None:
+        for part in layout.slices:
+            write_graphs(layout, part, folder)
+        return plan
+    qnn_version = write_binaries(layout, folder, chip, plan.shared_weights)
+    return plan.replace(qnn_version=qnn_version, npu_memory=memory_of(layout, folder, chip))
+
+
+@contextmanager
+def _publishing(out: Path) -> Iterator[Path]:
+    """Of an earlier package, only the files that its record lists are removed, and only once the new one is whole."""
+    check_destination(out)
+    if not is_package(out):
+        with replacing(out) as folder:
+            folder.mkdir()
+            yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix=HIDDEN, dir=out) as scratch:
+        yield (folder := Path(scratch))
+        for name in (*RECORDS, README, *read_record(out).files):
+            (out / name).unlink(missing_ok=True)
+            for parent in list(Path(name).parents)[:-1]:
+                if (out / parent).is_dir() and not any((out / parent).iterdir()):
+                    (out / parent).rmdir()
+        for name in sorted(_names(folder), key=lambda name: name == RECORD):
+            (out / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).replace(out / name)
+
+
+def _names(folder: Path) -> list[str]:
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())

@@ -1,0 +1,77 @@
+"""From a bundle to an app: the chat sample, and trained models in stock genai."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import sparkport
+from tests.packages import bundle_two_turns, two_turns
+from tests.tiny import SHARED, SMOL, needs_shared
+
+SAMPLE = Path(__file__).parents[2] / "samples/chat.py"
+QUESTIONS = ("Tell me a long story about a dog.", "And what did the cat do?")
+ON_QNN = """
+import json, sys, onnxruntime_qnn as qnn
+from tests.packages import og, two_turns
+og.register_execution_provider_library(qnn.EP_NAME, qnn.get_library_path())
+open(sys.argv[1], "w").write(json.dumps(two_turns(*json.loads(sys.argv[2]))[0]))
+"""
+
+
+def chat(package, questions, tokens):
+    command = [sys.executable, "-I", SAMPLE, package, "--max-tokens", str(tokens)]
+    return subprocess.run(command, input="\n".join(questions).encode(), capture_output=True, check=True)
+
+
+def bundle_chat(bundle, questions, tokens):
+    messages = []
+    with sparkport.load(bundle) as model:
+        for question in questions:
+            messages.append({"role": "user", "content": question})
+            messages.append({"role": "assistant", "content": "".join(model.generate(messages, tokens))})
+    return "".join(message["content"] + "\n" for message in messages[1::2])
+
+
+def turns(bundle):
+    tokenizer = sparkport.load(bundle).bundle.tokenizer
+    return [tokenizer.encode_chat([{"role": "user", "content": question}]) for question in QUESTIONS]
+
+
+def test_the_sample_makes_room_and_survives_a_question_that_is_too_long(make, w8_bundle):
+    run = chat(make("package", w8_bundle, "--cpu"), ["on", "x" * 60, "the rest of it"], 4)
+    # The stream drops bytes that are no UTF-8, which random weights are full of.
+    assert run.stdout.decode().startswith(bundle_chat(w8_bundle, ["on"], 4).replace("\ufffd", ""))
+    assert b"the context has 48" in run.stderr and b"oldest turn was dropped" in run.stderr
+
+
+@needs_shared
+def test_the_sample_answers_two_turns_as_the_bundle_does(make):
+    bundle = make("build", "--model", SHARED / "models/spark-tiny", "--recipe", "fp32", "--context", 128, "--draft", 0)
+    assert chat(make("package", bundle, "--cpu"), QUESTIONS, 12).stdout.decode() == bundle_chat(bundle, QUESTIONS, 12)
+
+
+@pytest.mark.slow
+@needs_shared
+def test_spark_tiny_on_the_cpu_and_the_emulator(make, emulator, tmp_path):
+    bundle = make("build", "--model", SHARED / "models/spark-tiny", "--context", 256, "--calibration-tokens", 2048)
+    first, second = turns(bundle)
+    script = first + second[5:] * 2, second, 24  # the first prompt alone wraps the ring of 31
+    assert len(script[0]) > 32
+    assert two_turns(make("package", bundle, "--cpu"), *script)[0] == bundle_two_turns(bundle, *script)
+    package, result = make("package", bundle, "--soc", "8elite", "--no-share-weights"), tmp_path / "tokens.json"
+    arguments = [result, json.dumps([str(package), *script])]
+    subprocess.run(
+        [sys.executable, "-c", ON_QNN, *arguments], cwd=SAMPLE.parents[1], check=False
+    )  # QNN can crash at exit
+    assert json.loads(result.read_text()) == bundle_two_turns(bundle, *script, "qnn")
+
+
+@pytest.mark.slow
+def test_smollm2_on_the_cpu(make):
+    bundle = make("build", "--model", SMOL, "--context", 256, "--calibration-tokens", 2048)
+    package, script = make("package", bundle, "--cpu"), (*turns(bundle), 24)
+    assert two_turns(package, *script)[0] == bundle_two_turns(bundle, *script)
+    assert chat(package, QUESTIONS, 12).stdout.decode() == bundle_chat(bundle, QUESTIONS, 12)

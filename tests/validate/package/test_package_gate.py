@@ -1,0 +1,162 @@
+"""`gate PACKAGE` passes a sound package, and finds each planted fault."""
+
+import json
+import shutil
+from hashlib import sha256
+
+import numpy as np
+import onnx
+import pytest
+
+from tests.bundles import contents
+from tests.packages import record
+
+slow = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def sound(make, w8_bundle):
+    return make("package", w8_bundle, "--cpu")
+
+
+@pytest.fixture
+def package(sound, tmp_path):
+    return shutil.copytree(sound, tmp_path / "package")
+
+
+def failed(run):
+    return {check["name"] for check in run.json["checks"] if not check["passed"]}
+
+
+def rehash(folder):
+    """As if the writer itself had made the mistake."""
+    data = record(folder)
+    for name, file in data["files"].items():
+        file["sha256"] = sha256((folder / name).read_bytes()).hexdigest()
+    (folder / "sparkport_package.json").write_text(json.dumps(data))
+
+
+def edit_json(path, change):
+    change(data := json.loads(path.read_text()))
+    path.write_text(json.dumps(data))
+
+
+def without_stage(name):
+    return lambda folder: edit_json(
+        folder / "genai_config.json", lambda c: c["model"]["decoder"]["pipeline"][0].pop(name)
+    )
+
+
+def no_refusals(folder):
+    for file in folder.glob("prepare_*.onnx"):
+        model = onnx.load(file, load_external_data=False)
+        tables = {node.input[0] for node in model.graph.node if "new generator" in node.name}
+        for tensor in model.graph.initializer:
+            if tensor.name in tables:
+                tensor.CopyFrom(onnx.numpy_helper.from_array(np.zeros(2, np.int64), tensor.name))
+        file.write_bytes(model.SerializeToString())
+
+
+def other_merges(folder):
+    edit_json(folder / "tokenizer.json", lambda data: data["model"]["merges"].pop(0))
+
+
+def other_template(folder):
+    edit_json(folder / "tokenizer_config.json", lambda data: data.update(chat_template=data["chat_template"] + " "))
+
+
+def samples(folder):
+    edit_json(
+        folder / "genai_config.json",
+        lambda c: c["search"].update(do_sample=True, temperature=9.0, top_k=50, random_seed=1),
+    )
+
+
+def test_a_sound_package_passes_and_its_readme_says_so(cli, package):
+    run = cli("gate", package, "--json")
+    names = ["files", "real_weights", "refusals", "tokenizer", "logits", "tokens", "second_turn", "full_context"]
+    assert (run.status, [check["name"] for check in run.json["checks"]]) == (0, names), run.out
+    assert json.loads((package / "validation.json").read_text()) == run.json
+    page = (package / "README.md").read_text()
+    assert "| gate, of this package | Passed." in page and "| gated with | onnxruntime-genai 0." in page
+
+
+@pytest.mark.parametrize(
+    ("fault", "found"),
+    [
+        (without_stage("store_decode"), {"second_turn", "full_context"}),
+        pytest.param(without_stage("seed"), {"logits"}, marks=slow),
+        pytest.param(without_stage("pick"), {"genai"}, marks=slow),
+        pytest.param(no_refusals, {"refusals"}, marks=slow),
+        pytest.param(other_merges, {"tokenizer"}, marks=slow),
+        pytest.param(other_template, {"tokenizer"}, marks=slow),
+        pytest.param(samples, {"tokens"}, marks=slow),
+    ],
+)
+def test_a_planted_fault_fails(cli, package, fault, found):
+    fault(package)
+    rehash(package)
+    run = cli("gate", package, "--json")
+    assert run.status == 1 and found <= failed(run), run.out
+    assert "| gate, of this package | Failed." in (package / "README.md").read_text()
+
+
+def test_a_changed_or_missing_file_fails(cli, package):
+    (package / "host.data").write_bytes(b"")
+    (package / "pick.onnx").unlink()
+    [check] = cli("gate", package, "--json").json["checks"]
+    assert not check["passed"] and "host.data" in check["detail"] and "pick.onnx is missing" in check["detail"]
+
+
+def test_it_needs_its_own_bundle_or_a_reference(cli, package, w4_bundle, monkeypatch, tmp_path):
+    monkeypatch.setenv("SPARKPORT_CACHE", str(tmp_path / "cache"))
+    assert cli("gate", package).refused("--source", "--reference")
+    assert cli("gate", package, "--source", w4_bundle).refused("not the bundle")
+    assert cli("gate", package, "--backend", "adb://phone").refused("--backend cpu or qnn")
+
+
+@pytest.fixture(scope="module")
+def saved(cli, w8_bundle, tmp_path_factory):
+    file = tmp_path_factory.mktemp("saved") / "reference.safetensors"
+    cli("gate", shutil.copytree(w8_bundle, file.parent / "bundle"), "--windows", 1, "--save-reference", file)
+    return file
+
+
+@slow
+def test_a_saved_reference_does_without_the_bundle(cli, package, saved, monkeypatch, tmp_path):
+    monkeypatch.setenv("SPARKPORT_CACHE", str(tmp_path / "cache"))
+    run = cli("gate", package, "--reference", saved, "--json")
+    assert (run.status, run.json["not_checked"]) == (0, []) and "full_context" in run.out, run.out
+    without_stage("store_decode")(package)
+    rehash(package)
+    assert {"logits", "second_turn", "full_context"} <= failed(cli("gate", package, "--reference", saved, "--json"))
+
+
+@slow
+def test_a_reference_whose_texts_start_otherwise_is_refused(cli, package, w8_bundle, tmp_path):
+    (tmp_path / "text.txt").write_text("Plain prose has no first token. " * 9)
+    cli("eval", w8_bundle, "--text", tmp_path / "text.txt", "--windows", 1, "--save-reference", tmp_path / "saved")
+    assert cli("gate", package, "--reference", tmp_path / "saved").refused("gate BUNDLE --save-reference")
+
+
+@slow
+def test_a_chips_package_has_its_weights_once_and_says_what_the_emulator_did_not_run(
+    cli, make, w8_bundle, emulator, tmp_path_factory
+):
+    package = make("package", w8_bundle, "--soc", "8elite")
+    assert len(list(package.glob("*_qnn.bin"))) == 2 and [file.name for file in package.glob("*.data")] == ["host.data"]
+    assert not any(str(tmp_path_factory.getbasetemp()).encode() in data for data in contents(package).values())
+    run = cli("gate", package, "--backend", "qnn", "--json")
+    assert (run.status, run.json["where"], run.json["soc"]) == (0, "emulated", "8elite"), run.out
+    assert run.json["binaries"] == "inspected" and "binaries for 8elite" in run.json["not_checked"][0]
+    assert cli("gate", package, "--soc", "8gen3").refused("is for 8elite")
+
+
+@slow
+def test_unshared_binaries_run_themselves_and_a_swapped_one_fails(cli, make, w4_bundle, emulator):
+    package = make("package", w4_bundle, "--soc", "8gen3", "--no-share-weights")
+    run = cli("gate", package, "--backend", "qnn", "--json")
+    assert (run.status, run.json["not_checked"], run.json["binaries"]) == (0, [], "run"), run.out
+    shutil.copyfile(package / "head_decode_qnn.bin", package / "layers_0_4_decode_qnn.bin")
+    rehash(package)
+    assert failed(cli("gate", package, "--json")) == {"binaries"}

@@ -1,0 +1,74 @@
+"""Open a package in genai, on the CPU or on QNN."""
+
+import json
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+
+from sparkport.export.package.layout import Layout
+from sparkport.export.package.pipeline import HOST_OPTIONS, slice_options
+from sparkport.export.package.record import CONFIG, PackageRecord
+from sparkport.export.package.slices import BINARIES, write_graphs
+from sparkport.runtime.backends.base import Device
+from sparkport.runtime.backends.worker.connection import Connection
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.files import child_environment
+from sparkport.runtime.npu.chips import Chip, find_chip
+
+
+def require_genai() -> None:
+    if find_spec("onnxruntime_genai") is None:
+        raise SparkportError("A package is gated in onnxruntime-genai. Run `pip install 'sparkport[genai]'`.")
+
+
+def runs_binaries(record: PackageRecord, device: Device) -> bool:
+    """Whether the device can load the package's own context binaries."""
+    if record.soc is None or device.soc is None or find_chip(device.soc).key != record.soc:
+        return False
+    return device.where == "hardware" or (not record.shared_weights and device.qnn_version == record.qnn_version)
+
+
+def start_genai(folder: Path, on_qnn: bool) -> Connection:
+    command = [sys.executable, "-P", "-m", "sparkport.validate.package.service"]
+    genai = Connection(command, child_environment(), "genai")
+    try:
+        genai.call("load the package", "open", folder, on_qnn)
+    except BaseException:
+        genai.close()
+        raise
+    return genai
+
+
+@contextmanager
+def opened(folder: Path, record: PackageRecord, device: Device, bundle: Bundle | None) -> Iterator[Connection]:
+    """The package itself where the device can run it; else a copy in which only the slices differ."""
+    chip = find_chip(device.soc) if device.soc else None
+    with ExitStack() as stack:
+        if (chip or record.soc) and not runs_binaries(record, device):
+            copy = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="sparkport-")))
+            folder = _stand_in(folder, record, chip, bundle, copy)
+        genai = start_genai(folder, chip is not None)
+        stack.callback(genai.close)
+        yield genai
+
+
+def _stand_in(folder: Path, record: PackageRecord, chip: Chip | None, bundle: Bundle | None, copy: Path) -> Path:
+    for name in record.files:
+        if not Path(name).match(BINARIES):
+            shutil.copyfile(folder / name, copy / name)
+    if record.soc:
+        assert bundle is not None
+        layout = Layout(bundle, record.context)
+        for part in layout.slices:
+            write_graphs(layout, part, copy)
+    config = json.loads((copy / CONFIG).read_bytes())
+    for stage in config["model"]["decoder"]["pipeline"][0].values():
+        if stage["session_options"] != HOST_OPTIONS:
+            stage["session_options"] = slice_options(chip)
+    (copy / CONFIG).write_bytes(json.dumps(config).encode())
+    return copy

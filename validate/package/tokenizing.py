@@ -1,0 +1,66 @@
+"""genai has a tokenizer and a template engine of its own, which may read the same files otherwise."""
+
+import unicodedata
+from collections.abc import Iterator
+
+from sparkport.runtime.backends.worker.connection import Connection
+from sparkport.runtime.errors import BackendError, SparkportError
+from sparkport.runtime.generate.tokenizer import Tokenizer
+from sparkport.runtime.text import read_text
+from sparkport.validate.gate.record import Check
+from sparkport.validate.held_out import HELD_OUT_TEXTS
+from sparkport.validate.package.trials import QUESTIONS
+
+_AWKWARD = (
+    " A leading space, two  spaces,\ta tab and a trailing one ",
+    "In 2024,  12345 items cost $1,299.50 (x2 = 3rd).",
+    "I'm sure they'LL say it's Zoë's café.\r\n\r\nNew paragraph\n",
+    "def f(x):\n    return [\n        1,\n    ]\n",
+    "Привет, мир. مرحبا بالعالم. こんにちは。안녕하세요. 🙂👍🏽",
+)
+_SHOWN = 40
+
+
+def check_tokenizer(genai: Connection, tokenizer: Tokenizer) -> Check:
+    paragraphs = (part for file in sorted(HELD_OUT_TEXTS.glob("*.txt")) for part in read_text(file).split("\n\n"))
+    # genai applies no Unicode normaliser, and what a keyboard types is composed already.
+    texts = [unicodedata.normalize("NFC", text) for text in (*_AWKWARD, *paragraphs) if text.strip()]
+    try:
+        rendered = dict(_chats(genai, tokenizer))
+        problems = [f"The chat template gives {_parting(*pair)}." for pair in rendered.items() if pair[0] != pair[1]]
+        problems += _differences(genai, tokenizer, [*texts, *rendered.values()])
+    except BackendError as error:
+        return Check(name="tokenizer", passed=False, detail=str(error))
+    if problems:
+        problems.insert(0, "genai reads this tokenizer otherwise, so the app must tokenise with another library.")
+    same = f"{len(texts)} texts and {len(rendered)} chats are encoded and decoded as the source's tokenizer does it."
+    return Check.of("tokenizer", problems, same)
+
+
+def _chats(genai: Connection, tokenizer: Tokenizer) -> Iterator[tuple[str, str]]:
+    """genai's text and the source's. An app cannot switch thinking, so the template's own default is right."""
+    first, second = ({"role": "user", "content": question} for question in QUESTIONS)
+    system, answer = {"role": "system", "content": "Be brief."}, {"role": "assistant", "content": 'It\'s "lit".'}
+    for messages in ([first], [system, first], [first, answer, second]) if tokenizer.chat.template else ():
+        try:
+            right = [tokenizer.render_chat(messages, thinking=thinking) for thinking in (True, False)]
+        except SparkportError:  # the template has no such role
+            continue
+        text = genai.call("apply the chat template", "render", messages)
+        yield text, text if text in right else right[0]
+
+
+def _differences(genai: Connection, tokenizer: Tokenizer, texts: list[str]) -> Iterator[str]:
+    right = [tokenizer.encode(text) for text in texts]
+    encoded, decoded = genai.call("encode text", "encode", texts), genai.call("decode tokens", "decode", right)
+    for wanted, tokens, text in zip(right, encoded, decoded, strict=True):
+        if tokens != wanted:
+            at = next((i for i, pair in enumerate(zip(tokens, wanted, strict=False)) if pair[0] != pair[1]), -1)
+            yield f"{tokenizer.decode(wanted[at:][:3])!r} is encoded as {tokens[at:][:3]}, not {wanted[at:][:3]}."
+        if text != tokenizer.decode(wanted):
+            yield f"Decoding gives {_parting(text, tokenizer.decode(wanted))}."
+
+
+def _parting(text: str, right: str) -> str:
+    at = next((i for i, (a, b) in enumerate(zip(text, right, strict=False)) if a != b), min(len(text), len(right)))
+    return f"{text[at:][:_SHOWN]!r} in place of {right[at:][:_SHOWN]!r}"
