@@ -5,7 +5,6 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import ConfigDict, Field, PositiveFloat
 
 from sparkport.models.architectures.inert_keys import INERT_KEYS, SHARED_KEYS, STORAGE_KEYS
-from sparkport.models.architectures.places import EMBEDDING as EMBEDDING
 from sparkport.models.architectures.places import MODULES, Names, Place
 from sparkport.runtime.bundle.spec import MAX_LAYERS, MAX_VOCAB, Kind, Spec, Width
 from sparkport.runtime.errors import SparkportError

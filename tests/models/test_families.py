@@ -1,5 +1,6 @@
 """Each family's lazy reference and spec against what `from_pretrained` computes."""
 
+import json
 from functools import cache
 
 import ml_dtypes
@@ -16,7 +17,7 @@ from sparkport.models.reference import Reference
 from sparkport.models.source import open_checkpoint
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.generate.rotary import rotary_tables
-from tests.families import FAMILIES, write_model
+from tests.families import FAMILIES, config_of, write_model
 from tests.models.by_the_spec import head_stages, layer_stages, side_inputs
 from tests.models.editing import IDS, snr
 
@@ -25,13 +26,17 @@ GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 each_family = pytest.mark.parametrize("family", FAMILIES)
 
 
+def load_plain(model):
+    plain = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
+    return plain.requires_grad_(False)
+
+
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
     @cache
     def make(family):
         folder = write_model(tmp_path_factory.mktemp(family), family)
-        plain = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
-        return open_checkpoint(folder), plain.requires_grad_(False)
+        return open_checkpoint(folder), load_plain(folder)
 
     return make
 
@@ -63,6 +68,33 @@ def test_the_spec_says_what_transformers_computes_at_every_stage(made, family):
     expected, found = head_stages(checkpoint, x), reference.head_stages(x)
     assert min(snr(expected[name], found[name]) for name in expected) > 100
     assert snr(plain(torch.tensor([IDS])).logits[0].numpy(), expected["logits"]) > 100
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("gemma3", {"layer_types": None, "sliding_window_pattern": 3, "attn_logit_softcapping": 0.5}),
+        ("gemma3_multimodal", {"rope_theta": 500.0, "rope_local_base_freq": 50.0}),
+        ("gemma4_moe", {"layer_types": None, "num_global_key_value_heads": 4}),
+        ("gemma4_e2b", {"attention_k_eq_v": True, "use_double_wide_mlp": False, "num_kv_shared_layers": 1}),
+        ("phi4", {"rope_scaling": {"type": "yarn", "short_factor": [1.5] * 6, "long_factor": [4.0] * 6}}),
+        (
+            "qwen3_moe",
+            {"norm_topk_prob": True, "decoder_sparse_step": 2, "use_sliding_window": True, "sliding_window": 8},
+        ),
+        ("smollm3", {"no_rope_layers": [0, 1, 1, 0], "use_sliding_window": False}),
+    ],
+)
+def test_the_spec_follows_keys_in_their_published_spelling(tmp_path, family, keys):
+    (write_model(tmp_path, family, **keys) / "config.json").write_text(json.dumps(config_of(family, **keys)))
+    checkpoint, shared = open_checkpoint(tmp_path), {}
+    x = checkpoint.embed(IDS) * checkpoint.spec.embedding_scale
+    side = side_inputs(checkpoint, IDS) if checkpoint.spec.side else None
+    for layer in range(checkpoint.spec.layers):
+        x = layer_stages(checkpoint, layer, x, side, shared)["hidden"]
+    expected = load_plain(tmp_path)(torch.tensor([IDS])).logits[0].numpy()
+    assert snr(expected, head_stages(checkpoint, x)["logits"]) > 100
+    assert snr(expected, Reference(checkpoint).logits(IDS)) > 100
 
 
 @each_family
@@ -146,5 +178,4 @@ def test_a_trained_mixture_equals_plain_transformers():
     checkpoint = open_checkpoint(GRANITE_MOE)
     ids = checkpoint.tokenizer().encode("The harbour froze in the winter of 1947, and for 63 days nobody went hungry.")
     found = Reference(checkpoint).logits(ids)
-    plain = AutoModelForCausalLM.from_pretrained(GRANITE_MOE, dtype=torch.float32).requires_grad_(False)
-    assert snr(plain(torch.tensor([ids])).logits[0].numpy(), found) > 100
+    assert snr(load_plain(GRANITE_MOE)(torch.tensor([ids])).logits[0].numpy(), found) > 100
