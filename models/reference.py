@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from sparkport.models.architectures.base import has_own_code
 from sparkport.models.architectures.places import EMBEDDING
 from sparkport.models.carry import Carry
 from sparkport.models.checkpoint import Checkpoint
@@ -38,7 +39,7 @@ class Reference:
                 "`pip install 'sparkport[reference]'`, or run this step on another machine."
             )
         self.checkpoint = checkpoint
-        self._remote = checkpoint.source.trust_remote_code and "auto_map" in checkpoint.config
+        self._remote = checkpoint.source.trust_remote_code and has_own_code(checkpoint.config)
         if checkpoint.source.trust_remote_code and not self._remote:
             note(f"{checkpoint.name} has no modelling code of its own, so the built-in model is the reference.")
 

@@ -110,6 +110,8 @@ class Gemma4(Gemma):
         keys = RopeKeys.model_validate(_ROPES[layer_type]) if given is None else given.get(layer_type)
         if keys is None or keys.rope_theta is None:
             raise ValueError(f"rope_parameters has no rope_theta for {layer_type}")
+        if keys.rope_type not in ("default", "linear", "proportional"):
+            raise ValueError(f"{keys.rope_type} scaling is not implemented for Gemma 4")
         rope = keys.rope(head_dim, keys.rope_theta, self.max_position_embeddings)
         if keys.partial_rotary_factor in (None, 1):
             return rope

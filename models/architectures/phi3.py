@@ -31,4 +31,6 @@ class Phi3(Mistral):
 
     def rope_keys(self) -> RopeKeys:
         keys = super().rope_keys()
-        return keys.replace(rope_type="longrope") if keys.rope_type in ("su", "yarn") else keys  # its early names
+        if keys.rope_type not in ("default", "longrope", "su", "yarn"):  # the last two are LongRoPE's early names
+            raise ValueError(f"Phi has no {keys.rope_type} scaling")
+        return keys if keys.rope_type == "default" else keys.replace(rope_type="longrope")

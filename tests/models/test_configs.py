@@ -139,6 +139,8 @@ def test_every_key_that_transformers_looks_for_is_implemented_inert_or_refused(t
         ("granite", {"attention_bias": True}, "attention_bias"),
         ("mistral", {"layer_types": ["full_attention"] * 4}, "layer_types"),
         ("phi4", {"partial_rotary_factor": 0.5}, "6 factors for 4 pairs"),
+        ("phi3", {"rope_scaling": {"type": "linear", "factor": 2.0}}, "no linear scaling"),
+        ("gemma4", {"rope_parameters": {"sliding_attention": {"type": "yarn", "rope_theta": 1e4}}}, "yarn scaling"),
         ("smollm3", {"no_rope_layers": [1, 0]}, "lists 2 of 4"),
         ("mistral", {"model_type": "qwen3_5"}, "linear attention.*gate FOLDER --source"),
     ],

@@ -126,3 +126,9 @@ def test_k_and_v_weights_are_dropped_only_where_transformers_drops_them(tmp_path
     edit_json(tmp_path / "config.json", attention_k_eq_v=True)
     with pytest.raises(SparkportError, match=r"layers\.2\.self_attn\.v_proj\.weight, that its config does not"):
         read_all(open_checkpoint(tmp_path))
+
+
+def test_the_spec_needs_no_weights(tmp_path):
+    spec = open_checkpoint(write_checkpoint(tmp_path, "qwen3")).spec
+    (tmp_path / "model.safetensors").unlink()
+    assert open_checkpoint(tmp_path).spec == spec
