@@ -92,7 +92,7 @@ class Decoder:
                 logits = self._prefill(task)
                 fresh = [(task.pick(logits), logits)]
                 report.prefill_seconds = time.perf_counter() - started
-                drafter = Drafter(self._table, text) if task.speculate and self._bundle.settings.draft else None
+                drafter = Drafter(self.table, text) if task.speculate and self._bundle.settings.draft else None
             while True:
                 for count, (token, logits) in enumerate(fresh, 1):
                     text.append(token)
@@ -114,7 +114,7 @@ class Decoder:
             self._turns.end(task)
 
     @cached_property
-    def _table(self) -> DraftTable:
+    def table(self) -> DraftTable:
         return DraftTable.of(self._bundle)
 
     def _prefill(self, task: Task) -> Array:
@@ -136,11 +136,11 @@ class Decoder:
                 drafter.add(token, logits)
             tree = drafter.draft(session.room)
         drafted = len(tree.tokens) > 1
-        codes = session.check(tree.tokens, tree.parents if drafted else None)
+        session.check(tree.tokens, tree.parents if drafted else None)
         children = {edge: row for row, edge in enumerate(zip(tree.parents, tree.tokens, strict=True))}
         path, fresh = [0], list[Chosen]()
         while True:
-            logits = session.logits(codes[path[-1]])
+            logits = session.row(path[-1])
             token = task.pick(logits)
             fresh.append((token, logits))
             if (path[-1], token) not in children or self._finish(task, token, len(report.tokens) + len(fresh)):

@@ -10,6 +10,7 @@ from sparkport.commands import options as o
 from sparkport.commands.app import call, command
 from sparkport.commands.output import show
 from sparkport.runtime.progress import note
+from sparkport.runtime.terminal import printable
 
 if TYPE_CHECKING:
     from sparkport.api.generating import Answer
@@ -20,8 +21,6 @@ _HELP = """/help   show this
 /reset  forget the chat
 /exit   leave, as the end of input does
 Start a message with // to send one that starts with /."""
-# A model can be talked into writing a terminal's escape codes.
-_CONTROLS = {code: "\ufffd" for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n"} | {ord("\r"): ""}
 
 
 def _sampling(help: str) -> Any:
@@ -112,7 +111,7 @@ def _lines() -> Iterator[str]:
 
 
 def _write(piece: str) -> None:
-    print(piece.translate(_CONTROLS) if sys.stdout.isatty() else piece, end="", flush=True)
+    print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
 
 
 def _conclude(said: "Answer", json: bool) -> None:

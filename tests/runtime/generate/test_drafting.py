@@ -46,7 +46,7 @@ def test_speculative_sampling_keeps_the_models_distribution(talking):
 
     expected = {(a, b, c): p * q * r for a, p in chances([]) for b, q in chances([a]) for c, r in chances([a, b])}
     # A table that knows half of the paths would tilt the answers towards them, if a guess had any say.
-    table = model.require_decoder()._table
+    table = model.require_decoder().table
     for path in list(expected)[::2] * 50:
         table.learn_text([*prompt, *path])
     table.prune(table.rows)
