@@ -95,4 +95,5 @@ def _check_patterns(weights: Weights, settings: Settings, recipe: Recipe, sample
     if recipe.override:
         signature = Signature(samples.geometry, settings.layer_range, settings.head)
         stages = slice_graph(signature, Form.of(settings)).stages
-        recipe.check_patterns({matrix_stage(w.name) for w in stages.weights.values() if w.role == "matrix"}, stages)
+        measured = [name for name, stage in stages.items() if stage.range in ("observed", "scores", "cache")]
+        recipe.check_patterns({matrix_stage(w.name) for w in stages.weights.values() if w.role == "matrix"}, measured)

@@ -115,7 +115,10 @@ class Recipe(Record):
 
     def check_patterns(self, matrices: Collection[str], stages: Collection[str]) -> None:
         for override in self.override:
-            for value, names, what in ((override.bits, matrices, "matrix"), (override.headroom, stages, "stage")):
+            for value, names, what in (
+                (override.bits, matrices, "matrix"),
+                (override.headroom, stages, "stage with a measured range"),
+            ):
                 if value and not any(fnmatchcase(name, override.stages) for name in names):
                     raise SparkportError(
                         f"The recipe's pattern {override.stages!r} matches no {what} of these layers. "

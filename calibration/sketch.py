@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from sparkport.calibration.qdq.graph import quantise_graph
-from sparkport.calibration.qdq.ranges import choose_encodings
+from sparkport.calibration.qdq.ranges import Ranges, choose_encodings
 from sparkport.calibration.qdq.rounding import BLOCK, Rounded
 from sparkport.calibration.qdq.weights import WeightPacker, matrix_stage
 from sparkport.calibration.recipe import Recipe
@@ -69,8 +69,8 @@ def _sketch_slice(
             )
             packer.matrix(name, Rounded(codes, random.uniform(1e-4, 2e-4, shape[1]).astype(np.float32), blocks))
     # Ranges differ, as real ones do: equal ones would let the compiler drop conversions.
-    peaks = {name: random.uniform(4, 9) for name in stages}
-    encodings = choose_encodings(stages, peaks, recipe, recipe.calibration_tokens, {}) if recipe.quantised else {}
+    ranges = Ranges({name: random.uniform(4, 9) for name in stages})
+    encodings = choose_encodings(stages, ranges, recipe, recipe.calibration_tokens, {}) if recipe.quantised else {}
 
     def build(signature: Signature) -> ir.Graph:
         floats = slice_graph(signature, form)

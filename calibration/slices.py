@@ -64,7 +64,7 @@ class SliceQuantiser:
         if overflowed := [stage for stage, peak in self._ranges.peaks.items() if not np.isfinite(peak)]:
             raise SparkportError(f"{overflowed[0]} is not finite in float32. Check the weights and the samples.")
         signature = Signature(samples.geometry, self._layers, writer.planned.head, samples.tokens)
-        encodings = choose_encodings(writer.stages(), self._ranges.peaks, self._recipe, samples.record.tokens, earlier)
+        encodings = choose_encodings(writer.stages(), self._ranges, self._recipe, samples.record.tokens, earlier)
 
         def build(signature: Signature, form: Form = self._form) -> ir.Graph:
             return quantise_graph(slice_graph(signature, form), encodings, writer.data.tensors)

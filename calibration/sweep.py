@@ -47,7 +47,7 @@ class Sweep:
             hessian = Hessian() if group and (fitting or "gptq" in methods) else None
             for sample, tensors in self._advance("rounded", segment):
                 for value in segment.taps:
-                    ranges.observe_stage(stages[stage_of(value)], tensors[str(value.name)])
+                    ranges.observe_stage(stages[stage_of(value)], str(value.name), tensors[str(value.name)])
                 if group is groups[0]:
                     self._observe_inputs(sample, ranges)
                 if hessian and group:

@@ -5,6 +5,7 @@ from functools import partial
 import onnx_ir as ir
 
 from sparkport.export.attend import Attend
+from sparkport.export.builder import stage_of
 from sparkport.export.ops import Ops
 from sparkport.runtime.bundle.signature import lends_kv
 from sparkport.runtime.bundle.spec import Kind, Sizes
@@ -111,6 +112,7 @@ class Attention:
         swapped = g.move("Concat", *reversed(g.split(x, dims // 2, dims // 2)), axis=3)
         along = g.op("Mul", f"{stage}/cos", x, g.inputs[f"cos_{kind}"])
         across = g.op("Mul", f"{stage}/sin", swapped, self._signed_sin[kind])
+        g.describe(along, biased=g.stages[stage_of(x)].biased)
         if not kept:
             return g.op("Add", stage, along, across)
         return g.op("Concat", stage, g.op("Add", f"{stage}/turned", along, across), *kept, axis=3)

@@ -43,6 +43,8 @@ class Stage:
     chooses: int | None = None
     """It weighs the so many experts to which the stage `chosen_by` gives the most."""
     chosen_by: str | None = None
+    biased: bool = False
+    """Large constants may make up most of its values."""
     summed_in_parts: bool = False
     heavy_tailed: bool = False
     approximate: bool = False

@@ -80,7 +80,10 @@ class Ops(Builder):
     def project(self, stage: str, x: ir.Value, inputs: int, outputs: int, *, bias: bool = False) -> ir.Value:
         matrix = self.weight(f"{stage}.weight", inputs, outputs, role="matrix")
         product = self.op("MatMul", f"{stage}/product" if bias else stage, x, matrix)
-        return self.op("Add", stage, product, self.weight(f"{stage}.bias", outputs)) if bias else product
+        if bias:
+            product = self.op("Add", stage, product, self.weight(f"{stage}.bias", outputs))
+            self.describe(product, biased=True)
+        return product
 
     def activate(self, stage: str, x: ir.Value, function: str) -> ir.Value:
         if function == "sigmoid":

@@ -28,13 +28,24 @@ class Ranges:
     """The largest magnitude that each stage has shown."""
 
     peaks: dict[str, float] = field(default_factory=dict)
+    channels: dict[str, dict[str, tuple[Array, Array]]] = field(default_factory=dict)
+    """For a biased stage's tensors, each channel's smallest and largest magnitude."""
 
-    def observe_stage(self, stage: Stage, values: Array) -> None:
+    def reach(self, stage: str, headroom: float) -> float:
+        """A bias is the same for every text, so only what varies gets headroom."""
+        varying = [(low + headroom * (high - low)).max() for low, high in self.channels.get(stage, {}).values()]
+        return float(max(varying)) if varying else self.peaks[stage] * headroom
+
+    def observe_stage(self, stage: Stage, tensor: str, values: Array) -> None:
         """Scores are read after the mask, which tells the ones that count."""
         if stage.range == "masked_scores":
             self.observe(stage.reads[0], values[values > MASKED / 2])
         else:
             self.observe(stage.name, values)
+        if stage.biased and values.shape[-2] > 1:
+            seen, sizes = self.channels.setdefault(stage.name, {}), np.abs(values)
+            low, high = seen.get(tensor, (np.inf, 0))
+            seen[tensor] = np.minimum(low, sizes.min(-2)), np.maximum(high, sizes.max(-2))
 
     def observe(self, stage: str, values: Array) -> None:
         if values.size:
@@ -55,13 +66,13 @@ def is_observed(stages: Description, value: ir.Value) -> bool:
 
 
 def choose_encodings(
-    stages: Description, peaks: Mapping[str, float], recipe: Recipe, tokens: int, fixed: Mapping[str, Encoding]
+    stages: Description, ranges: Ranges, recipe: Recipe, tokens: int, fixed: Mapping[str, Encoding]
 ) -> dict[str, Encoding]:
-    """An encoding for every stage of a slice, after `tokens` tokens have shown their `peaks`."""
+    """An encoding for every stage of a slice, after `tokens` tokens have shown their `ranges`."""
     wide, narrow = _HEADROOM if tokens >= _MANY_TOKENS else _HEADROOM_OF_FEW
 
     def reach(stage: str, headroom: float = wide) -> float:
-        return peaks[stage] * (recipe.headroom(stage) or headroom)
+        return ranges.reach(stage, recipe.headroom(stage) or headroom)
 
     def choose(stage: Stage) -> Encoding:
         match stage.range:
@@ -79,7 +90,10 @@ def choose_encodings(
                 return spanning(math.log(_UNIT.scale), 0.0)
             case "observed" if stage.summed_in_parts:  # a part of the sum can be as large as any value
                 return symmetric(
-                    max(reach(stage.name), *(peaks.get(n, 0.0) for n in stage.reads if stages[n].range == "cache"))
+                    max(
+                        reach(stage.name),
+                        *(ranges.peaks.get(n, 0.0) for n in stage.reads if stages[n].range == "cache"),
+                    )
                 )
             case "cache" if recipe.kv_bits == 8:
                 return symmetric(reach(stage.name, narrow), "uint8")

@@ -70,3 +70,10 @@ def test_a_budget_out_of_reach_fails_and_writes_nothing(build, tmp_path):
     run = build('base = "w8a16"', "--max-kl", 1e-12)
     assert run.status == 1 and "every matrix at 8 bits" in run.err
     assert [path.name for path in tmp_path.iterdir()] == ["recipe.toml"]
+
+
+@pytest.mark.parametrize("stage", ["layer0.attn_probs", "mask_sw", "cos_*", "*.masked_scores"])
+def test_headroom_on_a_fixed_range_is_refused(cli, checkpoint, tmp_path, stage):
+    (tmp_path / "recipe.toml").write_text(f'[[override]]\nstages = "{stage}"\nheadroom = 4.0\n')
+    run = cli("build", "--model", checkpoint, "--recipe", tmp_path / "recipe.toml", "--out", tmp_path / "b")
+    assert run.refused(stage, "measured range") and not (tmp_path / "b").exists()
