@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from sparkport.api.gating import gate
     from sparkport.api.generating import generate
     from sparkport.api.making import build, calibrate, compile, export
+    from sparkport.api.packaging import package
     from sparkport.api.recording import activations, capture
     from sparkport.api.reporting import report
     from sparkport.api.scoring import evaluate, verify
@@ -29,6 +30,7 @@ _FILES = {
     "gating": "gate",
     "generating": "generate",
     "making": "build calibrate compile export",
+    "packaging": "package",
     "recording": "activations capture",
     "reporting": "report",
     "scoring": "evaluate verify",
