@@ -13,7 +13,10 @@ from sparkport.models.reference import LayerOutput, Reference
 from sparkport.runtime.backends.base import Backend
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array
+from sparkport.runtime.bundle.signature import kv_owner
 from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.generate.carried import Carried
+from sparkport.runtime.generate.rescoring import head_logits
 from sparkport.runtime.generate.state import SliceState, Step
 from sparkport.runtime.generate.teacher_forcing import forced_blocks
 from sparkport.runtime.progress import track
@@ -71,17 +74,25 @@ def run_reference(bundle: Bundle, reference: Reference, tokens: Sequence[int], p
     layers, carry = bundle.settings.layer_range, Carry(tokens)
     [hidden] = reference.hidden([tokens], layers.start, [carry])
 
+    borrowers = _borrowers(bundle)
+
     def results() -> Iterator[Array]:
         nonlocal hidden
         yield hidden[None, -1:]
-        for _, output in layer_outputs(reference, hidden, carry, layers):
+        if bundle.spec.side:
+            yield reference.side_inputs(tokens[-1:])
+        for layer, output in layer_outputs(reference, hidden, carry, layers):
             hidden = output.hidden
             yield from (output.keys[:, :-1], output.values[:, :-1])
+            if layer in borrowers:
+                yield np.stack([output.keys[:, -1:], output.values[:, -1:]])
         yield _finish(reference, layers.stop, hidden, carry)
 
-    names, stream = ["x", *(f"{side}.{i}" for i in layers for side in ("keys", "values")), "logits"], results()
+    names, stream = ["x", *["sides"] * bool(bundle.spec.side)], results()
+    for layer in layers:
+        names += [f"keys.{layer}", f"values.{layer}", *[f"lent.{layer}"] * (layer in borrowers)]
     header = Header(kind="verify", source_sha256=bundle.manifest.source.sha256, layers=bundle.settings.layers, text="")
-    save_reference(path, header, {name: islice(stream, 1) for name in names})
+    save_reference(path, header, {name: islice(stream, 1) for name in [*names, "logits"]})
     return Prompted(SavedReference.of(path, bundle), hidden, tokens)
 
 
@@ -94,14 +105,19 @@ def verify_step(bundle: Bundle, backend: Backend, prompted: Prompted, reference:
             f"The reference was saved at context {cached}, and the bundle's is {settings.context}. Save it again."
         )
     codes = bundle.to_graph(slices[0], slices[0].graphs["decode"].inputs["x"].stage, arrays["x"])
+    carried = _carried(bundle, arrays)
     for part in track(slices, "Running slices"):
-        state, graph = SliceState(bundle, part), bundle.graph(part, bundle.keys["decode"])
+        state, graph = SliceState(bundle, part, carried=carried), bundle.graph(part, step.key)
         for layer in part.layer_range:
             state.load(layer, arrays[f"keys.{layer}"], arrays[f"values.{layer}"])
-        name = "logits" if part.head else "hidden"
-        codes = backend.run(graph, [state.feeds(step, codes)])[0][name]
+        [outputs] = backend.run(graph, [state.feeds(step, codes)])
+        state.lend(step, outputs, 1)
         backend.release(graph)
-    result = bundle.to_checkpoint(slices[-1], slices[-1].graphs["decode"].outputs[name].stage, codes)[0]
+        codes = outputs.get("hidden", codes)
+    if settings.head:
+        result = head_logits(bundle, outputs["logits"], codes[0])[0]
+    else:
+        result = bundle.to_checkpoint(slices[-1], slices[-1].graphs["decode"].outputs["hidden"].stage, codes)[0]
     if settings.head and settings.layers[1] == bundle.spec.layers:
         return _compare(bundle, backend, arrays["logits"], result)
     if reference is None or prompted.before_last is None:
@@ -122,6 +138,22 @@ def verify_saved(bundle: Bundle, backend: Backend, saved: SavedReference) -> Par
     [(_, _, logits)] = deque(forced_blocks(bundle, backend, [tokens]), 1)
     parity = _compare(bundle, backend, saved.logits(0, len(tokens) - 1, len(tokens))[0], logits[-1])
     return parity.replace(context=len(tokens) - 1, cache_from="bundle")
+
+
+def _borrowers(bundle: Bundle) -> list[int]:
+    """The layers that read the K and V of one before the bundle's first."""
+    layers = bundle.settings.layer_range
+    return [layer for layer in layers if kv_owner(bundle.spec, layer) not in layers]
+
+
+def _carried(bundle: Bundle, arrays: SavedReference) -> Carried:
+    carried, position = Carried(), bundle.settings.context
+    if bundle.spec.side:
+        carried.put_sides(position, arrays["sides"])
+    for layer in _borrowers(bundle):
+        for side, entries in zip("kv", arrays[f"lent.{layer}"], strict=True):
+            carried.put(f"layer{kv_owner(bundle.spec, layer)}.{side}_cache", position, entries)
+    return carried
 
 
 def _finish(reference: Reference, start: int, hidden: Array, carry: Carry) -> Array:

@@ -13,9 +13,10 @@ from sparkport.runtime.backends.cpu.backend import CpuBackend
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.validate.gate.cases import Case, built_in_cases, case_tokens, final_answer, read_cases
 from sparkport.validate.gate.chat import Reply, chat_check, follow_on_device, judge, replies_on
-from sparkport.validate.gate.contents import check_quantised_weights, check_source_tensors
+from sparkport.validate.gate.contents import check_quantised_weights
 from sparkport.validate.gate.expected import Expected
 from sparkport.validate.gate.probe import check_probe, check_reload
+from sparkport.validate.gate.untouched import check_source_tensors
 from sparkport.validate.gate.verdict import read_verdict
 from sparkport.validate.source import LazySource
 from tests.models.editing import edit_json

@@ -14,7 +14,7 @@ from sparkport.validate.evaluate import reference_logits, score_windows
 from sparkport.validate.gate.binaries import binary_rows, check_binaries, unchecked_binaries, weakest
 from sparkport.validate.gate.cases import Case, built_in_cases, check_cases
 from sparkport.validate.gate.chat import chat_check, judge, replies_on
-from sparkport.validate.gate.contents import check_files, check_quantised_weights, check_source_tensors
+from sparkport.validate.gate.contents import check_files, check_quantised_weights
 from sparkport.validate.gate.expected import Expected
 from sparkport.validate.gate.graphs import check_graphs, run_graphs
 from sparkport.validate.gate.limits import check_accuracy
@@ -22,6 +22,7 @@ from sparkport.validate.gate.probe import bundle_probe, check_probe, check_reloa
 from sparkport.validate.gate.record import CaseRow, Check, GraphRow, Limits, Validation
 from sparkport.validate.gate.tables import check_tables
 from sparkport.validate.gate.tokenizer import check_tokenizer
+from sparkport.validate.gate.untouched import check_source_tensors
 from sparkport.validate.held_out import HeldOut, long_chat
 from sparkport.validate.result import Result
 from sparkport.validate.scores import Evaluation

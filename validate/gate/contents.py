@@ -6,13 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.manifest import Slice
 from sparkport.runtime.errors import DamagedBundle, SparkportError
-from sparkport.validate.gate.expected import digest, untouched_names
 from sparkport.validate.gate.record import Check
 
 _BITS = {onnx.TensorProto.INT4: 4, onnx.TensorProto.INT8: 8}
@@ -26,21 +24,6 @@ def check_files(bundle: Bundle) -> Check:
         except SparkportError:
             problems.append(f"{name} does not have the hash in the manifest.")
     return Check.of("files", problems, f"All {len(bundle.manifest.files)} have their recorded hashes.")
-
-
-def check_source_tensors(bundle: Bundle, digests: list[str]) -> Check:
-    """Every graph must read them, and `digests` are the source's."""
-    names = untouched_names(bundle)
-    wanted, found = dict(zip(names, digests, strict=True)), {("embedding.weight", digest(bundle.embedding))}
-    for part in bundle.manifest.slices if len(names) > 1 else ():
-        graphs = [ir.load(graph.path).graph for graph in bundle.graphs(part)]
-        tensors = ((name, value.const_value) for graph in graphs for name, value in graph.initializers.items())
-        places = {(name, t.path, t.nbytes, t.offset or 0) for name, t in tensors if isinstance(t, ir.ExternalTensor)}
-        found |= {(name, digest(np.fromfile(path, np.uint8, size, offset=at))) for name, path, size, at in places}
-    wrong = {name for name, _ in found ^ wanted.items()}
-    problems = [f"{name} differs from the source's." for name in names if name in wrong]
-    weights = f" and {len(names) - 1} weights" * (len(names) > 1)
-    return Check.of("source_tensors", problems, f"Bit-exact against the source: the embedding table{weights}.")
 
 
 def check_quantised_weights(bundle: Bundle) -> Check:

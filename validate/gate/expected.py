@@ -4,14 +4,12 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from hashlib import sha256
 from importlib.util import find_spec
 from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
 
-from sparkport.export.weights import CheckpointWeights, head_names
 from sparkport.models.carry import Carry
 from sparkport.models.reference import Reference
 from sparkport.runtime.bundle.bundle import Bundle
@@ -20,6 +18,7 @@ from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.files import key_of
 from sparkport.validate.gate.chat import Reply
 from sparkport.validate.gate.tokenizer import tokenizer_hashes
+from sparkport.validate.gate.untouched import source_digests, untouched_names
 from sparkport.validate.parity import layer_outputs
 from sparkport.validate.saved_reference import BLOCK_ROWS, SavedReference
 from sparkport.validate.source import LazySource
@@ -47,10 +46,6 @@ class LongChat:
         return (row for block in self.blocks() for row in block)
 
 
-def digest(tensor: Array) -> str:
-    return sha256(np.ascontiguousarray(tensor).view(np.uint8).data).hexdigest()
-
-
 def reference_answer(reference: Reference, stop: tuple[int, ...], reply: Reply, whole: bool) -> list[int]:
     """One pass over the reply finds how far the fp32 model would have said the same; it generates only from there."""
     hidden = reference.hidden([reply.prompt + reply.tokens[:-1]])[0][-len(reply.tokens) :]
@@ -76,7 +71,7 @@ class Expected:
     def digests(self) -> list[str] | None:
         """The hashes of the tensors that the recipe leaves alone, in the order of `untouched_names`."""
         key = f"digests.{key_of(untouched_names(self._bundle), self._bundle.settings.recipe == 'fp16')}"
-        text = self._text(key, lambda: " ".join(self._source_digests()))
+        text = self._text(key, lambda: " ".join(source_digests(self._bundle, self.source.checkpoint)))
         return None if text is None else text.split()
 
     def tokenizer(self) -> dict[str, str] | None:
@@ -150,20 +145,3 @@ class Expected:
         text = ask()
         self._learnt[key] = np.frombuffer(text.encode(), np.uint8)
         return text
-
-    def _source_digests(self) -> Iterator[str]:
-        settings = self._bundle.settings
-        weights, table = CheckpointWeights(self.source.checkpoint, settings), sha256()
-        for block in weights.embedding_blocks():
-            table.update(block.view(np.uint8).data)
-        yield table.hexdigest()
-        dtype = np.float16 if settings.recipe == "fp16" else np.float32
-        for name in untouched_names(self._bundle)[1:]:
-            yield digest(weights.tensor(name).astype(dtype))
-
-
-def untouched_names(bundle: Bundle) -> list[str]:
-    """A quantising recipe changes all but the embedding table, a float one only the layout of its weights."""
-    spec, settings = bundle.spec, bundle.settings
-    weights = [*(name for layer in settings.layer_range for name in spec.layer_shapes(layer)), *head_names(spec)]
-    return ["embedding.weight", *([] if settings.kv_bits else weights)]

@@ -16,8 +16,8 @@ from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.files import child_environment
 from sparkport.runtime.generate.teacher_forcing import forced_logits
 from sparkport.runtime.generate.tokenizer import Tokenizer
-from sparkport.validate.gate.expected import digest
 from sparkport.validate.gate.record import Check
+from sparkport.validate.gate.untouched import digest
 from sparkport.validate.schedules import onwards
 
 _TEXT = "The quick brown fox jumps over the lazy dog, and 12 + 30 = 42."

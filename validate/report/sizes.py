@@ -20,6 +20,8 @@ def disk_sizes(bundle: Bundle) -> dict[str, int]:
     kinds = {part.weights: "Layer weights" if part.layer_range else "Head weights" for part in manifest.slices}
     kinds |= {graph.file: "Graphs" for part in manifest.slices for graph in part.graphs.values()}
     kinds |= {binary.file: f"Context binaries, {binary.soc}" for binary in manifest.binaries}
+    if manifest.side_table:
+        kinds[manifest.side_table.file] = "Table of side inputs"
     if manifest.head_table:
         kinds[manifest.head_table.file] = "Head weights"
     if manifest.embedding:

@@ -1,0 +1,58 @@
+"""The gate and `verify` follow the manifest: shorter contexts, side inputs, shared K and V, and a rescored head."""
+
+import json
+
+import pytest
+
+from sparkport import api
+from sparkport.api import choices
+from sparkport.runtime.bundle.bundle import Bundle
+from tests.families import write_model
+from tests.validate.faults import copy, edit_graphs, edit_table, flip_byte, garble, reseal
+
+pytestmark = pytest.mark.slow
+
+SHAPE = {"context": 48, "chunk": 16, "draft": 4}
+QUICK = {"quick": True, "calibration_tokens": 512}
+
+
+@pytest.fixture
+def gate(tmp_path):
+    (tmp_path / "cases").write_text(json.dumps({"prompt": "Hi", "expect": "Paris", "max_tokens": 1}))
+    return lambda bundle, **flags: api.gate(bundle, cases=tmp_path / "cases", windows=1, **flags)
+
+
+def failures(result):
+    """A random model answers no case."""
+    return {check.name: check.detail for check in result.checks if not check.passed and check.name != "chat"}
+
+
+def test_a_shorter_context_is_run_to_its_own_end(gate, short_checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(choices, "SHORTER_CONTEXTS", (24,))
+    bundle = api.build(model=short_checkpoint, out=tmp_path / "made", **SHAPE, **QUICK).bundle
+    result = gate(edit_graphs(bundle, garble("x", 23, 23), ["decode_24"]))
+    assert {row.graph for row in result.graphs} == set(Bundle(bundle).keys) and len(result.graphs) == 6
+    assert all(row.by_position[-1].last == row.context - 1 and row.by_position[0].first <= 1 for row in result.graphs)
+    assert [row.graph for row in result.graphs if row.fault] == ["decode_24"]
+    assert failures(result)["graphs"].startswith("decode_24 is wrong at position 23:")
+
+
+def test_side_inputs_and_shared_keys(gate, tmp_path):
+    source = write_model(tmp_path / "model", "gemma4_e2b")
+    bundle = api.build(model=source, recipe="fp32", out=tmp_path / "made", **SHAPE).bundle
+    assert not failures(gate(bundle))
+    assert api.verify(bundle, out=tmp_path / "parity").logits_snr_db >= 90
+    last = Bundle(bundle).spec.layers - 1
+    assert api.verify(model=source, layers=f"{last}:", context=20, out=tmp_path / "parity").logits_snr_db >= 90
+    flip_byte(bundle / "side_table.bin")
+    assert failures(gate(reseal(bundle)))["source_tensors"] == "side_table.weight differs from the source's."
+
+
+def test_a_rescored_head(gate, tmp_path):
+    source = write_model(tmp_path / "model", "granite", tie_word_embeddings=False)
+    bundle = api.build(model=source, recipe="w4a16-fast", out=tmp_path / "made", **SHAPE, **QUICK).bundle
+    assert not failures(gate(bundle, min_top1=0))
+    broken = edit_table(copy(bundle, tmp_path), -1, "head_gain", lambda gain: gain * 1.001)
+    flip_byte(broken / "head.bin")
+    detail = failures(gate(reseal(broken), min_top1=0))["source_tensors"]
+    assert "the head's gain differs" in detail and "the head's table differs" in detail

@@ -1,0 +1,82 @@
+"""The tensors that a recipe leaves alone, which must be bit-exact against the source."""
+
+from collections.abc import Iterable, Iterator
+from hashlib import sha256
+
+import numpy as np
+import onnx_ir as ir
+
+from sparkport.export.graph import head_pieces
+from sparkport.export.weights import SIDE_TABLE, CheckpointWeights, head_names, layer_names
+from sparkport.models.architectures.places import EMBEDDING
+from sparkport.models.checkpoint import Checkpoint
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.bundle.encoding import Array
+from sparkport.runtime.bundle.side import SIDE_WEIGHTS
+from sparkport.validate.gate.record import Check
+from sparkport.validate.result import counted
+
+_HEAD_TABLE, _HEAD_GAIN = "the head's table", "the head's gain"
+
+
+def digest(tensor: Array) -> str:
+    return _digest([tensor])
+
+
+def untouched_names(bundle: Bundle) -> list[str]:
+    """A quantising recipe changes all but what the host reads, a float one only the layout of its weights."""
+    spec, settings, head = bundle.spec, bundle.settings, bundle.manifest.head_table
+    names = [EMBEDDING, *([SIDE_TABLE, *SIDE_WEIGHTS] if spec.side else [])]
+    if head:
+        names += [_HEAD_GAIN] if head == bundle.manifest.embedding else [_HEAD_GAIN, _HEAD_TABLE]
+    if not settings.kv_bits:
+        names += [*(name for layer in settings.layer_range for name in layer_names(spec, layer)), *head_names(spec)]
+    return names
+
+
+def source_digests(bundle: Bundle, checkpoint: Checkpoint) -> Iterator[str]:
+    weights, scale = CheckpointWeights(checkpoint, bundle.settings), np.float32(bundle.spec.logit_scale)
+    for name in untouched_names(bundle):
+        if name in (EMBEDDING, SIDE_TABLE):
+            yield _digest(weights.embedding_blocks(name))
+        elif name == _HEAD_TABLE:
+            yield _digest((weights.tensor(piece).T / scale).astype(np.float16) for piece in head_pieces(bundle.spec))
+        elif name == _HEAD_GAIN:
+            yield digest(weights.tensor("final_norm.weight") * scale)
+        else:
+            halved = bundle.settings.recipe == "fp16" and name not in SIDE_WEIGHTS
+            yield digest(weights.tensor(name).astype(np.float16 if halved else np.float32))
+
+
+def check_source_tensors(bundle: Bundle, digests: list[str]) -> Check:
+    """`digests` are the source's."""
+    names = untouched_names(bundle)
+    wrong = {name for name, _ in set(_bundle_digests(bundle)) ^ set(zip(names, digests, strict=True))}
+    problems = [f"{name} differs from the source's." for name in names if name in wrong]
+    others = f" and {counted(len(names) - 1, 'other tensor')}" * (len(names) > 1)
+    return Check.of("source_tensors", problems, f"Bit-exact against the source: the embedding table{others}.")
+
+
+def _bundle_digests(bundle: Bundle) -> Iterator[tuple[str, str]]:
+    """A weight has several if the graphs read it from several places."""
+    manifest = bundle.manifest
+    tables = {EMBEDDING: manifest.embedding, SIDE_TABLE: manifest.side_table, _HEAD_TABLE: manifest.head_table}
+    for name, table in tables.items():
+        if table:  # `files` has found that the manifest's hashes hold
+            yield name, manifest.files[table.file].sha256
+    if bundle.spec.side:
+        yield from ((name, digest(values)) for name, values in bundle.side_weights.items())
+    if manifest.head_table:
+        yield _HEAD_GAIN, digest(bundle.table(manifest.slices[-1], "head_gain"))
+    for part in () if bundle.settings.kv_bits else manifest.slices:
+        graphs = [ir.load(graph.path).graph for graph in bundle.graphs(part)]
+        tensors = ((name, value.const_value) for graph in graphs for name, value in graph.initializers.items())
+        places = {(name, t.path, t.nbytes, t.offset or 0) for name, t in tensors if isinstance(t, ir.ExternalTensor)}
+        yield from ((name, digest(np.fromfile(path, np.uint8, size, offset=at))) for name, path, size, at in places)
+
+
+def _digest(blocks: Iterable[Array]) -> str:
+    whole = sha256()
+    for block in blocks:
+        whole.update(np.ascontiguousarray(block).view(np.uint8).data)
+    return whole.hexdigest()
