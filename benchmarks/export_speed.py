@@ -21,7 +21,7 @@ def write_random_checkpoint(config: Path, folder: Path) -> None:
     for place in checkpoint.places.values():
         if (name := place.names[0]) not in index:
             index[name] = f"{len(index)}.safetensors"
-            tensor = checkpoint.store.tensor(name, place.shape)
+            tensor = checkpoint.reader.tensor(name, place.shape)
             save_file({name: tensor.read(range(place.shape[0]))}, folder / index[name])
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
     shutil.copyfile(config, folder / "config.json")

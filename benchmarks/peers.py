@@ -1,7 +1,8 @@
-"""onnxruntime's own QNN quantisation recipe beside sparkport's default, on the same text.
+"""sparkport beside other ways to quantise for QNN, on the same text.
 
-Theirs quantises our float graph of a whole window, with `get_qnn_qdq_config` as it comes: 16-bit activations and
-8-bit weights. Both are scored on the CPU with their arithmetic as written.
+onnxruntime's `get_qnn_qdq_config` quantises our float graph of a whole window, with 16-bit activations. At 8 bits it is
+used as it comes. At 4 it is given the form that AI Hub Models ships: a scale a channel, and an 8-bit head. That row is
+plainly rounded, without the tuning that AI Hub adds. All are scored on the CPU with their arithmetic as written.
 """
 
 import argparse
@@ -48,7 +49,7 @@ def feeds_of(checkpoint: Checkpoint, window: list[int]) -> Tensors:
     return feeds | {"x": checkpoint.embed(window)[None]}
 
 
-def quantise_as_they_do(model: str, text: str, count: int, folder: str) -> None:
+def quantise_as_they_do(model: str, text: str, count: int, folder: str, four_bits: bool) -> None:
     checkpoint = open_checkpoint(model)
     weights = CheckpointWeights(checkpoint, Settings(layers=(0, checkpoint.spec.layers), head=True))
     data, graph = DataFile(Path(folder, "float.data")), slice_graph(signature_of(checkpoint), Form())
@@ -71,7 +72,14 @@ def quantise_as_they_do(model: str, text: str, count: int, folder: str) -> None:
             return window and feeds_of(checkpoint, window)
 
     source = Path(folder, "float.onnx")
-    config = get_qnn_qdq_config(source, Reader(), activation_type=QuantType.QUInt16, weight_type=QuantType.QUInt8)
+    overrides = {
+        matrix.name: [{"quant_type": QuantType.QInt8 if "head" in matrix.name else QuantType.QInt4, "axis": 1}]
+        for node in graph
+        if four_bits and node.op_type == "MatMul" and (matrix := node.inputs[1]).is_initializer()
+    }
+    config = get_qnn_qdq_config(
+        source, Reader(), activation_type=QuantType.QUInt16, weight_type=QuantType.QUInt8, init_overrides=overrides
+    )
     quantize(source, Path(folder, "theirs.onnx"), config)
 
 
@@ -81,15 +89,17 @@ def main() -> None:
     parser.add_argument("--text", required=True)
     parser.add_argument("--eval-text", required=True)
     parser.add_argument("--calibration-tokens", type=int, default=8192)
+    parser.add_argument("--recipe", default="w8a16", choices=["w8a16", "w4a16", "w4a16-fast"])
     options = parser.parse_args()
+    four_bits = options.recipe != "w8a16"
     with tempfile.TemporaryDirectory() as scratch:
         bundle, saved = Path(scratch, "ours"), Path(scratch, "reference")
         flags = "--model", options.model, "--text", options.text, "--calibration-tokens", options.calibration_tokens
-        built = sparkport("build", *flags, "--out", bundle)
+        built = sparkport("build", *flags, "--recipe", options.recipe, "--out", bundle)
         ours = sparkport("eval", bundle, "--text", options.eval_text, "--save-reference", saved).result
-        print(f"sparkport:   KL {ours['kl']:.5f}, top-1 {ours['top1']:.1%}, {built}", flush=True)
+        print(f"sparkport: KL {ours['kl']:.5f}, top-1 {ours['top1']:.1%}, {built}", flush=True)
 
-        arguments = options.model, options.text, options.calibration_tokens // WINDOW, scratch
+        arguments = options.model, options.text, options.calibration_tokens // WINDOW, scratch, four_bits
         built = python("-c", f"from benchmarks.peers import *; quantise_as_they_do(*{arguments!r})")
         checkpoint, session = open_checkpoint(options.model), cpu_session(Path(scratch, "theirs.onnx"))
         reference, scores = load_file(saved), []
@@ -97,7 +107,8 @@ def main() -> None:
             logits = run_session(session, feeds_of(checkpoint, window.tolist()))["logits"]
             scores.append(score_tokens(reference[f"logits.{i}"][1:], logits[1:], window[2:]))
         kl, top1 = np.mean([score.kl for score in scores]), np.mean([score.agree for score in scores])
-        print(f"onnxruntime: KL {kl:.5f}, top-1 {top1:.1%}, {built}")
+        peer = "AI Hub's form" if four_bits else "onnxruntime"
+        print(f"{peer}: KL {kl:.5f}, top-1 {top1:.1%}, {built}")
 
 
 if __name__ == "__main__":

@@ -8,21 +8,22 @@ from pathlib import Path
 from sparkport.process import tune_process
 
 from benchmarks.measure import SMOL, sparkport
-from sparkport.models.reference import Reference
+from sparkport.models.checkpoint import Source
 from sparkport.runtime.backends.cpu.backend import CpuBackend
 from sparkport.runtime.bundle.bundle import Bundle
-from sparkport.validate.evaluate import evaluate, reference_logits
-from sparkport.validate.source import find_source
+from sparkport.validate.evaluate import reference_logits, score_windows
+from sparkport.validate.held_out import hold_out
+from sparkport.validate.source import source_for
 
 
 def eval_beside_fp32(bundle: Bundle, text: Path, windows: int) -> None:
-    reference = Reference(find_source(bundle))
-    saved = reference_logits(bundle, lambda: reference, [text], windows, cached=False)
+    source = source_for(bundle, Source())
+    saved, reference = reference_logits(bundle, source, hold_out(bundle, [text], windows)), source.reference
     started = time.perf_counter()
-    for window in saved["windows"]:
+    for window in saved.windows:
         reference.logits(window.tolist())
     middle = time.perf_counter()
-    evaluate(bundle, CpuBackend(), saved)
+    score_windows(bundle, CpuBackend(), saved)
     fp32, ours = middle - started, time.perf_counter() - middle
     print(f"eval on cpu {ours:.1f} s, the fp32 forward pass {fp32:.1f} s: {ours / fp32:.2f} times")
 

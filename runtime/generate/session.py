@@ -68,9 +68,6 @@ class Session:
         codes, x = self._latest
         return np.asarray(head_logits(self._bundle, codes[number : number + 1], x[number : number + 1])[0])
 
-    def logits(self, codes: Array) -> Array:
-        return self._bundle.logits(codes)
-
     def mark(self) -> None:
         """Let `rewind` come back here after the sliding windows have moved on."""
         self._engine.mark()

@@ -81,7 +81,8 @@ def test_a_tree_gives_each_path_its_own_logits(make, checkpoint, layout):
     bundle = Bundle(make("build", "--model", checkpoint, "--recipe", "fp32", "--cache-layout", layout, *SMALL))
     session, reference = Session(bundle, open_backend("cpu").engine(bundle)), Reference(open_checkpoint(checkpoint))
     session.extend(prompt := TOKENS[:13])
-    found = session.logits(session.check([20, 21, 22, 23], [-1, 0, 0, 2]))
+    session.check([20, 21, 22, 23], [-1, 0, 0, 2])
+    found = np.stack([session.row(row) for row in range(4)])
     for row, path in enumerate(([20], [20, 21], [20, 22], [20, 22, 23])):
         assert snr_db(reference.logits([*prompt, *path])[-1], found[row]) >= 90
     session.accept([0, 2, 3])
