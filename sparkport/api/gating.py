@@ -8,14 +8,14 @@ from pydantic import Field
 from sparkport.api.arguments import Count, File, Files, SourceFlags, path, paths, public, source_of
 from sparkport.api.outputs import guard_outputs
 from sparkport.api.scoring import Limit
-from sparkport.models.source import open_checkpoint
+from sparkport.export.package.record import is_genai_package
 from sparkport.runtime.backends.choice import backend_for
 from sparkport.runtime.bundle.bundle import MANIFEST, Bundle
 from sparkport.runtime.errors import DamagedBundle, SparkportError
 from sparkport.runtime.files import check_writable
 from sparkport.validate.gate.bundles import BundleGate, damaged_bundle
 from sparkport.validate.gate.cases import read_cases
-from sparkport.validate.gate.checkpoints import gate_checkpoint
+from sparkport.validate.gate.checkpoints import gate_packed
 from sparkport.validate.gate.expected import Expected
 from sparkport.validate.gate.limits import limits_for
 from sparkport.validate.gate.record import VALIDATION, Validation
@@ -42,7 +42,7 @@ def gate(
     save_reference: File | None = None,
     **flags: Unpack[SourceFlags],
 ) -> Validation:
-    """Check a bundle, or a packed checkpoint against its `source`, and write validation.json into its folder."""
+    """Check a bundle, a package or a packed checkpoint, and write validation.json into its folder."""
     folder, given = path(bundle), source_of(flags)
     out, asked = folder / VALIDATION, read_cases(path(cases)) if cases else None
     check_writable(out)
@@ -52,13 +52,25 @@ def gate(
     if reference and (text or window_tokens or save_reference):
         raise SparkportError("--reference brings its own windows. Leave out --text, --window-tokens, --save-reference.")
 
+    for_bundles = (text, windows, window_tokens, save_reference, given.named, given.revision, given.adapter)
+    if is_genai_package(folder):
+        if cases or any(for_bundles):
+            raise SparkportError(
+                "A package is gated against its bundle or a saved reference. "
+                "Pass only --source, --reference, --backend, --soc, --max-kl, --min-top1."
+            )
+        from sparkport.api.packaging import gate_package
+
+        return gate_package(
+            folder, source=source, backend=backend, soc=soc, reference=reference, max_kl=max_kl, min_top1=min_top1
+        )
+
     def of_checkpoint() -> Validation:
         if source is None:
             raise SparkportError(f"{folder} is a checkpoint, not a bundle. Name its original with --source.")
-        scoring = (soc, text, windows, window_tokens, reference, save_reference, given.named)
-        if backend != "cpu" or any(scoring) or (max_kl, min_top1) != (None, None):
+        if backend != "cpu" or any((soc, reference, *for_bundles)) or (max_kl, min_top1) != (None, None):
             raise SparkportError("A checkpoint is gated on the CPU, against its original. Pass only --source, --cases.")
-        return gate_checkpoint(folder, open_checkpoint(folder), open_checkpoint(source), asked)
+        return gate_packed(folder, str(source), asked)
 
     def of_bundle() -> Validation:
         try:

@@ -21,8 +21,10 @@ _BINARIES = {
 
 @command("gate", "Check", "text backend soc reference save_reference source")
 def gate(
-    bundle: Annotated[Path, Argument(metavar="BUNDLE", help="A bundle, or with --source a packed checkpoint.")],
-    source: Annotated[str | None, Option(help="The original of an MLX or compressed-tensors checkpoint.")] = None,
+    bundle: Annotated[Path, Argument(metavar="BUNDLE", help="A bundle, a package, or a packed checkpoint.")],
+    source: Annotated[
+        str | None, Option(help="The bundle of a package, or the original of a packed checkpoint.")
+    ] = None,
     cases: Annotated[Path | None, Option(help="Chat cases in place of the built-in ones.")] = None,
     windows: Annotated[int | None, Option(min=1, help="By default 8.")] = None,
     window_tokens: Annotated[int | None, Option(min=3, help="By default 256, or the context if shorter.")] = None,

@@ -6,7 +6,9 @@ import pytest
 
 from sparkport import api
 from sparkport.api import choices
+from sparkport.models.source import open_checkpoint
 from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.validate.gate.untouched import check_source_tensors, source_digests
 from tests.families import write_model
 from tests.validate.faults import copy, edit_graphs, edit_table, flip_byte, garble, reseal
 
@@ -56,3 +58,12 @@ def test_a_rescored_head(gate, tmp_path):
     flip_byte(broken / "head.bin")
     detail = failures(gate(reseal(broken), min_top1=0))["source_tensors"]
     assert "the head's gain differs" in detail and "the head's table differs" in detail
+
+
+def test_an_embedding_table_of_8_bits(short_bundle, short_checkpoint, tmp_path):
+    api.package(short_bundle, out=tmp_path / "small", format="bundle", cpu=True, embedding_bits=8)
+    bundle = Bundle(tmp_path / "small")
+    digests = list(source_digests(bundle, open_checkpoint(short_checkpoint)))
+    assert check_source_tensors(bundle, digests).passed
+    flip_byte(bundle.folder / bundle.manifest.embedding.scales)
+    assert "(its scales) differs" in check_source_tensors(Bundle(reseal(bundle.folder)), digests).detail

@@ -7,18 +7,17 @@ from functools import partial
 from hashlib import sha256
 from pathlib import Path
 
-from sparkport.models.checkpoint import Checkpoint
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.files import file_sha256
 from sparkport.runtime.generate.tokenizer import Tokenizer
 from sparkport.runtime.progress import note, track
 from sparkport.validate.gate.cases import Case, built_in_cases, check_cases
 from sparkport.validate.gate.chat import ask, chat_check, judge
-from sparkport.validate.gate.expected import digest
 from sparkport.validate.gate.packed import Packing
 from sparkport.validate.gate.probe import check_probe, check_reload, probe_tokens
 from sparkport.validate.gate.record import VALIDATION, CaseRow, Check, Validation
 from sparkport.validate.gate.runners import Runners, differing_settings, runners_for
+from sparkport.validate.gate.untouched import digest
 
 CONTEXT = 2048
 
@@ -65,10 +64,6 @@ def gate_packed(folder: Path, source: str, cases: Sequence[Case] | None) -> Vali
         not_checked=[_NOT_CHECKED],
         cases=rows,
     )
-
-
-def gate_checkpoint(folder: Path, packed: Checkpoint, source: Checkpoint, cases: Sequence[Case] | None) -> Validation:
-    return gate_packed(folder, str(source.source.model), cases)
 
 
 def folder_sha256(folder: Path) -> str:

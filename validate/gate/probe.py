@@ -6,9 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from sparkport.models.checkpoint import Checkpoint
-from sparkport.models.reference import Reference
-from sparkport.models.source import open_checkpoint
 from sparkport.runtime.backends import open_backend
 from sparkport.runtime.backends.base import Backend
 from sparkport.runtime.bundle.bundle import Bundle
@@ -30,11 +27,6 @@ def bundle_probe(bundle: Bundle, backend: Backend) -> Array:
     tokens = probe_tokens(bundle.tokenizer, bundle.spec.vocab)[: bundle.settings.context]
     schedule = onwards(bundle, bundle.keys["decode"], len(tokens) - _DECODED, len(tokens))
     return forced_logits(bundle, backend, [tokens], schedule)[0]
-
-
-def checkpoint_probe(reference: Reference) -> Array:
-    checkpoint: Checkpoint = reference.checkpoint
-    return reference.logits(probe_tokens(checkpoint.tokenizer(), checkpoint.spec.vocab))
 
 
 def check_probe(logits: Array) -> Check:
@@ -71,9 +63,7 @@ def probe_tokens(tokenizer: Tokenizer | None, vocab: int) -> list[int]:
     return (tokenizer.encode(_TEXT, special=True) if tokenizer else [i % vocab for i in range(_TOKENS)])[:_TOKENS]
 
 
-def _main(folder: str, name: str = "", soc: str = "") -> Array:
-    if not name:
-        return checkpoint_probe(Reference(open_checkpoint(folder)))
+def _main(folder: str, name: str, soc: str = "") -> Array:
     with open_backend(name, soc or None) as backend:
         return bundle_probe(Bundle(folder), backend)
 

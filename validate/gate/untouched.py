@@ -7,16 +7,19 @@ import numpy as np
 import onnx_ir as ir
 
 from sparkport.export.graph import head_pieces
+from sparkport.export.package.tables import round_rows
 from sparkport.export.weights import SIDE_TABLE, CheckpointWeights, head_names, layer_names
 from sparkport.models.architectures.places import EMBEDDING
 from sparkport.models.checkpoint import Checkpoint
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array
+from sparkport.runtime.bundle.manifest import Embedding
 from sparkport.runtime.bundle.side import SIDE_WEIGHTS
 from sparkport.validate.gate.record import Check
 from sparkport.validate.result import counted
 
 _HEAD_TABLE, _HEAD_GAIN = "the head's table", "the head's gain"
+_SCALES = " (its scales)"
 
 
 def digest(tensor: Array) -> str:
@@ -29,6 +32,7 @@ def untouched_names(bundle: Bundle) -> list[str]:
     names = [EMBEDDING, *([SIDE_TABLE, *SIDE_WEIGHTS] if spec.side else [])]
     if head:
         names += [_HEAD_GAIN] if head == bundle.manifest.embedding else [_HEAD_GAIN, _HEAD_TABLE]
+    names += [name + _SCALES for name, table in _tables(bundle).items() if table.scales and name in names]
     if not settings.kv_bits:
         names += [*(name for layer in settings.layer_range for name in layer_names(spec, layer)), *head_names(spec)]
     return names
@@ -36,11 +40,17 @@ def untouched_names(bundle: Bundle) -> list[str]:
 
 def source_digests(bundle: Bundle, checkpoint: Checkpoint) -> Iterator[str]:
     weights, scale = CheckpointWeights(checkpoint, bundle.settings), np.float32(bundle.spec.logit_scale)
+
+    def blocks(table: str) -> Iterator[Array]:
+        if table != _HEAD_TABLE:
+            return weights.embedding_blocks(table)
+        return ((weights.tensor(piece).T / scale).astype(np.float16) for piece in head_pieces(bundle.spec))
+
     for name in untouched_names(bundle):
-        if name in (EMBEDDING, SIDE_TABLE):
-            yield _digest(weights.embedding_blocks(name))
-        elif name == _HEAD_TABLE:
-            yield _digest((weights.tensor(piece).T / scale).astype(np.float16) for piece in head_pieces(bundle.spec))
+        if table := _tables(bundle).get(source := name.removesuffix(_SCALES)):
+            # A package may hold a table at 8 bits: then it must be the source's, rounded.
+            rounded = (round_rows(block.astype(np.float32))[name != source] for block in blocks(source))
+            yield _digest(rounded if table.scales else blocks(source))
         elif name == _HEAD_GAIN:
             yield digest(weights.tensor("final_norm.weight") * scale)
         else:
@@ -57,13 +67,19 @@ def check_source_tensors(bundle: Bundle, digests: list[str]) -> Check:
     return Check.of("source_tensors", problems, f"Bit-exact against the source: the embedding table{others}.")
 
 
+def _tables(bundle: Bundle) -> dict[str, Embedding]:
+    manifest = bundle.manifest
+    tables = {EMBEDDING: manifest.embedding, SIDE_TABLE: manifest.side_table, _HEAD_TABLE: manifest.head_table}
+    return {name: table for name, table in tables.items() if table}
+
+
 def _bundle_digests(bundle: Bundle) -> Iterator[tuple[str, str]]:
     """A weight has several if the graphs read it from several places."""
     manifest = bundle.manifest
-    tables = {EMBEDDING: manifest.embedding, SIDE_TABLE: manifest.side_table, _HEAD_TABLE: manifest.head_table}
-    for name, table in tables.items():
-        if table:  # `files` has found that the manifest's hashes hold
-            yield name, manifest.files[table.file].sha256
+    for name, table in _tables(bundle).items():  # `files` has found that the manifest's hashes hold
+        yield name, manifest.files[table.file].sha256
+        if table.scales:
+            yield name + _SCALES, manifest.files[table.scales].sha256
     if bundle.spec.side:
         yield from ((name, digest(values)) for name, values in bundle.side_weights.items())
     if manifest.head_table:
