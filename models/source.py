@@ -54,9 +54,12 @@ def open_checkpoint(source: Source | str | Path) -> Checkpoint:
             )
         if adapter:
             parts = _adapted(parts, adapter)
-        elif parts.files and parts.files.find(ADAPTER_CONFIG, optional=True):
+        elif parts.files and not is_gguf(source.model or "") and parts.files.find(ADAPTER_CONFIG, optional=True):
             where = parts.files.location
-            note(f"Warning: {where} also holds an adapter, which is not applied. To merge it, pass --adapter {where}")
+            note(
+                f"Warning: {where} also holds an adapter, which is not applied. "
+                f"Unless the weights have it already, pass --adapter {where}"
+            )
         found = parts.source.replace(revision=commit, trust_remote_code=source.trust_remote_code)
         checkpoint = Checkpoint(parts.name, found, parts.config, parts.reader, parts.tokenizer)
     except OSError as error:

@@ -102,13 +102,20 @@ def _json_lines(file: Path) -> Records:
             number += 1
             try:
                 if line := line.lstrip("\ufeff").strip():  # files that were joined keep their marks
-                    yield f"line {number}", json.loads(line)
+                    yield from _on_a_line(json.loads(line), f"line {number}")
             except (ValueError, RecursionError) as error:
                 why = error.msg if isinstance(error, json.JSONDecodeError) else error
                 raise SparkportError(
                     f"{file}, line {number}, is not valid JSON: {why}. Make each line one JSON object, "
                     "or name the file .json if its records span lines."
                 ) from None
+
+
+def _on_a_line(value: Any, place: str) -> Records:
+    """A list is a chat's messages, unless it is a whole data set under the wrong suffix."""
+    if isinstance(value, list) and value and isinstance(value[0], dict) and not {"role", "from"} & value[0].keys():
+        return ((f"{place}, item {number}", record) for number, record in enumerate(value, 1))
+    return iter([(place, value)])
 
 
 def _json(file: Path) -> Records:

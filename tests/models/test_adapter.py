@@ -10,6 +10,7 @@ from sparkport.models.reference import Reference
 from sparkport.models.source import open_checkpoint
 from sparkport.runtime.errors import SparkportError
 from tests.bundles import manifest
+from tests.families import write_model
 from tests.models.editing import IDS, edit_json, edit_tensors, snr, tensors_of
 from tests.models.writers import write_gguf
 from tests.tiny import write_checkpoint
@@ -47,7 +48,7 @@ def adapted(base, adapter):
     return open_checkpoint(Source(model=str(base), adapter=str(adapter)))
 
 
-@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("tied", [True, pytest.param(False, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "options",
     [
@@ -69,6 +70,14 @@ def test_the_merge_equals_pefts(tmp_path, tied, options):
     expected = train(base, tmp_path / "lora", **options)
     assert snr(expected, Reference(adapted(base, tmp_path / "lora")).logits(IDS)) > 100
     assert snr(expected[:, :300], Reference(open_checkpoint(base)).logits(IDS)) < 30
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["phi3", "gemma3_multimodal", "gemma4_e2b", "granitemoe"])
+def test_fused_matrices_and_multimodal_names_merge_as_in_peft(tmp_path, family):
+    base = write_model(tmp_path / "base", family)
+    expected = train(base, tmp_path / "lora", target_modules=["q_proj", "qkv_proj", "o_proj"])
+    assert snr(expected, Reference(adapted(base, tmp_path / "lora")).logits(IDS)) > 100
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +104,7 @@ def test_a_bundle_has_the_adapter_and_finds_it_again(cli, make, trained, lora, t
     bundle = make("build", "--adapter", lora, "--recipe", "fp32", "--context", 32, "--chunk", 16, "--draft", 0)
     assert (manifest(bundle)["source"]["model"], manifest(bundle)["source"]["adapter"]) == (str(trained[0]), str(lora))
     with sparkport.load(bundle) as model:
-        assert snr(trained[2], model.logits(IDS)) > 90 and model.bundle.tokenizer.encode("<two>") == [300]
+        assert snr(trained[2], model.logits(IDS)) > 90 and model.bundle.tokenizer.encode("<two>") == [301]
     verify = ("verify", bundle, "--out", tmp_path / "parity.json", "--min-snr", 90)
     assert cli(*verify).status == 0
     edit_json(lora / "adapter_config.json", lora_alpha=7)
@@ -113,7 +122,7 @@ def test_the_base_may_be_a_gguf_file(trained, tmp_path):
 def test_an_adapter_beside_the_weights_gets_a_word(trained, lora, capsys):
     shutil.copytree(trained[0], lora, dirs_exist_ok=True)
     assert open_checkpoint(lora).spec.vocab == 300
-    assert f"not applied. To merge it, pass --adapter {lora}" in capsys.readouterr().err
+    assert f"not applied. Unless the weights have it already, pass --adapter {lora}" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

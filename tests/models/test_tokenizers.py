@@ -9,7 +9,10 @@ import pytest
 import tokenizers
 from tokenizers import normalizers, pre_tokenizers, processors
 
+from sparkport.models.architectures import ARCHITECTURES
+from sparkport.models.files import Folder
 from sparkport.models.source import open_checkpoint
+from sparkport.models.tokenizer.reader import read_tokenizer
 from sparkport.runtime.errors import SparkportError
 from tests.models.editing import edit_json
 from tests.models.writers import write_sentencepiece
@@ -92,7 +95,8 @@ def vocab_and_merges(folder):
 def agree(folder):
     from transformers import AutoTokenizer
 
-    theirs, ours = AutoTokenizer.from_pretrained(folder), open_checkpoint(folder).tokenizer()
+    config = json.loads((folder / "config.json").read_text())
+    theirs, ours = AutoTokenizer.from_pretrained(folder), read_tokenizer(Folder(folder), config, dict)
     an_apps = tokenizers.Tokenizer.from_str(ours.tokenizer_json)
     assert an_apps.get_vocab() == theirs.get_vocab()
     for text in TEXTS:
@@ -118,8 +122,8 @@ def small(folder, family="llama", **declared):
     [
         ("llama", "PreTrainedTokenizerFast"),
         ("llama", "GPT2Tokenizer"),
-        ("llama", "LlamaTokenizerFast"),
         ("llama", "GPTNeoXTokenizer"),
+        ("llama", "LlamaTokenizerFast"),
         ("qwen2", "LlamaTokenizerFast"),
         ("qwen3", None),
     ],
@@ -172,6 +176,16 @@ def test_sentencepiece_tokens_are_transformers(pieces, tmp_path, declared, with_
         (folder / "tokenizer.json").write_text(pieces[1], "utf-8")
     settings(folder, **declared)
     agree(folder)
+
+
+@pytest.mark.parametrize("model_type", [*ARCHITECTURES, "gemma3", "gemma4"])
+@pytest.mark.parametrize("name", [None, "LlamaTokenizer"])
+def test_each_family_gets_the_class_that_transformers_picks(pieces, tmp_path, model_type, name):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    (tmp_path / "tokenizer.json").write_text(pieces[1], "utf-8")
+    declared = {"tokenizer_class": name, "eos_token": "</s>", "chat_template": NAMES}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(declared))
+    agree(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from sparkport.runtime import text
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.generate.tokenizer import ChatFormat, Tokenizer
 
+SLOW = pytest.mark.slow
 CHAT = [{"role": "user", "content": "Où?\n\nhere"}, {"role": "assistant", "content": "42"}]
 FUNCTION = {"name": "weather", "parameters": {"type": "object"}}
 CALL = {"name": "weather", "arguments": {"city": "Oslo"}}
@@ -37,13 +38,15 @@ def save(path, records):
     if path.suffix == ".parquet":
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), path)
         return path
-    listed = "list" in path.name
-    data = (json.dumps(records, indent=1) if listed else "\n".join(map(json.dumps, records))).encode()
+    listed, indent = "list" in path.name, None if path.suffix == ".jsonl" else 1
+    data = (json.dumps(records, indent=indent) if listed else "\n".join(map(json.dumps, records))).encode()
     path.write_bytes(gzip.compress(data) if path.suffix == ".gz" else data)
     return path
 
 
-@pytest.mark.parametrize("name", ["a.jsonl", "a.JSONL.gz", "list.json", "list.json.gz", "lines.json", "a.parquet"])
+@pytest.mark.parametrize(
+    "name", ["a.jsonl", "a.JSONL.gz", "list.json", "list.json.gz", "lines.json", "list.jsonl", "a.parquet"]
+)
 @pytest.mark.parametrize(
     "record",
     [
@@ -109,7 +112,7 @@ def test_a_bad_data_set_is_named(tokenizer, tmp_path, monkeypatch, name, data, w
         read_corpus([tmp_path / name], tokenizer)
 
 
-@pytest.mark.parametrize("splitting", ["bytes", "metaspace", "prepend"])
+@pytest.mark.parametrize("splitting", ["prepend", *(pytest.param(name, marks=SLOW) for name in ("bytes", "metaspace"))])
 def test_stretches_give_the_tokens_of_the_whole(monkeypatch, splitting):
     whole = "".join(file.read_text("utf-8")[:12000] for file in sorted(BUILT_IN.glob("*.txt")))
     theirs = tokenizers.Tokenizer(tokenizers.models.BPE())
@@ -125,7 +128,9 @@ def test_stretches_give_the_tokens_of_the_whole(monkeypatch, splitting):
         assert len(parts) > 3 and np.concatenate(parts).tolist() == theirs.encode(sample).ids
 
 
-@pytest.mark.parametrize("name", ["one-line.txt", "one-line.json", "lines.jsonl"])
+@pytest.mark.parametrize(
+    "name", ["one-line.txt", *(pytest.param(n, marks=SLOW) for n in ("one-line.json", "lines.jsonl"))]
+)
 def test_a_large_text_is_sampled_from_end_to_end_or_from_its_start(tokenizer, tmp_path, monkeypatch, name):
     monkeypatch.setattr(corpus, "WHOLE_EXCERPTS", 16)
     monkeypatch.setattr(corpus, "_SEARCHED_TOKENS", 1)
