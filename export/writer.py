@@ -118,6 +118,7 @@ class SliceWriter:
 
     def _table(self, array: Array) -> str:
         """Named by content, since most stages share their parts."""
+        array = np.ascontiguousarray(array, np.float32)
         name = "basis." + sha256(repr(array.shape).encode() + array.tobytes()).hexdigest()[:12]
         self.tables[name] = array
         return name
