@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from sparkport.api.estimating import estimate
     from sparkport.api.gating import gate
     from sparkport.api.generating import generate
+    from sparkport.api.inspecting import info
     from sparkport.api.making import build, calibrate, compile, export
     from sparkport.api.packaging import package
     from sparkport.api.recording import activations, capture
@@ -29,6 +30,7 @@ _FILES = {
     "estimating": "estimate",
     "gating": "gate",
     "generating": "generate",
+    "inspecting": "info",
     "making": "build calibrate compile export",
     "packaging": "package",
     "recording": "activations capture",

@@ -2,7 +2,7 @@
 
 # Importing a file registers its commands, and `--help` lists them in this order.
 from sparkport.commands import making, packaging, recording, generating, serving
-from sparkport.commands import estimating, scoring, comparing, debugging, gating, reporting, devices
+from sparkport.commands import inspecting, estimating, scoring, comparing, debugging, gating, reporting, devices
 from sparkport.commands.app import app
 
 __all__ = ["app"]
