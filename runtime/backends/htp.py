@@ -41,9 +41,6 @@ def open_session(
     model: Path, chip: Chip, entries: Mapping[str, str] = {}, provider: Mapping[str, str] = {}
 ) -> ort.InferenceSession:
     """A session that runs every op on the NPU, or an error."""
-    options = ort.SessionOptions()
-    for key, value in {"session.disable_cpu_ep_fallback": "1", **entries}.items():
-        options.add_session_config_entry(key, value)
     settings = {
         "backend_type": "htp",  # on Windows, a `backend_path` with letters beyond ASCII does not open
         "offload_graph_io_quantization": "0",
@@ -51,17 +48,27 @@ def open_session(
         "htp_arch": str(chip.htp),
         "vtcm_mb": str(chip.vtcm_mb),  # without it, a binary asks for 4 on every chip
         "htp_graph_finalization_optimization_mode": "3",
+        **provider,
     }
-    options.add_provider_for_devices([npu] if (npu := real_npu()) else _devices(), settings | dict(provider))
     try:
-        session = ort.InferenceSession(str(model), options, enable_fallback=False)
+        session = ort.InferenceSession(str(model), _options(entries, settings), enable_fallback=False)
     except Exception as error:
-        if "fallback to CPU" not in str(error):
-            raise
-        options.log_severity_level = 0  # only the verbose log says which op was refused, and why
-        session = ort.InferenceSession(str(model), options, enable_fallback=False)
+        if "fallback to CPU" in str(error):
+            # Only the verbose log says which op was refused. With `entries` it would trip over its own first output.
+            options = _options({}, settings)
+            options.log_severity_level = 0
+            ort.InferenceSession(str(model), options, enable_fallback=False)
+        raise
     session.disable_fallback()
     return session
+
+
+def _options(entries: Mapping[str, str], settings: dict[str, str]) -> ort.SessionOptions:
+    options = ort.SessionOptions()
+    for key, value in {"session.disable_cpu_ep_fallback": "1", **entries}.items():
+        options.add_session_config_entry(key, value)
+    options.add_provider_for_devices([npu] if (npu := real_npu()) else _devices(), settings)
+    return options
 
 
 def compile_graphs(

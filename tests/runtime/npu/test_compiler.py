@@ -87,6 +87,8 @@ def test_an_op_that_the_npu_lacks_fails_instead_of_falling_back(tmp_path):
     save_graph(graph, tmp_path / "det.onnx")
     with QnnBackend() as backend, pytest.raises(BackendError, match=r"det\.onnx.*whole graph(.|\n)*Det"):
         backend.run(Graph(tmp_path / "det.onnx"), [{"x": np.eye(2, dtype=np.float32)}])
+    with QnnBackend() as backend, pytest.raises(BackendError, match=r"det\.onnx.*whole graph(.|\n)*Det"):
+        backend.compile([tmp_path / "det.onnx"], [tmp_path / "loader.onnx"], EMULATED_CHIP)
 
 
 def test_shared_binaries_hold_the_weights_once_and_are_the_same_bytes_twice(cli, one_layer, tmp_path):
