@@ -22,7 +22,9 @@ lint: $(VENV)/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The harness is no part of `dev`, since what it brings slows every import of transformers.
 test-slow: $(VENV)/installed-dev
+	$(BIN)/pip install --quiet -c constraints.txt 'lm-eval[api,hf]'
 	$(PYTEST) -m slow
 
 $(VENV)/installed: pyproject.toml constraints.txt

@@ -23,12 +23,12 @@ from sparkport.runtime.files import PACKAGE
 NEEDS = (
     "jinja2>=3.1.6",
     "numpy>=2",
-    "onnxruntime>=1.24",
+    "onnxruntime>=1.31",
     "onnxruntime-qnn>=2.7",
     "pydantic>=2.12",
     "rich>=14.1",
-    "safetensors>=0.5",
-    "tokenizers>=0.22",
+    "safetensors>=0.8",
+    "tokenizers>=0.23.3",
 )
 _ADDRESS = re.compile(
     r"(?:(?P<user>\w[\w.@\\-]*)@)?(?:(?P<host>\w[\w.-]*)|\[(?P<ip6>[0-9a-fA-F:.]+(?:%\w+)?)\])(?::(?P<port>[0-9]{1,5}))?/?"
