@@ -15,13 +15,16 @@ def write_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
     content, chat = json.loads(tokenizer.tokenizer_json), tokenizer.chat
     if steps := (content.get("pre_tokenizer") or {}).get("pretokenizers"):
         content["pre_tokenizer"]["pretokenizers"] = [plain for step in steps for plain in _as_splits(step)]
+    if (content.get("pre_tokenizer") or {}).get("prepend_scheme") in ("first", "never"):
+        # genai takes a decoder's `Strip` to mean a space after every special token, which this tokenizer does not add.
+        decoders = (content.get("decoder") or {}).get("decoders", [])
+        decoders[:] = [step for step in decoders if step["type"] != "Strip"]
     spell = tokenizers.Tokenizer.from_str(tokenizer.tokenizer_json).id_to_token
     named = {
         name: spell(token) for name, token in (("bos_token", chat.bos), ("eos_token", chat.eos)) if token is not None
     }
-    unigram = content["model"].get("type") == "Unigram"
     settings = {
-        "tokenizer_class": "T5Tokenizer" if unigram else "PreTrainedTokenizerFast",
+        "tokenizer_class": _reader(content["model"]),
         "clean_up_tokenization_spaces": False,
         "unk_token": content["model"].get("unk_token"),
         **named,
@@ -30,6 +33,13 @@ def write_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
     }
     for name, data in (("tokenizer.json", content), ("tokenizer_config.json", settings)):
         (folder / name).write_bytes(json.dumps(data, ensure_ascii=False).encode())
+
+
+def _reader(model: dict[str, Any]) -> str:
+    """genai picks its algorithm by this name. Only Gemma's leaves a SentencePiece text unsplit, as all of them need."""
+    if model.get("type") == "Unigram":
+        return "T5Tokenizer"
+    return "GemmaTokenizer" if model.get("byte_fallback") else "PreTrainedTokenizerFast"
 
 
 def _as_splits(step: dict[str, Any]) -> list[dict[str, Any]]:

@@ -25,10 +25,13 @@ def check_tokenizer(genai: Connection, tokenizer: Tokenizer) -> Check:
     paragraphs = (part for file in sorted(HELD_OUT_TEXTS.glob("*.txt")) for part in read_text(file).split("\n\n"))
     # genai applies no Unicode normaliser, and what a keyboard types is composed already.
     texts = [unicodedata.normalize("NFC", text) for text in (*_AWKWARD, *paragraphs) if text.strip()]
+    # As an app's text arrives, since what precedes a text can change its first token.
+    prompts = [tokenizer.render_chat([{"role": "user", "content": text}]) for text in texts]
     try:
         rendered = dict(_chats(genai, tokenizer))
         problems = [f"The chat template gives {_parting(*pair)}." for pair in rendered.items() if pair[0] != pair[1]]
-        problems += _differences(genai, tokenizer, [*texts, *rendered.values()])
+        problems += _encoding(genai, tokenizer, [*prompts, *rendered.values()])
+        problems += _decoding(genai, tokenizer, texts)
     except BackendError as error:
         return Check(name="tokenizer", passed=False, detail=str(error))
     if problems:
@@ -50,15 +53,19 @@ def _chats(genai: Connection, tokenizer: Tokenizer) -> Iterator[tuple[str, str]]
         yield text, text if text in right else right[0]
 
 
-def _differences(genai: Connection, tokenizer: Tokenizer, texts: list[str]) -> Iterator[str]:
-    right = [tokenizer.encode(text) for text in texts]
-    encoded, decoded = genai.call("encode text", "encode", texts), genai.call("decode tokens", "decode", right)
-    for wanted, tokens, text in zip(right, encoded, decoded, strict=True):
-        if tokens != wanted:
+def _encoding(genai: Connection, tokenizer: Tokenizer, texts: list[str]) -> Iterator[str]:
+    for text, tokens in zip(texts, genai.call("encode text", "encode", texts), strict=True):
+        if tokens != (wanted := tokenizer.encode(text)):
             at = next((i for i, pair in enumerate(zip(tokens, wanted, strict=False)) if pair[0] != pair[1]), -1)
             yield f"{tokenizer.decode(wanted[at:][:3])!r} is encoded as {tokens[at:][:3]}, not {wanted[at:][:3]}."
-        if text != tokenizer.decode(wanted):
-            yield f"Decoding gives {_parting(text, tokenizer.decode(wanted))}."
+
+
+def _decoding(genai: Connection, tokenizer: Tokenizer, texts: list[str]) -> Iterator[str]:
+    """A stream cannot know that it is at a text's start, where SentencePiece drops a space."""
+    sequences = [tokenizer.encode(text) for text in texts]
+    for tokens, streamed in zip(sequences, genai.call("decode tokens", "decode", sequences), strict=True):
+        if (text := streamed.lstrip(" ")) != (wanted := tokenizer.decode(tokens).lstrip(" ")):
+            yield f"Decoding gives {_parting(text, wanted)}."
 
 
 def _parting(text: str, right: str) -> str:

@@ -7,7 +7,13 @@ from hashlib import sha256
 import numpy as np
 import onnx
 import pytest
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
+from sparkport.export.package.tokenizer import write_tokenizer
+from sparkport.runtime.generate import tokenizer as text
+from sparkport.validate.held_out import HELD_OUT_TEXTS
+from sparkport.validate.package.running import start_genai
+from sparkport.validate.package.tokenizing import check_tokenizer
 from tests.bundles import contents
 from tests.packages import record
 
@@ -160,3 +166,29 @@ def test_unshared_binaries_run_themselves_and_a_swapped_one_fails(cli, make, w4_
     shutil.copyfile(package / "head_decode_qnn.bin", package / "layers_0_4_decode_qnn.bin")
     rehash(package)
     assert failed(cli("gate", package, "--json")) == {"binaries"}
+
+
+@slow
+@pytest.mark.parametrize("space", ["never", "first", "after every special token"])
+def test_genai_reads_a_sentencepiece_tokenizer_as_the_tokenizers_library_does(package, space):
+    specials = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    tokenizer = Tokenizer(models.BPE(unk_token="<unk>", byte_fallback=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Split("\n", "isolated"), pre_tokenizers.Metaspace()]
+    )
+    trainer = trainers.BpeTrainer(vocab_size=1500, limit_alphabet=90, special_tokens=specials, show_progress=False)
+    tokenizer.train([str(file) for file in HELD_OUT_TEXTS.glob("*.txt")], trainer)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps[:-1] if space == "never" else steps)
+    if space in ("never", "first"):
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=space, split=False)
+    else:
+        tokenizer.pre_tokenizer = None
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    content = json.loads(tokenizer.to_str())
+    del content["added_tokens"][3:]
+    template = "{{ bos_token }}{% for m in messages %}[INST] {{ m.content }}{{ eos_token }}{% endfor %}"
+    ours = text.Tokenizer(json.dumps(content), text.ChatFormat(template=template, bos=1, eos=2))
+    write_tokenizer(ours, package)
+    check = check_tokenizer(start_genai(package, on_qnn=False), ours)
+    assert check.passed, check.detail
