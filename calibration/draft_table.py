@@ -10,7 +10,7 @@ from sparkport.runtime.generate.template import TemplateRefused
 from sparkport.runtime.generate.tokenizer import Tokenizer
 from sparkport.runtime.progress import note
 
-# Weights times tokens: about a minute of one core, whatever the model's size.
+# Weights times tokens. It bounds the time that the table adds to a build, whatever the model's size.
 _WORK = 3e12
 _FEWEST_TOKENS = 512
 _WINDOW = 1024

@@ -10,6 +10,7 @@ from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.schema import Record
 
 _BLOCK = 256
+_COLDEST = 1e-20  # dividing by less could overflow float32
 
 
 def _a_number(given: Any) -> Any:
@@ -87,18 +88,17 @@ class Sampler:
         if 0 < sampling.top_k < len(logits):
             candidates = np.sort(best(logits, sampling.top_k))
             logits = logits[candidates]
-        with np.errstate(over="ignore"):  # a temperature near 0
-            weights = np.exp((logits - logits.max()).astype(np.float64) / sampling.temperature)
+        weights = np.exp((logits - logits.max()) / max(sampling.temperature, _COLDEST))
         if sampling.top_p < 1:
             total = weights.sum()
             # No token below this weight can be in the nucleus, and leaving them out spares most of the sort.
             likely = np.flatnonzero(weights >= min((1 - sampling.top_p) * total / len(weights), 1))
             order = likely[np.argsort(-weights[likely], kind="stable")]
-            kept = order[: np.searchsorted(weights[order].cumsum(), sampling.top_p * total) + 1]
+            kept = order[: np.searchsorted(weights[order].cumsum(dtype=np.float64), sampling.top_p * total) + 1]
             candidates, weights = candidates[kept], weights[kept]
         if sampling.min_p:
             weights[weights < sampling.min_p] = 0
-        edges = weights.cumsum()
+        edges = weights.cumsum(dtype=np.float64)
         return int(candidates[np.searchsorted(edges, self._random.random() * edges[-1], side="right")])
 
 

@@ -11,6 +11,7 @@ from sparkport.runtime.generate.messages import Conversation, Message
 from sparkport.runtime.generate.model import Model
 from sparkport.runtime.generate.options import Options
 from sparkport.runtime.generate.sampling import Real, Whole
+from sparkport.runtime.progress import note
 from sparkport.runtime.schema import Record
 from sparkport.runtime.text import read_json
 
@@ -66,8 +67,8 @@ def generate(
 ) -> Answer:
     """One answer, whose pieces go to `on_text` as they come. For several, keep the model that `load` gives."""
     options = read_options(locals() | {"chat": not raw})
-    if raw and (system or not isinstance(prompt, str)):
-        raise SparkportError("--raw skips the chat template, which a system message and messages need. Leave it out.")
+    if raw and system:
+        note("Warning: --raw skips the chat template, so the model will not see --system.")
     turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     messages = Conversation.of([{"role": "system", "content": system}, *turns] if system else turns).messages
     with load(bundle, backend, soc) as model:
