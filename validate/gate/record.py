@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Literal
 
+from sparkport.runtime.files import VALIDATION as VALIDATION
 from sparkport.runtime.npu.inspection import Inspection
 from sparkport.runtime.schema import Record
 from sparkport.validate.result import Figure, Measured, Result
 from sparkport.validate.scores import Band, Evaluation
 
-VALIDATION = "validation.json"
 _SHOWN_PROBLEMS = 3
 
 Evidence = Literal["run", "inspected", "neither", "none"]
