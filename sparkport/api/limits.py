@@ -15,7 +15,7 @@ from sparkport.runtime.npu.memory import too_large
 from sparkport.runtime.progress import note
 
 LONGEST_COMPILED = 32768
-"""With 8 MB of on-chip memory. A softmax a block lifts the compiler's own limit, but not the time that it takes."""
+"""The longest that is known to compile, with 8 MB of on-chip memory."""
 _LONGEST_WIDE_CACHE = 2048
 _FP16_LARGEST, _FP16_SCORES = 65504, 512
 
@@ -28,7 +28,7 @@ def check_sizes(checkpoint: Checkpoint, settings: Settings, chip: Chip | None) -
     )
     if chip and held > LONGEST_COMPILED:
         raise SparkportError(
-            f"The {chip.name} cannot compile attention over {held:,} tokens. "
+            f"Attention over {held:,} tokens cannot be compiled for the {chip.name} by this version. "
             f"Use a --context of at most {LONGEST_COMPILED}."
         )
     if checkpoint.max_context and context > checkpoint.max_context:
