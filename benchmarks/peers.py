@@ -28,7 +28,7 @@ from sparkport.runtime.backends.cpu.session import cpu_session, run_session
 from sparkport.runtime.bundle.encoding import Tensors
 from sparkport.runtime.bundle.manifest import Settings
 from sparkport.runtime.bundle.signature import Geometry, Signature
-from sparkport.runtime.generate.cache import position_tables
+from sparkport.runtime.engine.cache import position_tables
 from sparkport.validate.metrics import score_tokens
 
 WINDOW = 256

@@ -10,8 +10,8 @@ import transformers
 import sparkport
 from benchmarks.measure import SMOL
 from sparkport.runtime.backends import open_backend
+from sparkport.runtime.engine.teacher_forcing import forced_logits
 from sparkport.runtime.files import PACKAGE
-from sparkport.runtime.generate.teacher_forcing import forced_logits
 
 TEXTS = PACKAGE / "validate" / "texts"
 PROMPTS, TOKENS = 50, 16

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 from sparkport.runtime.backends.cpu.backend import CpuBackend
 from sparkport.runtime.bundle.bundle import Bundle, record_files, write_manifest
+from sparkport.runtime.engine.teacher_forcing import forced_blocks
 from sparkport.runtime.generate.draft_table import FILE, LONGEST, DraftTable, Followers, likeliest, sample_answers
-from sparkport.runtime.generate.teacher_forcing import forced_blocks
-from sparkport.runtime.generate.template import TemplateRefused
-from sparkport.runtime.generate.tokenizer import Tokenizer
+from sparkport.runtime.language.template import TemplateRefused
+from sparkport.runtime.language.tokenizer import Tokenizer
 from sparkport.runtime.progress import note
 
 # Weights times tokens. It bounds the time that the table adds to a build, whatever the model's size.

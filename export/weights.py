@@ -21,7 +21,7 @@ from sparkport.runtime.bundle.manifest import Provenance, Settings
 from sparkport.runtime.bundle.side import SIDE_WEIGHTS, side_inputs
 from sparkport.runtime.bundle.spec import Spec
 from sparkport.runtime.errors import SparkportError
-from sparkport.runtime.generate.tokenizer import Tokenizer
+from sparkport.runtime.language.tokenizer import Tokenizer
 
 SIDE_TABLE = "side_table.weight"
 _BLOCK_VALUES = 1 << 24

@@ -16,7 +16,7 @@ from sparkport.models.formats.reader import MAX_TENSOR_ELEMENTS, Reader
 from sparkport.models.locator import Located, locate, refuse_strays
 from sparkport.models.seeded_gains import plausible
 from sparkport.runtime.errors import SparkportError
-from sparkport.runtime.generate.tokenizer import Tokenizer, first_token
+from sparkport.runtime.language.tokenizer import Tokenizer, first_token
 from sparkport.runtime.schema import Record
 
 _HASHING_THREADS = 4

@@ -21,7 +21,7 @@ from sparkport.models.formats.safetensors import Safetensors, no_model
 from sparkport.models.formats.seeded import SeededReader
 from sparkport.models.tokenizer.reader import GENERATION, read_generation, read_tokenizer
 from sparkport.runtime.errors import SparkportError
-from sparkport.runtime.generate.tokenizer import Tokenizer
+from sparkport.runtime.language.tokenizer import Tokenizer
 from sparkport.runtime.progress import note
 from sparkport.runtime.text import read_json
 

@@ -11,9 +11,9 @@ from sparkport.models.reference import Reference
 from sparkport.runtime.backends.base import Backend
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array
+from sparkport.runtime.engine.teacher_forcing import forced_blocks
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.files import cache_entry, key_of
-from sparkport.runtime.generate.teacher_forcing import forced_blocks
 from sparkport.validate.clipping import ClipCounter
 from sparkport.validate.held_out import HeldOut, calibration_passages
 from sparkport.validate.result import Result

@@ -7,10 +7,10 @@ from sparkport.runtime.backends.base import Backend, Device
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Tensors
 from sparkport.runtime.bundle.graph import Graph
+from sparkport.runtime.engine.engine import Engine
+from sparkport.runtime.engine.session import Session
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.files import check_new_folder, replacing
-from sparkport.runtime.generate.engine import Engine
-from sparkport.runtime.generate.session import Session
 from sparkport.runtime.schema import Record
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from sparkport.calibration.data.corpus import Corpus, find_passages, load_corpus
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.errors import SparkportError
-from sparkport.runtime.generate.template import TemplateRefused
-from sparkport.runtime.generate.tokenizer import Tokenizer
+from sparkport.runtime.language.template import TemplateRefused
+from sparkport.runtime.language.tokenizer import Tokenizer
 from sparkport.runtime.progress import note
 
 HELD_OUT_TEXTS = Path(__file__).with_name("texts")

@@ -14,11 +14,11 @@ from sparkport.runtime.backends.base import Backend
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.bundle.signature import kv_owner
+from sparkport.runtime.engine.carried import Carried
+from sparkport.runtime.engine.rescoring import head_logits
+from sparkport.runtime.engine.state import SliceState, Step
+from sparkport.runtime.engine.teacher_forcing import forced_blocks
 from sparkport.runtime.errors import SparkportError
-from sparkport.runtime.generate.carried import Carried
-from sparkport.runtime.generate.rescoring import head_logits
-from sparkport.runtime.generate.state import SliceState, Step
-from sparkport.runtime.generate.teacher_forcing import forced_blocks
 from sparkport.runtime.progress import track
 from sparkport.validate.held_out import added_tokens, held_out_corpus, opened
 from sparkport.validate.metrics import snr_db, top_tokens

@@ -7,9 +7,9 @@ import numpy as np
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.bundle.manifest import GraphKey
+from sparkport.runtime.engine.state import Step
+from sparkport.runtime.engine.teacher_forcing import Schedule
 from sparkport.runtime.errors import SparkportError
-from sparkport.runtime.generate.state import Step
-from sparkport.runtime.generate.teacher_forcing import Schedule
 
 
 def widest_graph(bundle: Bundle, length: int) -> GraphKey:

@@ -13,8 +13,8 @@ from sparkport.models.carry import Carry
 from sparkport.models.reference import Reference
 from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.bundle.signature import Geometry, Signature
+from sparkport.runtime.engine.cache import position_tables, write_entries
 from sparkport.runtime.files import replacing
-from sparkport.runtime.generate.cache import position_tables, write_entries
 from sparkport.runtime.progress import note, track
 
 VERSION = 1

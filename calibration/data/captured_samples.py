@@ -15,9 +15,9 @@ from sparkport.export.weights import Weights
 from sparkport.runtime.bundle.encoding import Array, Tensors
 from sparkport.runtime.bundle.manifest import Calibration, Settings
 from sparkport.runtime.bundle.signature import Geometry, Signature, lends_kv
+from sparkport.runtime.engine.cache import MASKED
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.files import file_sha256
-from sparkport.runtime.generate.cache import MASKED
 from sparkport.runtime.schema import check_version
 
 _HELD_OUT_SHARE = 8

@@ -12,7 +12,7 @@ from sparkport.calibration.data.records import conversation_of
 from sparkport.calibration.data.stretches import STRETCH, encode_in_stretches
 from sparkport.calibration.data.text_files import PIECE, Piece, files_in, pieces_of
 from sparkport.runtime.errors import SparkportError
-from sparkport.runtime.generate.tokenizer import Tokenizer
+from sparkport.runtime.language.tokenizer import Tokenizer
 from sparkport.runtime.progress import note
 from sparkport.runtime.text import check_size
 

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from sparkport.runtime.errors import SparkportError
-from sparkport.runtime.generate.messages import Conversation
+from sparkport.runtime.language.messages import Conversation
 
 _CHATS = ("messages", "conversations", "conversation")
 _QUESTIONS = ("prompt", "instruction", "question", "input")

@@ -17,8 +17,8 @@ from sparkport.runtime.bundle.encoding import Array, Tensors
 from sparkport.runtime.bundle.manifest import Calibration, Settings
 from sparkport.runtime.bundle.signature import Geometry, Signature, kv_owner, lends_kv
 from sparkport.runtime.bundle.spec import Spec
-from sparkport.runtime.generate.cache import MASKED, position_tables, turned
-from sparkport.runtime.generate.rotary import rotary_tables
+from sparkport.runtime.engine.cache import MASKED, position_tables, turned
+from sparkport.runtime.engine.rotary import rotary_tables
 from sparkport.runtime.progress import track
 
 _FIRST = -1

@@ -9,7 +9,7 @@ import numpy as np
 from sparkport.calibration.data.corpus import BUILT_IN, Corpus, passage_hash, read_corpus
 from sparkport.runtime.bundle.spec import Spec
 from sparkport.runtime.errors import SparkportError
-from sparkport.runtime.generate.tokenizer import Tokenizer
+from sparkport.runtime.language.tokenizer import Tokenizer
 
 _LENGTH = 256
 _SHORTEST = 8

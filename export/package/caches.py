@@ -9,7 +9,7 @@ from sparkport.export.package.layout import Cache, Layout, of_step
 from sparkport.export.package.stage import HostGraph, Stage
 from sparkport.export.writer import DataFile
 from sparkport.runtime.bundle.manifest import GraphKey, Slice
-from sparkport.runtime.generate.state import stored_entries
+from sparkport.runtime.engine.state import stored_entries
 
 
 def seed(layout: Layout, data: DataFile) -> Stage:

@@ -12,9 +12,9 @@ from sparkport.export.writer import DataFile
 from sparkport.runtime.bundle.manifest import GraphKey, Manifest, Slice
 from sparkport.runtime.bundle.side import SIDE_WEIGHTS
 from sparkport.runtime.bundle.spec import Kind
-from sparkport.runtime.generate.cache import MASKED
-from sparkport.runtime.generate.opening import Opener
-from sparkport.runtime.generate.rotary import rotary_tables
+from sparkport.runtime.engine.cache import MASKED
+from sparkport.runtime.engine.opening import Opener
+from sparkport.runtime.engine.rotary import rotary_tables
 
 # A refused input leaves its mark in the position, so that a generator cannot go on as if nothing was lost.
 _BAD_OPENING, _BAD_TOKEN = -1, -2

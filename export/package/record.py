@@ -7,7 +7,7 @@ from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.manifest import Calibration, FileName, FileRecord, Provenance, Settings
 from sparkport.runtime.bundle.spec import Spec
 from sparkport.runtime.files import cache_entry, file_sha256, key_of, write_text
-from sparkport.runtime.generate.tokenizer import ChatFormat
+from sparkport.runtime.language.tokenizer import ChatFormat
 from sparkport.runtime.npu.memory import NpuMemory
 from sparkport.runtime.schema import Record, check_version
 from sparkport.runtime.text import read_json, read_text

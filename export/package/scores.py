@@ -7,7 +7,7 @@ from sparkport.export.package.stage import HostGraph, Stage
 from sparkport.export.package.tables import look_up
 from sparkport.export.writer import DataFile
 from sparkport.runtime.bundle.manifest import Embedding, GraphKey, Manifest
-from sparkport.runtime.generate.rescoring import CANDIDATES
+from sparkport.runtime.engine.rescoring import CANDIDATES
 
 SCORES = "scores"
 

@@ -8,7 +8,7 @@ from typing import Any
 from sparkport.models.files import Files, read_object
 from sparkport.models.tokenizer.settings import Settings
 from sparkport.models.tokenizer.vocabulary import converted, read_vocabulary
-from sparkport.runtime.generate.tokenizer import ChatFormat, Tokenizer
+from sparkport.runtime.language.tokenizer import ChatFormat, Tokenizer
 from sparkport.runtime.text import read_text
 
 GENERATION = "generation_config.json"

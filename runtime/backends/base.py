@@ -8,7 +8,7 @@ from typing import Literal, Protocol, Self
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array, Tensors
 from sparkport.runtime.bundle.graph import Graph
-from sparkport.runtime.generate.engine import Engine, Rows
+from sparkport.runtime.engine.engine import Engine, Rows
 from sparkport.runtime.schema import Record
 
 Where = Literal["cpu", "emulated", "hardware", "estimated"]

@@ -15,7 +15,7 @@ from sparkport.runtime.bundle.manifest import FORMAT, VERSION, Embedding, FileRe
 from sparkport.runtime.bundle.side import side_inputs
 from sparkport.runtime.errors import DamagedBundle, SparkportError
 from sparkport.runtime.files import file_sha256, key_of, write_text
-from sparkport.runtime.generate.tokenizer import Tokenizer, first_token
+from sparkport.runtime.language.tokenizer import Tokenizer, first_token
 from sparkport.runtime.schema import check_version
 from sparkport.runtime.text import read_json, read_text
 

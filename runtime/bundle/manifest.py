@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, model_validator
 from sparkport.runtime.bundle.encoding import Encoding
 from sparkport.runtime.bundle.signature import Geometry, Layout, Port, Signature
 from sparkport.runtime.bundle.spec import MAX_CONTEXT, Spec
-from sparkport.runtime.generate.tokenizer import ChatFormat
+from sparkport.runtime.language.tokenizer import ChatFormat
 from sparkport.runtime.schema import Record
 
 FORMAT = "sparkport-bundle"

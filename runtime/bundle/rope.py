@@ -1,4 +1,4 @@
-"""How a model turns positions into angles. `generate/rotary.py` makes the tables."""
+"""How a model turns positions into angles. `engine/rotary.py` makes the tables."""
 
 from typing import Literal, Self
 

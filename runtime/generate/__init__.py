@@ -1,1 +1,1 @@
-"""The host's side of a bundle: tokens in, the KV cache, logits and text out."""
+"""A loaded model: sampling, speculation, answers and chats."""

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from sparkport.runtime.errors import SparkportError
-from sparkport.runtime.generate.messages import Conversation, Message
 from sparkport.runtime.generate.options import Options
 from sparkport.runtime.generate.reply import Reply
+from sparkport.runtime.language.messages import Conversation, Message
 from sparkport.runtime.progress import note
 
 if TYPE_CHECKING:

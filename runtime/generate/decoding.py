@@ -9,12 +9,12 @@ from typing import Literal
 from sparkport.runtime.backends.base import Backend, Where
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array
+from sparkport.runtime.engine.session import Session
 from sparkport.runtime.generate.draft_table import DraftTable
 from sparkport.runtime.generate.drafting import Drafter, Tree
-from sparkport.runtime.generate.messages import Message
 from sparkport.runtime.generate.sampling import Sampler, Score, score
-from sparkport.runtime.generate.session import Session
 from sparkport.runtime.generate.turns import Turns
+from sparkport.runtime.language.messages import Message
 
 Finish = Literal["stop", "max_tokens", "context"]
 Chosen = tuple[int, Array]

@@ -14,7 +14,7 @@ from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array, Tensors
 from sparkport.runtime.errors import DamagedBundle
 from sparkport.runtime.generate.sampling import best
-from sparkport.runtime.generate.tokenizer import Tokenizer
+from sparkport.runtime.language.tokenizer import Tokenizer
 from sparkport.runtime.schema import check_version
 
 FILE = "draft_table.safetensors"

@@ -8,7 +8,7 @@ import numpy as np
 from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.generate.options import Options
-from sparkport.runtime.generate.tokenizer import Tokenizer
+from sparkport.runtime.language.tokenizer import Tokenizer
 
 # With free whitespace, a small model can pad an answer for ever.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

@@ -9,16 +9,16 @@ from typing import Any, Self
 from sparkport.runtime.backends.base import Backend
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array
+from sparkport.runtime.engine.teacher_forcing import forced_logits
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.generate.chat import Chat
 from sparkport.runtime.generate.decoding import Chosen, Decoder, Generation, Task, shared_length
 from sparkport.runtime.generate.grammar import Grammars
-from sparkport.runtime.generate.messages import Messages, Objects
 from sparkport.runtime.generate.options import Options
 from sparkport.runtime.generate.reply import Reply
 from sparkport.runtime.generate.sampling import Sampler, Sampling, Score
-from sparkport.runtime.generate.teacher_forcing import forced_logits
 from sparkport.runtime.generate.turns import Turns
+from sparkport.runtime.language.messages import Messages, Objects
 from sparkport.runtime.progress import note
 
 

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from sparkport.runtime.errors import SparkportError
-from sparkport.runtime.generate.messages import JsonObject, Tool
 from sparkport.runtime.generate.sampling import Sampling, Whole
+from sparkport.runtime.language.messages import JsonObject, Tool
 from sparkport.runtime.progress import note
 
 _TRUNCATIONS = ("top_k", "top_p", "min_p")

@@ -5,11 +5,11 @@ from contextlib import closing
 from typing import NamedTuple
 
 from sparkport.runtime.bundle.encoding import Array
-from sparkport.runtime.generate import tool_calls
 from sparkport.runtime.generate.decoding import Chosen, Task
 from sparkport.runtime.generate.options import Options
-from sparkport.runtime.generate.parts import THINK, Parts, Splitter, Until
-from sparkport.runtime.generate.tokenizer import Tokenizer
+from sparkport.runtime.language import tool_calls
+from sparkport.runtime.language.parts import THINK, Parts, Splitter, Until
+from sparkport.runtime.language.tokenizer import Tokenizer
 
 
 class Piece(NamedTuple):

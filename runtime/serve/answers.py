@@ -9,10 +9,10 @@ from contextlib import closing
 from typing import Any
 
 from sparkport.runtime.generate.decoding import Generation
-from sparkport.runtime.generate.messages import ToolCall
 from sparkport.runtime.generate.model import Model
 from sparkport.runtime.generate.reply import Piece, Reply
 from sparkport.runtime.generate.sampling import Score, score
+from sparkport.runtime.language.messages import ToolCall
 from sparkport.runtime.serve.errors import Refusal
 from sparkport.runtime.serve.requests import ChatRequest, CompletionRequest, Request
 

@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, StrictInt, StrictStr, model_validator
 
-from sparkport.runtime.generate.messages import Conversation, JsonObject
 from sparkport.runtime.generate.options import Options, Stops
 from sparkport.runtime.generate.sampling import Sampling, Whole
+from sparkport.runtime.language.messages import Conversation, JsonObject
 from sparkport.runtime.schema import Record
 
 MAX_CHOICES = 128

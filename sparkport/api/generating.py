@@ -7,10 +7,10 @@ from sparkport import load
 from sparkport.api.arguments import File, Names, path, public
 from sparkport.runtime.backends.base import Where
 from sparkport.runtime.errors import SparkportError
-from sparkport.runtime.generate.messages import Conversation, Message
 from sparkport.runtime.generate.model import Model
 from sparkport.runtime.generate.options import Options
 from sparkport.runtime.generate.sampling import Real, Whole
+from sparkport.runtime.language.messages import Conversation, Message
 from sparkport.runtime.progress import note
 from sparkport.runtime.schema import Record
 from sparkport.runtime.text import read_json

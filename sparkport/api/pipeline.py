@@ -22,7 +22,7 @@ from sparkport.runtime.bundle.bundle import Bundle, is_bundle
 from sparkport.runtime.bundle.manifest import Settings
 from sparkport.runtime.errors import CheckFailed, SparkportError
 from sparkport.runtime.files import key_of
-from sparkport.runtime.generate.tokenizer import first_token
+from sparkport.runtime.language.tokenizer import first_token
 from sparkport.runtime.npu.chips import Chip
 from sparkport.runtime.npu.compiler import compile_bundle
 from sparkport.validate.evaluate import score_windows, window_logits

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from sparkport.runtime.generate.rotary import rotary_tables
+from sparkport.runtime.engine.rotary import rotary_tables
 
 
 class Weights:

@@ -16,8 +16,8 @@ from sparkport.models.architectures.places import fused_rows
 from sparkport.models.checkpoint import Source
 from sparkport.models.reference import Reference
 from sparkport.models.source import open_checkpoint
+from sparkport.runtime.engine.rotary import rotary_tables
 from sparkport.runtime.errors import SparkportError
-from sparkport.runtime.generate.rotary import rotary_tables
 from tests.families import FAMILIES, config_of, write_model
 from tests.models.editing import IDS, snr
 from tests.tiny import SHARED, needs_shared, write_checkpoint

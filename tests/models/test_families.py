@@ -15,8 +15,8 @@ from sparkport.models.checkpoint import Source
 from sparkport.models.modeling import lazy_model
 from sparkport.models.reference import Reference
 from sparkport.models.source import open_checkpoint
+from sparkport.runtime.engine.rotary import rotary_tables
 from sparkport.runtime.errors import SparkportError
-from sparkport.runtime.generate.rotary import rotary_tables
 from tests.families import FAMILIES, config_of, write_model
 from tests.models.by_the_spec import head_stages, layer_stages, side_inputs
 from tests.models.editing import IDS, snr

@@ -6,7 +6,7 @@ from sparkport.runtime.backends.cpu.backend import CpuBackend
 from sparkport.runtime.backends.cpu.session import cpu_session, run_session
 from sparkport.runtime.backends.qnn import qnn_installed
 from sparkport.runtime.bundle.signature import Geometry
-from sparkport.runtime.generate import steps as state
+from sparkport.runtime.engine import steps as state
 from tests.tiny import SMOL, needs_shared, write_checkpoint
 from tests.validate.faults import copy, edit_graphs, scale_tensor, swap_readers
 

@@ -10,8 +10,8 @@ from typing import Annotated, Any, Self
 from pydantic import Field, field_validator, model_validator
 
 from sparkport.runtime.errors import SparkportError
-from sparkport.runtime.generate.messages import Message, Tool
-from sparkport.runtime.generate.tokenizer import Tokenizer
+from sparkport.runtime.language.messages import Message, Tool
+from sparkport.runtime.language.tokenizer import Tokenizer
 from sparkport.runtime.schema import Record
 from sparkport.runtime.text import read_text
 

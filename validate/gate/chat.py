@@ -11,9 +11,9 @@ import psutil
 from sparkport.runtime.backends.base import Backend
 from sparkport.runtime.backends.cpu.backend import CpuBackend
 from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.engine.teacher_forcing import forced_blocks
 from sparkport.runtime.generate.model import Model
-from sparkport.runtime.generate.teacher_forcing import forced_blocks
-from sparkport.runtime.generate.tokenizer import Tokenizer
+from sparkport.runtime.language.tokenizer import Tokenizer
 from sparkport.runtime.progress import note, track
 from sparkport.validate.gate.cases import Case, FillingCase, case_tokens, final_answer
 from sparkport.validate.gate.record import CaseRow, Check

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.files import file_sha256
-from sparkport.runtime.generate.tokenizer import Tokenizer
+from sparkport.runtime.language.tokenizer import Tokenizer
 from sparkport.runtime.progress import note, track
 from sparkport.validate.gate.cases import Case, built_in_cases, check_cases
 from sparkport.validate.gate.chat import ask, chat_check, judge

@@ -16,8 +16,8 @@ from sparkport.runtime.backends.base import Backend
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.bundle.manifest import GraphKey
-from sparkport.runtime.generate.opening import LONGEST, Opener
-from sparkport.runtime.generate.teacher_forcing import forced_blocks
+from sparkport.runtime.engine.opening import LONGEST, Opener
+from sparkport.runtime.engine.teacher_forcing import forced_blocks
 from sparkport.validate.gate.expected import LongChat
 from sparkport.validate.gate.record import Check, GraphRow
 from sparkport.validate.metrics import divergence

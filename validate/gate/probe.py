@@ -10,9 +10,9 @@ from sparkport.runtime.backends import open_backend
 from sparkport.runtime.backends.base import Backend
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array
+from sparkport.runtime.engine.teacher_forcing import forced_logits
 from sparkport.runtime.files import child_environment
-from sparkport.runtime.generate.teacher_forcing import forced_logits
-from sparkport.runtime.generate.tokenizer import Tokenizer
+from sparkport.runtime.language.tokenizer import Tokenizer
 from sparkport.validate.gate.record import Check
 from sparkport.validate.gate.untouched import digest
 from sparkport.validate.schedules import onwards

@@ -15,7 +15,7 @@ from sparkport.models.reference import Reference
 from sparkport.models.source import open_checkpoint
 from sparkport.models.tokenizer.reader import read_generation, read_tokenizer
 from sparkport.runtime.errors import SparkportError
-from sparkport.runtime.generate.tokenizer import Tokenizer
+from sparkport.runtime.language.tokenizer import Tokenizer
 from sparkport.runtime.progress import track
 from sparkport.validate.gate.chat import Answer
 from sparkport.validate.gate.expected import reference_answer

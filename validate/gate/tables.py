@@ -7,9 +7,9 @@ from safetensors import SafetensorError
 
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Tensors
+from sparkport.runtime.engine.state import stored_entries
 from sparkport.runtime.errors import DamagedBundle
-from sparkport.runtime.generate.state import stored_entries
-from sparkport.runtime.generate.tokenizer import first_token
+from sparkport.runtime.language.tokenizer import first_token
 from sparkport.validate.gate.expected import Expected
 from sparkport.validate.gate.record import Check
 from sparkport.validate.metrics import snr_db

@@ -7,7 +7,7 @@ import tokenizers
 
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.errors import SparkportError
-from sparkport.runtime.generate.tokenizer import Tokenizer
+from sparkport.runtime.language.tokenizer import Tokenizer
 from sparkport.validate.gate.record import Check
 
 # A saved reference holds hashes of what these give, so another text needs another name.

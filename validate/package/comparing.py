@@ -10,7 +10,7 @@ import numpy as np
 from sparkport.runtime.backends.base import Backend
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array
-from sparkport.runtime.generate.teacher_forcing import forced_blocks
+from sparkport.runtime.engine.teacher_forcing import forced_blocks
 from sparkport.validate.gate.record import Check
 from sparkport.validate.metrics import divergence
 from sparkport.validate.package.trials import Row, Trial

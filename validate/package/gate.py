@@ -12,7 +12,7 @@ from sparkport.runtime.backends.qnn import qnn_installed
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.errors import BackendError
 from sparkport.runtime.files import file_sha256
-from sparkport.runtime.generate.tokenizer import Tokenizer
+from sparkport.runtime.language.tokenizer import Tokenizer
 from sparkport.runtime.npu.chips import find_chip
 from sparkport.runtime.progress import note
 from sparkport.runtime.text import read_text

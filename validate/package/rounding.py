@@ -9,7 +9,7 @@ from sparkport.runtime.backends.cpu.backend import CpuBackend
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.bundle.manifest import Embedding
-from sparkport.runtime.generate.teacher_forcing import forced_logits
+from sparkport.runtime.engine.teacher_forcing import forced_logits
 from sparkport.validate.metrics import divergence
 from sparkport.validate.package.trials import held_out_text
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from sparkport.runtime.backends.worker.connection import Connection
 from sparkport.runtime.errors import BackendError, SparkportError
-from sparkport.runtime.generate.tokenizer import Tokenizer
+from sparkport.runtime.language.tokenizer import Tokenizer
 from sparkport.runtime.text import read_text
 from sparkport.validate.gate.record import Check
 from sparkport.validate.held_out import HELD_OUT_TEXTS

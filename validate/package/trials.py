@@ -7,7 +7,7 @@ from itertools import cycle, islice, pairwise
 from sparkport.runtime.backends.worker.connection import Connection
 from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.errors import BackendError
-from sparkport.runtime.generate.tokenizer import Tokenizer
+from sparkport.runtime.language.tokenizer import Tokenizer
 from sparkport.validate.held_out import held_out_corpus
 
 STEPS = 16

@@ -10,8 +10,8 @@ from sparkport.export.weights import query_scale
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.bundle.manifest import Slice
-from sparkport.runtime.generate.cache import slot_positions
-from sparkport.runtime.generate.state import Step
+from sparkport.runtime.engine.cache import slot_positions
+from sparkport.runtime.engine.state import Step
 from sparkport.validate.stages.trace import Trace, layout, seen_scores
 
 

@@ -10,7 +10,7 @@ from sparkport.export.graph import describe
 from sparkport.export.ops import Form
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.manifest import GraphEntry, GraphKey, Slice
-from sparkport.runtime.generate.opening import Opener
+from sparkport.runtime.engine.opening import Opener
 from sparkport.validate.stages.subgraph import Subgraph
 
 FED = "@fed"

@@ -12,9 +12,9 @@ from sparkport.runtime.bundle.encoding import Array, Tensors
 from sparkport.runtime.bundle.graph import Graph
 from sparkport.runtime.bundle.manifest import GraphKey, Slice
 from sparkport.runtime.bundle.signature import kv_owner
-from sparkport.runtime.generate.carried import Carried
-from sparkport.runtime.generate.state import SliceState, Step
-from sparkport.runtime.generate.teacher_forcing import Schedule, walk
+from sparkport.runtime.engine.carried import Carried
+from sparkport.runtime.engine.state import SliceState, Step
+from sparkport.runtime.engine.teacher_forcing import Schedule, walk
 from sparkport.validate.stages.codec import Codec
 from sparkport.validate.stages.cutting import FED, LayerGraph, LayerGraphs
 from sparkport.validate.stages.subgraph import Subgraph

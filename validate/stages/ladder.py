@@ -16,8 +16,8 @@ from sparkport.runtime.backends.cpu.backend import CpuBackend
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.bundle.signature import kv_owner
-from sparkport.runtime.generate.carried import Carried
-from sparkport.runtime.generate.teacher_forcing import Schedule
+from sparkport.runtime.engine.carried import Carried
+from sparkport.runtime.engine.teacher_forcing import Schedule
 from sparkport.validate.source import LazySource
 from sparkport.validate.stages.cutting import LayerGraphs
 from sparkport.validate.stages.graph_rung import GraphRung

@@ -11,7 +11,7 @@ from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers,
 from tokenizers.models import BPE
 
 from sparkport.runtime.errors import SparkportError
-from sparkport.runtime.generate.tokenizer import ChatFormat, Tokenizer
+from sparkport.runtime.language.tokenizer import ChatFormat, Tokenizer
 from sparkport.runtime.progress import note
 from sparkport.runtime.schema import Record
 

@@ -9,7 +9,7 @@ from sparkport.runtime.backends.worker.connection import Connection
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array, Tensors
 from sparkport.runtime.bundle.graph import Graph
-from sparkport.runtime.generate.engine import Rows
+from sparkport.runtime.engine.engine import Rows
 from sparkport.runtime.npu.chips import Chip, find_chip
 from sparkport.runtime.npu.memory import graphs_to_load
 

@@ -20,7 +20,7 @@ from sparkport.runtime.backends.worker.residency import shared_loaders
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Tensors
 from sparkport.runtime.bundle.graph import Graph
-from sparkport.runtime.generate.engine import Engine
+from sparkport.runtime.engine.engine import Engine
 from sparkport.runtime.npu.chips import EMULATED_CHIP, Chip
 
 _BURST = {"htp_performance_mode": "burst", "rpc_control_latency": "100"}

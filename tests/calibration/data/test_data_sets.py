@@ -13,7 +13,7 @@ from sparkport.calibration.data.corpus import BUILT_IN, load_corpus, read_corpus
 from sparkport.models.source import open_checkpoint
 from sparkport.runtime import text
 from sparkport.runtime.errors import SparkportError
-from sparkport.runtime.generate.tokenizer import ChatFormat, Tokenizer
+from sparkport.runtime.language.tokenizer import ChatFormat, Tokenizer
 
 SLOW = pytest.mark.slow
 CHAT = [{"role": "user", "content": "Où?\n\nhere"}, {"role": "assistant", "content": "42"}]

@@ -12,7 +12,7 @@ from sparkport.models.reference import Reference
 from sparkport.models.source import open_checkpoint
 from sparkport.runtime.backends.cpu.backend import CpuBackend
 from sparkport.runtime.bundle.bundle import Bundle
-from sparkport.runtime.generate.teacher_forcing import forced_logits
+from sparkport.runtime.engine.teacher_forcing import forced_logits
 from sparkport.validate.compare.paired import paired
 from sparkport.validate.metrics import score_tokens
 from tests.outliers import plant_outliers

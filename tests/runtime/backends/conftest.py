@@ -3,7 +3,7 @@ import pytest
 
 from sparkport.runtime.backends.qnn import QnnBackend
 from sparkport.runtime.bundle.bundle import Bundle
-from sparkport.runtime.generate.teacher_forcing import forced_logits
+from sparkport.runtime.engine.teacher_forcing import forced_logits
 from tests.runtime.backends.graphs import TOKENS, eventually, processes_in, write_graph
 from tests.runtime.backends.phone import StandIn
 from tests.runtime.backends.sshd import serving

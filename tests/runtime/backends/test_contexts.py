@@ -7,7 +7,7 @@ import pytest
 
 from sparkport.api import choices
 from sparkport.runtime.bundle.bundle import Bundle
-from sparkport.runtime.generate.engine import Engine
+from sparkport.runtime.engine.engine import Engine
 from sparkport.runtime.npu import memory
 from sparkport.runtime.npu.chips import find_chip
 from sparkport.runtime.npu.memory import npu_memory

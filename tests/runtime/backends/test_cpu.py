@@ -4,7 +4,7 @@ import pytest
 from sparkport.runtime.backends.cpu.backend import CpuBackend
 from sparkport.runtime.backends.cpu.session import cpu_session, run_session
 from sparkport.runtime.bundle.bundle import Bundle
-from sparkport.runtime.generate.state import SliceState, Step
+from sparkport.runtime.engine.state import SliceState, Step
 
 
 @pytest.mark.parametrize("name", ["w8_bundle", "w4_bundle"])

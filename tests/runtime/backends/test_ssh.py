@@ -17,9 +17,9 @@ import pytest
 from sparkport.runtime.backends import open_backend
 from sparkport.runtime.backends.ssh import connection, supervisor
 from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.engine.teacher_forcing import forced_logits
 from sparkport.runtime.errors import BackendError, SparkportError
 from sparkport.runtime.generate.model import Model
-from sparkport.runtime.generate.teacher_forcing import forced_logits
 from tests.runtime.backends.graphs import TOKENS, assert_same, processes_in, samples, write_graph
 from tests.runtime.backends.sshd import write_python
 

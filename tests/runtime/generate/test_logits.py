@@ -10,11 +10,11 @@ from sparkport.models.source import open_checkpoint
 from sparkport.runtime.backends import open_backend
 from sparkport.runtime.backends.cpu.backend import CpuBackend
 from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.engine.opening import Opener
+from sparkport.runtime.engine.session import Session
+from sparkport.runtime.engine.state import SliceState, Step
+from sparkport.runtime.engine.teacher_forcing import forced_logits
 from sparkport.runtime.generate.model import Model
-from sparkport.runtime.generate.opening import Opener
-from sparkport.runtime.generate.session import Session
-from sparkport.runtime.generate.state import SliceState, Step
-from sparkport.runtime.generate.teacher_forcing import forced_logits
 from sparkport.validate.metrics import snr_db
 from tests.bundles import float_bundle
 from tests.conftest import SMALL

@@ -10,7 +10,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from sparkport.export.package.tokenizer import write_tokenizer
-from sparkport.runtime.generate import tokenizer as text
+from sparkport.runtime.language import tokenizer as text
 from sparkport.validate.held_out import HELD_OUT_TEXTS
 from sparkport.validate.package.running import start_genai
 from sparkport.validate.package.tokenizing import check_tokenizer

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sparkport.runtime.generate import tool_calls
-from sparkport.runtime.generate.messages import Message, Tool, ToolCall
+from sparkport.runtime.language import tool_calls
+from sparkport.runtime.language.messages import Message, Tool, ToolCall
 
 THINK, END_THINK = "<think>", "</think>"
 

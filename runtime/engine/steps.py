@@ -11,8 +11,8 @@ from sparkport.runtime.bundle.encoding import Array, Encoding, Tensors
 from sparkport.runtime.bundle.manifest import GraphKey, Slice
 from sparkport.runtime.bundle.signature import Geometry
 from sparkport.runtime.bundle.spec import Kind, Rope
-from sparkport.runtime.generate.cache import MASKED, ancestry, visible_keys
-from sparkport.runtime.generate.rotary import rotary_tables
+from sparkport.runtime.engine.cache import MASKED, ancestry, visible_keys
+from sparkport.runtime.engine.rotary import rotary_tables
 
 _BLOCK = 64
 

@@ -17,9 +17,9 @@ from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array, Tensors
 from sparkport.runtime.bundle.manifest import Slice
 from sparkport.runtime.bundle.signature import input_stage
+from sparkport.runtime.engine.carried import Carried
+from sparkport.runtime.engine.state import SliceState, Step, stored_entries
 from sparkport.runtime.errors import SparkportError
-from sparkport.runtime.generate.carried import Carried
-from sparkport.runtime.generate.state import SliceState, Step, stored_entries
 
 LONGEST = 4
 _REMEMBERED = 32

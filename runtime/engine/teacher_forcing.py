@@ -8,10 +8,10 @@ from sparkport.runtime.backends.base import Backend
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array, Tensors
 from sparkport.runtime.bundle.manifest import Slice
-from sparkport.runtime.generate.carried import Carried
-from sparkport.runtime.generate.opening import Opener, Opening
-from sparkport.runtime.generate.rescoring import head_logits
-from sparkport.runtime.generate.state import SliceState, Step, plan_steps
+from sparkport.runtime.engine.carried import Carried
+from sparkport.runtime.engine.opening import Opener, Opening
+from sparkport.runtime.engine.rescoring import head_logits
+from sparkport.runtime.engine.state import SliceState, Step, plan_steps
 from sparkport.runtime.progress import track
 
 Schedule = Callable[[Bundle, int, int], list[Step]]

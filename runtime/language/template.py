@@ -12,7 +12,7 @@ import jinja2.parser
 import jinja2.sandbox
 
 from sparkport.runtime.errors import SparkportError
-from sparkport.runtime.generate.messages import Conversation
+from sparkport.runtime.language.messages import Conversation
 
 
 class TemplateRefused(SparkportError):

@@ -7,9 +7,9 @@ from functools import cached_property
 import tokenizers
 
 from sparkport.runtime.errors import SparkportError
-from sparkport.runtime.generate.messages import Conversation, JsonObject, Messages, Objects
-from sparkport.runtime.generate.template import Template, TemplateRefused, compiled
-from sparkport.runtime.generate.text_stream import TextStream
+from sparkport.runtime.language.messages import Conversation, JsonObject, Messages, Objects
+from sparkport.runtime.language.template import Template, TemplateRefused, compiled
+from sparkport.runtime.language.text_stream import TextStream
 from sparkport.runtime.schema import Record
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array, Tensors
 from sparkport.runtime.bundle.graph import Graph
-from sparkport.runtime.generate.carried import Carried
-from sparkport.runtime.generate.state import Allocate, SliceState, Step, plan_steps, stored_entries
+from sparkport.runtime.engine.carried import Carried
+from sparkport.runtime.engine.state import Allocate, SliceState, Step, plan_steps, stored_entries
 
 Rows = Literal["none", "last", "all"]
 Run = Callable[[Graph, Sequence[Tensors]], list[Tensors]]

@@ -7,7 +7,7 @@ import numpy as np
 from sparkport.runtime.bundle.encoding import Array, Tensors
 from sparkport.runtime.bundle.signature import Geometry
 from sparkport.runtime.bundle.spec import Kind
-from sparkport.runtime.generate.rotary import rotary_tables
+from sparkport.runtime.engine.rotary import rotary_tables
 
 MASKED = np.float32(-1e30)
 

@@ -10,9 +10,9 @@ from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array, Tensors
 from sparkport.runtime.bundle.manifest import Slice
 from sparkport.runtime.bundle.signature import Signature, kv_owner, lends_kv
-from sparkport.runtime.generate.cache import slot_positions, write_entries
-from sparkport.runtime.generate.carried import Carried
-from sparkport.runtime.generate.steps import Step, plan_steps
+from sparkport.runtime.engine.cache import slot_positions, write_entries
+from sparkport.runtime.engine.carried import Carried
+from sparkport.runtime.engine.steps import Step, plan_steps
 
 __all__ = ["Allocate", "SliceState", "Step", "plan_steps", "stored_entries"]
 

@@ -7,9 +7,9 @@ import numpy as np
 from sparkport.runtime.backends.base import EngineLike
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array
-from sparkport.runtime.generate.engine import Rows
-from sparkport.runtime.generate.opening import Opener, Opening
-from sparkport.runtime.generate.rescoring import head_logits
+from sparkport.runtime.engine.engine import Rows
+from sparkport.runtime.engine.opening import Opener, Opening
+from sparkport.runtime.engine.rescoring import head_logits
 
 
 class Session:

@@ -4,7 +4,7 @@ import pytest
 import tokenizers
 from tokenizers import decoders, normalizers, processors
 
-from sparkport.runtime.generate.tokenizer import ChatFormat, Tokenizer, first_token
+from sparkport.runtime.language.tokenizer import ChatFormat, Tokenizer, first_token
 from tests.tiny import BOS, EOS, PAD
 
 NAMES = {"bos_token": BOS, "eos_token": EOS, "pad_token": PAD, "unk_token": "<think>"}

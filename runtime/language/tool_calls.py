@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Sequence
 from typing import Any
 
-from sparkport.runtime.generate.messages import FunctionCall, Tool, ToolCall
+from sparkport.runtime.language.messages import FunctionCall, Tool, ToolCall
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 MARKUP = (OPEN, CLOSE, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")

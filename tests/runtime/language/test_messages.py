@@ -3,7 +3,7 @@ import re
 import pytest
 
 from sparkport import SparkportError
-from sparkport.runtime.generate.messages import Conversation
+from sparkport.runtime.language.messages import Conversation
 
 HI = {"role": "user", "content": "Hi"}
 

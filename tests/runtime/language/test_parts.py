@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from sparkport.runtime.generate.parts import Splitter
+from sparkport.runtime.language.parts import Splitter
 
 PROPERTIES = {"zip": {"type": "string"}, "days": {"type": "integer"}}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"properties": PROPERTIES}}}]
