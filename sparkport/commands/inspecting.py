@@ -1,4 +1,4 @@
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -75,5 +75,5 @@ def _gate(found: "Info") -> Iterator[tuple[str, str]]:
         yield "Its bundle", found.bundle_verdict
 
 
-def _joined(first: str, remarks: dict[str, object]) -> str:
+def _joined(first: str, remarks: Mapping[str, object]) -> str:
     return ", ".join([first, *(remark for remark, holds in remarks.items() if holds)])
