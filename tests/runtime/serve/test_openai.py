@@ -80,7 +80,7 @@ def test_a_forced_call_fits_its_tool(server):
     assert {choice.message.tool_calls[0].function.name for choice in choices} == {"weather", "now"}
 
 
-class Pet(pydantic.BaseModel):
+class Pet(pydantic.BaseModel, extra="forbid"):
     name: str = pydantic.Field(max_length=8)
     kind: Literal["cat", "dog"]
     ages: list[pydantic.conint(ge=0, le=30)] = pydantic.Field(max_length=3)
@@ -91,7 +91,7 @@ def test_of_50_sampled_answers_under_a_schema_all_that_finish_are_valid(server):
     form = {"type": "json_schema", "json_schema": {"name": "pet", "schema": Pet.model_json_schema()}}
     choices = chat(server, response_format=form, n=50, seed=0, temperature=1.5).choices
     finished = [choice.message.content for choice in choices if choice.finish_reason == "stop"]
-    assert len(finished) >= 45 and len(set(finished)) > 25
+    assert len(finished) == 50 and len(set(finished)) > 25
     for text in finished:
         jsonschema.validate(json.loads(text), Pet.model_json_schema())
     parsed = server.client.chat.completions.parse(model="any", messages=HI, response_format=Pet, seed=0)
