@@ -91,7 +91,7 @@ def _shape_the_embedding(model, random):
 
 def _heavy_tails(layer, random):
     """One large weight in every 32, which no scale evens out and a rotation does."""
-    for name in layer.keys() & {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}:
+    for name in sorted(layer.keys() & {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}):
         matrix = layer[name]
         spread = matrix.std()
         large = (np.arange(matrix.shape[1]) + random.integers(32, size=(len(matrix), 1))) % 32 == 0

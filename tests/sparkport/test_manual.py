@@ -19,6 +19,7 @@ ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These need a device, a cluster, a packed checkpoint or a client, and have tests of their own.
 NOT_RUN = re.compile(r"://|--source|^sparkport serve")
+SHORT = ["--quick", "--context", "256"]
 FINDS_A_FAULT = "--soc 8gen1"
 
 
@@ -56,7 +57,7 @@ def given(cli, tmp_path_factory):
     train(model, folder / "lora")
     shutil.copytree(model, folder / "my-model")
     shutil.copy(model / "config.json", folder)
-    assert cli("build", "--model", model, "--quick", "--out", folder / "BUNDLE").status == 0
+    assert cli("build", "--model", model, *SHORT, "--out", folder / "BUNDLE").status == 0
     for name in ("smol", "out/smol-w8", "out/smol-w4"):
         shutil.copytree(folder / "BUNDLE", folder / name)
     (folder / "data").mkdir()
@@ -79,6 +80,7 @@ def test_a_guides_commands_run_in_order(emulator, given, tmp_path, page):
             continue
         words = [stand_ins.get(word, word) for word in line]
         words += ["--max-tokens", "4"] * (line[1] == "generate")  # random weights never stop
+        words += SHORT * (line[1] == "build" and "--context" not in line and "--text" not in line)
         start = [sys.executable] if line[0] == "python" else [sys.executable, "-m", "sparkport"]
         done = subprocess.run([*start, *words[1:]], cwd=folder, input="", capture_output=True, text=True)
         assert done.returncode == (FINDS_A_FAULT in written), (written, done.stdout, done.stderr)

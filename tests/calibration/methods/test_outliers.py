@@ -58,8 +58,8 @@ def test_each_method_lowers_the_kl_by_a_third(window_kl, method):
 
 
 def test_no_part_of_a_method_is_broken(window_kl):
-    """A method with two scales or two rotations can still help when one of them is wrong. All sound, KL is 0.0032."""
-    assert np.mean(window_kl(None)) < 0.0042
+    """A method with two scales or two rotations can still help when one of them is wrong. All sound, KL is 0.0027."""
+    assert np.mean(window_kl(None)) < 0.0035
 
 
 @pytest.mark.slow
