@@ -57,6 +57,8 @@ def given(cli, tmp_path_factory):
     train(model, folder / "lora")
     shutil.copytree(model, folder / "my-model")
     shutil.copy(model / "config.json", folder)
+    write_checkpoint(folder / "spark-tiny")
+    shutil.copy(ROOT / "validate/texts/english.txt", folder / "wiki.txt")
     assert cli("build", "--model", model, *SHORT, "--out", folder / "BUNDLE").status == 0
     for name in ("smol", "out/smol-w8", "out/smol-w4"):
         shutil.copytree(folder / "BUNDLE", folder / name)
@@ -80,7 +82,9 @@ def test_a_guides_commands_run_in_order(emulator, given, tmp_path, page):
             continue
         words = [stand_ins.get(word, word) for word in line]
         words += ["--max-tokens", "4"] * (line[1] == "generate")  # random weights never stop
-        words += SHORT * (line[1] == "build" and "--context" not in line and "--text" not in line)
+        words += SHORT * (
+            line[1] in ("build", "compare") and "--model" in line and not {"--context", "--text"} & {*line}
+        )
         start = [sys.executable] if line[0] == "python" else [sys.executable, "-m", "sparkport"]
         done = subprocess.run([*start, *words[1:]], cwd=folder, input="", capture_output=True, text=True)
         assert done.returncode == (FINDS_A_FAULT in written), (written, done.stdout, done.stderr)
