@@ -1,6 +1,7 @@
 """The manual is true: its links lead somewhere, and its commands parse and run."""
 
 import gzip
+import io
 import json
 import re
 import shlex
@@ -62,6 +63,7 @@ def given(cli, tmp_path_factory):
     assert cli("build", "--model", model, *SHORT, "--out", folder / "BUNDLE").status == 0
     for name in ("smol", "out/smol-w8", "out/smol-w4"):
         shutil.copytree(folder / "BUNDLE", folder / name)
+    (folder / "cases.json").write_text(json.dumps([{"prompt": "Hello", "expect": ".", "max_tokens": 4}]))
     (folder / "data").mkdir()
     train_text, test_text = (
         (ROOT / "validate/texts" / name).read_text("utf-8") for name in ("english.txt", "code.txt")
@@ -74,8 +76,9 @@ def given(cli, tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.stem)
-def test_a_guides_commands_run_in_order(emulator, given, tmp_path, page):
-    folder = shutil.copytree(given, tmp_path / "reader")
+def test_a_guides_commands_run_in_order(cli, emulator, given, monkeypatch, tmp_path, page):
+    monkeypatch.chdir(shutil.copytree(given, tmp_path / "reader"))
+    monkeypatch.setattr("sys.stdin", io.StringIO())
     stand_ins = {SMOL: str(given / "base"), "$M": str(given / "base"), "samples/chat.py": str(ROOT / "samples/chat.py")}
     for line in commands(page):
         if NOT_RUN.search(written := " ".join(line)):
@@ -85,6 +88,9 @@ def test_a_guides_commands_run_in_order(emulator, given, tmp_path, page):
         words += SHORT * (
             line[1] in ("build", "compare") and "--model" in line and not {"--context", "--text"} & {*line}
         )
-        start = [sys.executable] if line[0] == "python" else [sys.executable, "-m", "sparkport"]
-        done = subprocess.run([*start, *words[1:]], cwd=folder, input="", capture_output=True, text=True)
-        assert done.returncode == (FINDS_A_FAULT in written), (written, done.stdout, done.stderr)
+        words += ["--cases", "cases.json"] * (line[1] == "gate" and line[2] in ("smol", "BUNDLE"))  # nor know anything
+        if line[0] == "python":
+            subprocess.run([sys.executable, *words[1:]], input=b"", check=True)
+        else:
+            run = cli(*words[1:])
+            assert run.status == (FINDS_A_FAULT in written), (written, run.out, run.err)
