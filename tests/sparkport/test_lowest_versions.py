@@ -41,13 +41,14 @@ def test_the_main_job(lowest, checkpoint, tmp_path):
     versions = json.loads(lowest("-m", "sparkport", "doctor", "--json"))["versions"]
     assert all(versions[name].startswith(floors()[name]) for name in ("numpy", "onnxruntime", "transformers"))
     bundle, sizes = tmp_path / "bundle", ["--context", 48, "--chunk", 16, "--draft", 4, "--calibration-tokens", 2048]
+    (cases := tmp_path / "cases.json").write_text(json.dumps([{"prompt": "Hi", "expect": ".", "max_tokens": 4}]))
     commands = [
         ["--help"],
         ["build", "--help"],
         ["build", "--model", checkpoint, *sizes, "--soc", "8elite", "--out", bundle],
         ["export", "--model", checkpoint, "--layers", "0:1", "--simplify", "--out", tmp_path / "layer.onnx"],
         ["generate", bundle, "--prompt", "Hello", "--max-tokens", 2, "--backend", "qnn"],
-        ["gate", bundle],
+        ["gate", bundle, "--cases", cases],
         ["report", bundle, "--out", tmp_path / "report.html"],
     ]
     script = f"""
