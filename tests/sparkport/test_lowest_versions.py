@@ -57,9 +57,11 @@ for command in {[list(map(str, command)) for command in commands]}:
     try:
         main(command)
     except SystemExit as end:
-        assert not end.code, command
+        assert (end.code or 0) == (command[0] == "gate"), command
 """
     lowest("-c", script)
+    checks = json.loads((bundle / "validation.json").read_text())["checks"]
+    assert [check["name"] for check in checks if not check["passed"]] == ["chat"]  # random weights answer nothing
 
 
 def test_the_oldest_onnxruntime_loads_what_the_installed_one_compiled(lowest, make, checkpoint, tmp_path):

@@ -63,7 +63,7 @@ def given(cli, tmp_path_factory):
     assert cli("build", "--model", model, *SHORT, "--out", folder / "BUNDLE").status == 0
     for name in ("smol", "out/smol-w8", "out/smol-w4"):
         shutil.copytree(folder / "BUNDLE", folder / name)
-    (folder / "cases.json").write_text(json.dumps([{"prompt": "Hello", "expect": ".", "max_tokens": 4}]))
+    (folder / "cases.json").write_text(json.dumps([{"prompt": "Hello", "expect": "Hi", "max_tokens": 4}]))
     (folder / "data").mkdir()
     train_text, test_text = (
         (ROOT / "validate/texts" / name).read_text("utf-8") for name in ("english.txt", "code.txt")
@@ -88,9 +88,11 @@ def test_a_guides_commands_run_in_order(cli, emulator, given, monkeypatch, tmp_p
         words += SHORT * (
             line[1] in ("build", "compare") and "--model" in line and not {"--context", "--text"} & {*line}
         )
-        words += ["--cases", "cases.json"] * (line[1] == "gate" and line[2] in ("smol", "BUNDLE"))  # nor know anything
         if line[0] == "python":
             subprocess.run([sys.executable, *words[1:]], input=b"", check=True)
+        elif line[1] == "gate" and line[2] in ("smol", "BUNDLE"):  # nor can they answer a question
+            checks = cli(*words[1:], "--cases", "cases.json", "--json").json["checks"]
+            assert [check["name"] for check in checks if not check["passed"]] == ["chat"], written
         else:
             run = cli(*words[1:])
             assert run.status == (FINDS_A_FAULT in written), (written, run.out, run.err)
