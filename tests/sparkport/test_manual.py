@@ -59,8 +59,10 @@ def given(cli, tmp_path_factory):
     shutil.copytree(model, folder / "my-model")
     shutil.copy(model / "config.json", folder)
     write_checkpoint(folder / "spark-tiny")
-    shutil.copy(ROOT / "validate/texts/english.txt", folder / "wiki.txt")
-    assert cli("build", "--model", model, *SHORT, "--out", folder / "BUNDLE").status == 0
+    shutil.copytree(model, folder / "MODEL")
+    for name in ("wiki.txt", "held-out.txt"):
+        shutil.copy(ROOT / "validate/texts/english.txt", folder / name)
+    assert cli("build", "--model", model, "--quick", "--out", folder / "BUNDLE").status == 0
     for name in ("smol", "out/smol-w8", "out/smol-w4"):
         shutil.copytree(folder / "BUNDLE", folder / name)
     (folder / "cases.json").write_text(json.dumps([{"prompt": "Hello", "expect": "Hi", "max_tokens": 4}]))
