@@ -9,7 +9,7 @@ from sparkport.runtime.backends.base import Backend, OpCost, Where
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Tensors
 from sparkport.runtime.bundle.manifest import GraphKey, Role, Slice
-from sparkport.runtime.engine.state import plan_steps
+from sparkport.runtime.engine.steps import plan_steps
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.progress import track
 from sparkport.runtime.schema import Record

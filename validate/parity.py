@@ -16,7 +16,8 @@ from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.bundle.signature import kv_owner
 from sparkport.runtime.engine.carried import Carried
 from sparkport.runtime.engine.rescoring import head_logits
-from sparkport.runtime.engine.state import SliceState, Step
+from sparkport.runtime.engine.state import SliceState
+from sparkport.runtime.engine.steps import Step
 from sparkport.runtime.engine.teacher_forcing import forced_blocks
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.progress import track

@@ -7,7 +7,7 @@ import numpy as np
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.bundle.manifest import GraphKey
-from sparkport.runtime.engine.state import Step
+from sparkport.runtime.engine.steps import Step
 from sparkport.runtime.engine.teacher_forcing import Schedule
 from sparkport.runtime.errors import SparkportError
 

@@ -10,7 +10,8 @@ from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array, Tensors
 from sparkport.runtime.bundle.graph import Graph
 from sparkport.runtime.engine.carried import Carried
-from sparkport.runtime.engine.state import Allocate, SliceState, Step, plan_steps, stored_entries
+from sparkport.runtime.engine.state import Allocate, SliceState, stored_entries
+from sparkport.runtime.engine.steps import Step, plan_steps
 
 Rows = Literal["none", "last", "all"]
 Run = Callable[[Graph, Sequence[Tensors]], list[Tensors]]

@@ -18,7 +18,8 @@ from sparkport.runtime.bundle.encoding import Array, Tensors
 from sparkport.runtime.bundle.manifest import Slice
 from sparkport.runtime.bundle.signature import input_stage
 from sparkport.runtime.engine.carried import Carried
-from sparkport.runtime.engine.state import SliceState, Step, stored_entries
+from sparkport.runtime.engine.state import SliceState, stored_entries
+from sparkport.runtime.engine.steps import Step
 from sparkport.runtime.errors import SparkportError
 
 LONGEST = 4

@@ -12,9 +12,7 @@ from sparkport.runtime.bundle.manifest import Slice
 from sparkport.runtime.bundle.signature import Signature, kv_owner, lends_kv
 from sparkport.runtime.engine.cache import slot_positions, write_entries
 from sparkport.runtime.engine.carried import Carried
-from sparkport.runtime.engine.steps import Step, plan_steps
-
-__all__ = ["Allocate", "SliceState", "Step", "plan_steps", "stored_entries"]
+from sparkport.runtime.engine.steps import Step
 
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 

@@ -11,7 +11,8 @@ from sparkport.runtime.bundle.manifest import Slice
 from sparkport.runtime.engine.carried import Carried
 from sparkport.runtime.engine.opening import Opener, Opening
 from sparkport.runtime.engine.rescoring import head_logits
-from sparkport.runtime.engine.state import SliceState, Step, plan_steps
+from sparkport.runtime.engine.state import SliceState
+from sparkport.runtime.engine.steps import Step, plan_steps
 from sparkport.runtime.progress import track
 
 Schedule = Callable[[Bundle, int, int], list[Step]]

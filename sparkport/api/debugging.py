@@ -9,7 +9,7 @@ from sparkport.api.arguments import Count, File, Names, SourceFlags, names, path
 from sparkport.api.outputs import guard_outputs
 from sparkport.runtime.backends.choice import backend_for
 from sparkport.runtime.bundle.bundle import Bundle
-from sparkport.runtime.engine.state import plan_steps
+from sparkport.runtime.engine.steps import plan_steps
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.files import check_new_folder, replacing
 from sparkport.runtime.schema import Record

@@ -14,7 +14,8 @@ from sparkport.models.source import open_checkpoint
 from sparkport.runtime.backends import open_backend
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.engine.session import Session
-from sparkport.runtime.engine.state import SliceState, Step, plan_steps
+from sparkport.runtime.engine.state import SliceState
+from sparkport.runtime.engine.steps import Step, plan_steps
 from sparkport.runtime.npu.chips import CHIPS
 from sparkport.validate.metrics import snr_db
 from tests.tiny import write_checkpoint

@@ -11,7 +11,7 @@ from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.bundle.manifest import Slice
 from sparkport.runtime.engine.cache import slot_positions
-from sparkport.runtime.engine.state import Step
+from sparkport.runtime.engine.steps import Step
 from sparkport.validate.stages.trace import Trace, layout, seen_scores
 
 

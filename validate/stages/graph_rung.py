@@ -13,7 +13,8 @@ from sparkport.runtime.bundle.graph import Graph
 from sparkport.runtime.bundle.manifest import GraphKey, Slice
 from sparkport.runtime.bundle.signature import kv_owner
 from sparkport.runtime.engine.carried import Carried
-from sparkport.runtime.engine.state import SliceState, Step
+from sparkport.runtime.engine.state import SliceState
+from sparkport.runtime.engine.steps import Step
 from sparkport.runtime.engine.teacher_forcing import Schedule, walk
 from sparkport.validate.stages.codec import Codec
 from sparkport.validate.stages.cutting import FED, LayerGraph, LayerGraphs

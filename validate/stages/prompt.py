@@ -4,7 +4,7 @@ from itertools import cycle, islice
 
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.engine.opening import Opener
-from sparkport.runtime.engine.state import Step, plan_steps
+from sparkport.runtime.engine.steps import Step, plan_steps
 from sparkport.runtime.errors import SparkportError
 from sparkport.validate.held_out import held_out_corpus
 

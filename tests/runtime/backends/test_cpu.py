@@ -4,7 +4,8 @@ import pytest
 from sparkport.runtime.backends.cpu.backend import CpuBackend
 from sparkport.runtime.backends.cpu.session import cpu_session, run_session
 from sparkport.runtime.bundle.bundle import Bundle
-from sparkport.runtime.engine.state import SliceState, Step
+from sparkport.runtime.engine.state import SliceState
+from sparkport.runtime.engine.steps import Step
 
 
 @pytest.mark.parametrize("name", ["w8_bundle", "w4_bundle"])

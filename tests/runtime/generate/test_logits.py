@@ -12,7 +12,8 @@ from sparkport.runtime.backends.cpu.backend import CpuBackend
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.engine.opening import Opener
 from sparkport.runtime.engine.session import Session
-from sparkport.runtime.engine.state import SliceState, Step
+from sparkport.runtime.engine.state import SliceState
+from sparkport.runtime.engine.steps import Step
 from sparkport.runtime.engine.teacher_forcing import forced_logits
 from sparkport.runtime.generate.model import Model
 from sparkport.validate.metrics import snr_db
