@@ -9,18 +9,19 @@ from sparkport.export.package.layout import Layout, of_step
 from sparkport.export.package.stage import HostGraph, Stage
 from sparkport.export.package.tables import look_up
 from sparkport.export.writer import DataFile
-from sparkport.runtime.bundle.manifest import GraphKey, Manifest, Slice
+from sparkport.runtime.bundle.encoding import Array
+from sparkport.runtime.bundle.manifest import GraphKey, Manifest, SecondTokens, Slice
 from sparkport.runtime.bundle.side import SIDE_WEIGHTS
 from sparkport.runtime.bundle.spec import Kind
 from sparkport.runtime.engine.cache import MASKED
-from sparkport.runtime.engine.opening import Opener
+from sparkport.runtime.engine.opening import refused_opening
 from sparkport.runtime.engine.rotary import rotary_tables
 
 # A refused input leaves its mark in the position, so that a generator cannot go on as if nothing was lost.
-_BAD_OPENING, _BAD_TOKEN = -1, -2
+_BAD_FIRST, _BAD_SECOND, _BAD_TOKEN = -1, -2, -3
 
 
-def advance(layout: Layout, data: DataFile) -> Stage:
+def advance(layout: Layout, seconds: SecondTokens | None, data: DataFile) -> Stage:
     """Keep the position, since genai's own counts padding. Gives the tokens to run, and the position of the first."""
     g, first = HostGraph("advance", data), layout.bundle.manifest.first_token
     ids = g.cast(g.Reshape(g.input("input_ids", "int32", (1, "tokens")), [-1]), "int64")
@@ -30,10 +31,10 @@ def advance(layout: Layout, data: DataFile) -> Stage:
     unknown = g.Or(g.any(g.Or(g.Less(ids, 0), g.Greater(ids, layout.spec.vocab))), g.Equal(position, end))
     if first is not None:
         positions = g.Range(position, end, 1)
-        wrong = g.And(g.Equal(positions, 0), g.Not(g.Equal(tokens, first)))
-        for token in _clipping_seconds(layout):
-            wrong = g.Or(wrong, g.And(g.Equal(positions, 1), g.Equal(tokens, token)))
-        following = g.Where(g.any(wrong), _BAD_OPENING, following)
+        if seconds:
+            allowed = g.Gather(g.table("may_follow", _may_follow(layout, seconds)), g.Mod(tokens, layout.spec.vocab))
+            following = g.Where(g.any(g.And(g.Equal(positions, 1), g.Not(allowed))), _BAD_SECOND, following)
+        following = g.Where(g.any(g.And(g.Equal(positions, 0), g.Not(g.Equal(tokens, first)))), _BAD_FIRST, following)
         tokens, start = g.Compress(tokens, g.Greater(positions, 0), axis=0), g.Max(position, 1)
     following = g.Where(g.Less(position, 0), position, g.Where(unknown, _BAD_TOKEN, following))
     g.output("tokens", tokens, "int64", ("count",))
@@ -82,12 +83,10 @@ def _sides(g: HostGraph, layout: Layout, rows: ir.Value, embedded: ir.Value, sha
             _give(g, layout, of_step(stage), part, stage, g.Gather(sides, layer, axis=1), (1, width, side))
 
 
-def _clipping_seconds(layout: Layout) -> list[int]:
-    """The control tokens that the bundle runs in float after its first, such as a BOS that was added twice."""
-    bundle, first = layout.bundle, layout.bundle.manifest.first_token
-    assert first is not None
-    opener, controls = Opener(bundle), dict.fromkeys([first, *bundle.manifest.chat.stop])
-    return [token for token in controls if token < layout.spec.vocab and opener([first, token]).tokens > 1]
+def _may_follow(layout: Layout, seconds: SecondTokens) -> Array:
+    allowed = np.full(layout.spec.vocab, seconds.only is None)
+    allowed[list(seconds.only or ())], allowed[list(seconds.clipping)] = True, False
+    return allowed
 
 
 def _refusals(g: HostGraph, layout: Layout, position: ir.Value) -> ir.Value:
@@ -97,8 +96,8 @@ def _refusals(g: HostGraph, layout: Layout, position: ir.Value) -> ir.Value:
         f"A token id is not within 0 to {layout.spec.vocab - 1}": g.Equal(position, _BAD_TOKEN),
     }
     if first is not None:
-        opening = f"A prompt must start with token {first}, once, and go on with text, as the chat template makes it"
-        refusals[opening] = g.Equal(position, _BAD_OPENING)
+        refusals[refused_opening(first, second=False)] = g.Equal(position, _BAD_FIRST)
+        refusals[refused_opening(first, second=True)] = g.Equal(position, _BAD_SECOND)
     zero, *others = (g.refuse(wrong, f"{cause}. Start a new generator.") for cause, wrong in refusals.items())
     for other in others:
         zero = g.Add(zero, other)

@@ -30,7 +30,7 @@ HOST_OPTIONS = {"intra_op_num_threads": 1, "log_severity_level": 3}
 def stages(layout: Layout, manifest: Manifest, data: DataFile) -> Iterator[Stage]:
     """In the order in which they run. The host's graphs are written on the way."""
     *body, head = layout.slices
-    yield advance(layout, data)
+    yield advance(layout, manifest.second_tokens, data)
     yield from (prepare(layout, key, manifest, data) for key in layout.keys)
     if layout.bundle.manifest.first_token is not None:
         yield seed(layout, data)

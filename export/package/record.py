@@ -1,10 +1,11 @@
 """What a package says of itself. Reading it needs neither onnx nor genai."""
 
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Literal
 
 from sparkport.runtime.bundle.bundle import Bundle
-from sparkport.runtime.bundle.manifest import Calibration, FileName, FileRecord, Provenance, Settings
+from sparkport.runtime.bundle.manifest import Calibration, FileName, FileRecord, Provenance, SecondTokens, Settings
 from sparkport.runtime.bundle.spec import Spec
 from sparkport.runtime.files import cache_entry, file_sha256, key_of, write_text
 from sparkport.runtime.language.tokenizer import ChatFormat
@@ -58,11 +59,16 @@ class PackageRecord(Record):
     npu_memory: NpuMemory | None = None
     context: int
     first_token: int | None = None
+    second_tokens: SecondTokens | None = None
     embedding_bits: int
     embedding_kl: float | None = None
     """From the bundle's logits, on the CPU, where the table was rounded."""
     licence: Licence = Licence()
     files: dict[FileName, FileRecord] = {}
+
+    def takes(self, tokens: Sequence[int]) -> bool:
+        seconds = self.second_tokens
+        return self.first_token in (None, tokens[0]) and (seconds is None or all(map(seconds.allows, tokens[1:2])))
 
 
 def is_package(folder: Path) -> bool:

@@ -33,7 +33,9 @@ def write_package(bundle: Bundle, plan: PackageRecord, out: Path) -> PackageReco
     """`plan` lacks only what writing finds out: the files, the licence and what compiling gives."""
     chip = find_chip(plan.soc) if plan.soc else None
     with _publishing(out) as folder:
-        manifest = write_tables(bundle, folder, narrow=plan.embedding_bits == 8)
+        manifest = write_tables(bundle, folder, narrow=plan.embedding_bits == 8).replace(
+            second_tokens=plan.second_tokens
+        )
         if plan.kind == "genai":
             record = _write_genai(Layout(bundle, plan.context), plan, manifest, folder, chip)
         else:

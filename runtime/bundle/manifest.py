@@ -169,6 +169,17 @@ class Calibration(Record):
     notes: tuple[str, ...] = ()
 
 
+class SecondTokens(Record):
+    """Of so many tokens `tried` after the first, those that clip. With `only`, all that it lacks are refused."""
+
+    tried: int
+    clipping: tuple[int, ...]
+    only: tuple[int, ...] | None = None
+
+    def allows(self, token: int) -> bool:
+        return token not in self.clipping if self.only is None else token in self.only
+
+
 class Binary(Record):
     """A context binary, and for each graph in it the small ONNX file that loads it."""
 
@@ -201,6 +212,8 @@ class Manifest(Record):
     side_table: Embedding | None = None
     side_weights: FileName | None = None
     first_token: int | None = None
+    second_tokens: SecondTokens | None = None
+    """In a bundle that was cut down."""
     calibration: Calibration | None = None
     binaries: tuple[Binary, ...] = ()
     files: dict[FileName, FileRecord]

@@ -9,21 +9,26 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property, lru_cache
 
 import numpy as np
-import onnx
-from onnxruntime import InferenceSession
 
-from sparkport.runtime.backends.cpu.session import cpu_session, run_session
+from sparkport.runtime.backends.cpu.session import run_session
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array, Tensors
-from sparkport.runtime.bundle.manifest import Slice
 from sparkport.runtime.bundle.signature import input_stage
 from sparkport.runtime.engine.carried import Carried
 from sparkport.runtime.engine.state import SliceState, stored_entries
 from sparkport.runtime.engine.steps import Step
+from sparkport.runtime.engine.unrounded import largest_held, unrounded_session
 from sparkport.runtime.errors import SparkportError
 
 LONGEST = 4
 _REMEMBERED = 32
+
+
+def refused_opening(first: int, *, second: bool) -> str:
+    """What a package says, which has no weights to run in float."""
+    if second:
+        return f"The token after the opening {first} may clip there. Have one {first} only, and a line break after it"
+    return f"A prompt must start with token {first}, as the chat template makes it. Put that in front"
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,7 @@ class _Pass:
 class Opener:
     def __init__(self, bundle: Bundle) -> None:
         self._bundle, self._key = bundle, min(bundle.keys.values())
-        self._sessions = cache(self._float_session)
+        self._sessions = cache(lambda number: unrounded_session(bundle, bundle.manifest.slices[number], self._key))
         self._whole = lru_cache(_REMEMBERED)(self._compute)
 
     def __call__(self, tokens: Sequence[int]) -> Opening:
@@ -67,17 +72,16 @@ class Opener:
         if tokens == (first,):
             entries = {stage: values for part in slices for stage, values in stored_entries(bundle, part).items()}
             return Opening(1, entries, (bundle.table(slices[-1], "first_logits"),) if bundle.settings.head else ())
-        if tokens in self._calibrated:
+        if len(tokens) == 2 and tokens[0] == first and tokens[1] in self.calibrated_seconds:
             return None
         if not bundle.manifest.whole:
             return None  # it cannot get from a token to its own input
         if bundle.manifest.left_out:  # there are no weights to ask
-            if len(tokens) > 1 and tokens[-1] != first:
+            seconds = bundle.manifest.second_tokens
+            if len(tokens) > 1 and (seconds is None or seconds.allows(tokens[1])):
                 return None
-            raise SparkportError(
-                f"A cut-down bundle takes only prompts that start with token {first}, once, as "
-                "its chat template's do. Put that in front, or use the bundle that it was packaged from."
-            )
+            cause = refused_opening(first, second=len(tokens) > 1)
+            raise SparkportError(f"{cause}, or use the bundle that this one was cut down from.")
         before = self(tokens[:-1])
         found = self._float_pass(tokens[-1], before)
         if before.tokens and not found.clips:
@@ -112,45 +116,18 @@ class Opener:
                 if name.startswith(("k_", "v_")):
                     entries[port.stage] = bundle.to_checkpoint(state.part, port.stage, outputs[name])[0, :, -1:]
                     inputs[port.stage] = outputs.get(input_stage(part.layer_range[int(name.rpartition("_")[2])]), x)
-            clips = clips or any(_clips(part, stage, values) for stage, values in outputs.items())
+            clips = clips or any(np.abs(values).max() > largest_held(part, name) for name, values in outputs.items())
             x = outputs.get("hidden", x)
         return _Pass(entries, inputs, bundle.capped(outputs["logits"][0]), clips)
 
     @cached_property
-    def _calibrated(self) -> set[tuple[int, ...]]:
-        """How a chat opens. Calibration has seen that, so a chat never waits for the CPU."""
+    def calibrated_seconds(self) -> set[int]:
+        """How a chat goes on. Calibration has seen that, so a chat never waits for the CPU."""
         tokenizer, question = self._bundle.tokenizer, {"role": "user", "content": "Hello"}
         if tokenizer is None or tokenizer.chat.template is None:
             return set()
         try:
-            opening = tuple(tokenizer.encode_chat([question])[:2])
+            opening = tokenizer.encode_chat([question])
         except SparkportError:
             return set()
-        return {opening} if opening[0] == self._bundle.manifest.first_token else set()
-
-    def _float_session(self, number: int) -> InferenceSession:
-        """The decode graph with no rounding of activations, and with every stage as an output."""
-        part = self._bundle.manifest.slices[number]
-        path = self._bundle.graph(part, self._key).path
-        model = onnx.load(path, load_external_data=False)
-        graph = model.graph
-        activations = {port.name for port in graph.input}
-        for node in graph.node:
-            if node.op_type == "QuantizeLinear" or (
-                node.op_type == "DequantizeLinear" and node.input[0] in activations
-            ):
-                activations.add(node.output[0])
-                node.op_type = "Identity"
-                del node.input[1:]
-        del graph.value_info[:]
-        for port in (*graph.input, *graph.output):
-            port.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
-        stages = (activations & part.encodings.keys()) - {port.name for port in (*graph.input, *graph.output)}
-        graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, sorted(stages)))
-        return cpu_session(model.SerializeToString(), path.parent)
-
-
-def _clips(part: Slice, stage: str, values: Array) -> bool:
-    """Only symmetric ranges come from data. The others hold masks and probabilities."""
-    encoding = part.encodings.get(stage)
-    return encoding is not None and encoding.zero_point == 1 << 15 and np.abs(values).max() > encoding.range[1]
+        return set(opening[1:2]) if opening[0] == self._bundle.manifest.first_token else set()

@@ -26,6 +26,7 @@ from sparkport.validate.package.gate import PackageGate
 from sparkport.validate.package.reference import known_sequences
 from sparkport.validate.package.rounding import embedding_kl
 from sparkport.validate.package.running import require_genai, runs_binaries
+from sparkport.validate.package.second_tokens import second_tokens
 from sparkport.validate.result import write_result
 from sparkport.validate.saved_reference import SavedReference
 
@@ -73,6 +74,7 @@ def package(
         shared_weights=bool(chip and chip.shares_weights and share_weights and len(opened.keys) > 1),
         context=context or opened.settings.context,
         first_token=manifest.first_token,
+        second_tokens=second_tokens(opened) if chip or format == "genai" else None,
         embedding_bits=embedding_bits or stored_bits,
         embedding_kl=embedding_kl(opened) if embedding_bits and embedding_bits < stored_bits else None,
     )

@@ -96,6 +96,9 @@ class PackageGate:
         if record.first_token is not None:
             other = (record.first_token + 1) % record.spec.vocab
             asked["a prompt with another first token"] = trial().refuses([other], "must start with")
+        if record.first_token is not None and record.second_tokens and record.second_tokens.clipping:
+            opening = [record.first_token, record.second_tokens.clipping[-1]]
+            asked["a second token that would clip"] = trial().refuses(opening, "may clip")
         problems = [f"genai gives no clear error for {what}." for what, refused in asked.items() if not refused]
         return Check.of(
             "refusals", problems, f"The context fills, and genai gives an error for {' and for '.join(asked)}."

@@ -39,7 +39,7 @@ def known_sequences(saved: SavedReference, record: PackageRecord) -> list[Known]
     found = [
         known
         for known in _sequences(saved, record.context)
-        if record.first_token in (None, known.tokens[0]) and len(known.tokens) - 1 in known.rows
+        if record.takes(known.tokens) and len(known.tokens) - 1 in known.rows
     ]
     if not found:
         raise SparkportError(

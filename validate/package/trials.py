@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import cycle, islice, pairwise
+from itertools import chain, cycle, islice, pairwise
 
 from sparkport.runtime.backends.worker.connection import Connection
 from sparkport.runtime.bundle.encoding import Array
@@ -79,10 +79,11 @@ class Trial:
 
 
 def held_out_text(tokenizer: Tokenizer | None, vocab: int, first: int | None, length: int) -> list[int]:
-    """`length` tokens, with an even share of each of the built-in texts."""
+    """`length` tokens, with an even share of each of the built-in texts. They open as any package allows."""
     parts = held_out_corpus([], tokenizer, vocab, length).parts
     tokens = [token for part in parts for token in part[: length // len(parts) + 2] if token != first]
-    return [first, *islice(cycle(tokens), length - 1)] if first is not None else list(islice(cycle(tokens), length))
+    opening = [] if first is None else [first, *(tokenizer.encode("\n") if tokenizer else ())]
+    return list(islice(chain(opening, cycle(tokens)), length))
 
 
 def follow(trial: Trial, text: Sequence[int], turns: int = 2) -> Trial:

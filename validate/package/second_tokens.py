@@ -1,0 +1,74 @@
+"""Which tokens may follow the first. The bundle runs one that would clip there in float; a package must refuse it."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import chain, compress, islice
+
+import numpy as np
+
+from sparkport.runtime.backends.cpu.session import run_session
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.bundle.manifest import GraphKey, SecondTokens
+from sparkport.runtime.bundle.signature import input_stage
+from sparkport.runtime.engine.carried import Carried
+from sparkport.runtime.engine.opening import Opener
+from sparkport.runtime.engine.state import SliceState
+from sparkport.runtime.engine.steps import Step
+from sparkport.runtime.engine.unrounded import largest_held, unrounded_session
+from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.progress import track
+from sparkport.validate.held_out import held_out_corpus
+
+# Weights times tokens, which bounds the time. A whole vocabulary would take hours for a model of billions.
+_WORK = 5e11
+_FEWEST_TOKENS = _MOST_PASSES = 512
+
+
+def second_tokens(bundle: Bundle) -> SecondTokens | None:
+    """If an ordinary token clips, so may those that were not tried, and they are refused too."""
+    if (first := bundle.manifest.first_token) is None:
+        return None
+    key = max(key for key in bundle.keys.values() if key.context == min(bundle.keys.values()).context)
+    weights = sum(weight.elements for part in bundle.manifest.slices for weight in part.quantised_weights.values())
+    count = min(max(_FEWEST_TOKENS, int(_WORK / weights)), _MOST_PASSES * key.tokens)
+    controls = {first, *bundle.manifest.chat.stop}
+    candidates = dict.fromkeys(chain(sorted(controls), _likeliest(bundle), range(bundle.spec.vocab)))
+    tried = list(islice((token for token in candidates if token < bundle.spec.vocab), count))
+    clipping = _clipping(bundle, key, tried) - Opener(bundle).calibrated_seconds
+    strict = len(tried) < bundle.spec.vocab and not clipping <= controls
+    only = tuple(sorted(set(tried) - clipping)) if strict else None
+    return SecondTokens(tried=len(tried), clipping=tuple(sorted(clipping)), only=only)
+
+
+def _likeliest(bundle: Bundle) -> Iterator[int]:
+    """The line break that the error suggests, the chats' own openings, and the commonest tokens of the texts."""
+    if (tokenizer := bundle.tokenizer) is None:
+        return
+    yield from tokenizer.encode("\n")
+    for roles in (["user"], ["system", "user"]):
+        with suppress(SparkportError):  # there may be no template, or no system role in it
+            yield from tokenizer.encode_chat([{"role": role, "content": "Hello"} for role in roles])
+    texts = held_out_corpus([], tokenizer, bundle.spec.vocab, _FEWEST_TOKENS).tokens
+    yield from (token for token, _ in Counter(texts).most_common())
+
+
+def _clipping(bundle: Bundle, key: GraphKey, tokens: Sequence[int]) -> set[int]:
+    """A pass takes many at once, as a tree in which each follows the first token."""
+    slices, clipping = [part for part in bundle.manifest.slices if part.layer_range], set[int]()
+    batches = [tokens[at : at + key.tokens] for at in range(0, len(tokens), key.tokens)]
+    hidden = [bundle.basis(slices[0], "embedding").to_graph(bundle.embed(batch))[None] for batch in batches]
+    carried = [Carried().put_tokens(bundle, 1, batch) for batch in batches]
+    for part in track(slices, "Trying second tokens"):
+        session = unrounded_session(bundle, part, key)
+        for i, batch in enumerate(batches):
+            step = Step(bundle, key, 1, len(batch), [-1] * len(batch))
+            state = SliceState(bundle, part.replace(encodings={}), carried=carried[i])
+            outputs = run_session(session, state.feeds(step, hidden[i]))
+            state.lend(step, outputs, len(batch))
+            hidden[i] = outputs["hidden"][:, : len(batch)] if "hidden" in outputs else hidden[i]
+            for name, values in outputs.items():
+                if values.ndim == 3:  # a row a token: the stream and the MLP, where huge activations arise
+                    most = largest_held(part, input_stage(part.layers[1]) if name == "hidden" else name)
+                    clipping.update(compress(batch, np.abs(values[0]).max(1) > most))
+    return clipping
