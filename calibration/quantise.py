@@ -1,14 +1,17 @@
 """From float weights and samples to a QDQ bundle, a slice at a time."""
 
+from importlib.util import find_spec
 from pathlib import Path
 
 from sparkport.calibration.data.captured_samples import CapturedSamples
-from sparkport.calibration.data.samples import Samples
+from sparkport.calibration.data.samples import Samples, TextSamples
 from sparkport.calibration.data.spool import Spool
+from sparkport.calibration.methods.raise_bits import raise_bits
 from sparkport.calibration.methods.rotate import residual_basis
 from sparkport.calibration.methods.statistics import plain_stream
+from sparkport.calibration.methods.weigh_outputs import weigh_outputs
 from sparkport.calibration.qdq.weights import matrix_stage
-from sparkport.calibration.recipe import FITTED, MIN_FITTING_TOKENS, Recipe
+from sparkport.calibration.recipe import FITTED, FROM_GRADIENTS, MIN_FITTING_TOKENS, Recipe
 from sparkport.calibration.slices import SliceQuantiser
 from sparkport.export.graph import slice_graph
 from sparkport.export.ops import Form
@@ -20,6 +23,7 @@ from sparkport.export.writer import SliceWriter
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.manifest import Settings, Slice
 from sparkport.runtime.bundle.signature import Signature
+from sparkport.runtime.bundle.spec import Spec
 from sparkport.runtime.progress import note, track
 
 
@@ -34,7 +38,7 @@ def quantise_bundle(
     finisher: Finisher = None,
 ) -> Bundle:
     """With `rank`, the manifest also gives each 4-bit matrix's sensitivity."""
-    settings, notes = _possible(settings, samples)
+    settings, notes = _possible(settings, weights.spec, samples)
     _check_patterns(weights, settings, recipe, samples)
     plan = plan_slices(weights.spec, settings)
     streams = {"rounded": samples.fitted, "plain": plain_stream(samples)}
@@ -48,6 +52,9 @@ def quantise_bundle(
         samples.start(spool, settings.layers[0])
         for message in notes:
             note(message)
+        if set(FROM_GRADIENTS) & set(settings.methods):
+            harm = weigh_outputs(weights, samples, spool, Form(settings.gelu))
+            recipe = raise_bits(recipe, harm, weights.spec) if "raise_bits" in settings.methods else recipe
         slices: list[Slice] = []
         for number, planned in enumerate(track(plan, "Slices")):
             if part := stage.finished(planned.name):
@@ -73,7 +80,7 @@ def quantise_bundle(
         return stage.publish(finisher)
 
 
-def _possible(settings: Settings, samples: Samples) -> tuple[Settings, list[str]]:
+def _possible(settings: Settings, spec: Spec, samples: Samples) -> tuple[Settings, list[str]]:
     """The settings without the methods that these samples cannot serve, and the reasons."""
     methods, notes = settings.methods, []
     if "first_token" in methods and samples.first_token is None:
@@ -86,6 +93,10 @@ def _possible(settings: Settings, samples: Samples) -> tuple[Settings, list[str]
             f"Using plain rounding, without {', '.join(fitted)}: there are {samples.record.tokens} calibration "
             f"tokens, and they need {MIN_FITTING_TOKENS}."
         )
+    backwards = [method for method in methods if method in FROM_GRADIENTS]
+    if backwards and not (settings.whole(spec) and isinstance(samples, TextSamples) and find_spec("torch")):
+        methods = tuple(method for method in methods if method not in backwards)
+        notes.append(f"Left out {', '.join(backwards)}: gradients need text, the whole model and torch.")
     if notes and isinstance(samples, CapturedSamples):
         notes.append("To keep every method, calibrate on text: pass --text FILE in place of --acts, or neither.")
     return settings.replace(methods=methods), notes

@@ -16,12 +16,23 @@ from sparkport.runtime.text import read_text
 
 VERSION = 1
 
-Method = Literal["rotate", "smooth", "first_token", "gptq", "fit_outputs", "balance_keys", "mix_product"]
+Method = Literal[
+    "rotate",
+    "smooth",
+    "first_token",
+    "gptq",
+    "fit_outputs",
+    "balance_keys",
+    "mix_product",
+    "weigh_outputs",
+    "raise_bits",
+]
 METHODS: tuple[Method, ...] = get_args(Method)
 
 MIN_FITTING_TOKENS = 2048
 """With fewer, the methods that fit to the data would fit to its accidents."""
-FITTED: tuple[Method, ...] = ("smooth", "gptq", "fit_outputs")
+FROM_GRADIENTS: tuple[Method, ...] = ("weigh_outputs", "raise_bits")
+FITTED: tuple[Method, ...] = ("smooth", "gptq", "fit_outputs", *FROM_GRADIENTS)
 _SENSITIVE = (".v_proj", ".g_proj", ".router", ".side_gate", ".side_up")
 
 
@@ -94,12 +105,14 @@ class Recipe(Record):
         return self.replace(methods=self.methods | dict.fromkeys(names, on))
 
     def quick(self) -> "Recipe":
-        return self.switched(["gptq", "fit_outputs"], False).replace(tokens=self.tokens or MIN_FITTING_TOKENS)
+        return self.switched(["gptq", "fit_outputs", *FROM_GRADIENTS], False).replace(
+            tokens=self.tokens or MIN_FITTING_TOKENS
+        )
 
     def active_methods(self) -> tuple[Method, ...]:
         # At 8 bits, fitting doubles the time for little.
         default: dict[str, bool] = {
-            "fit_outputs": self.four_bits,
+            **dict.fromkeys(("fit_outputs", *FROM_GRADIENTS), self.four_bits),
             "balance_keys": self.kv_bits == 8,
         }
         return tuple(method for method in METHODS if self.methods.get(method, default.get(method, True)))

@@ -1,7 +1,6 @@
 """Slices with a recipe's ops and formats but made-up numbers, to be costed before there are any weights."""
 
 import tempfile
-from math import gcd
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +8,7 @@ import onnx_ir as ir
 
 from sparkport.calibration.qdq.graph import quantise_graph
 from sparkport.calibration.qdq.ranges import Ranges, choose_encodings
-from sparkport.calibration.qdq.rounding import BLOCK, Rounded
+from sparkport.calibration.qdq.rounding import Rounded, weight_format
 from sparkport.calibration.qdq.weights import WeightPacker, matrix_stage
 from sparkport.calibration.recipe import Recipe
 from sparkport.export.builder import bind
@@ -60,13 +59,9 @@ def _sketch_slice(
         elif weight.role != "matrix":
             packer.constant(name, random.random(shape, np.float32) + 0.5, mix=weight.role == "mix")
         else:
-            blocked = recipe.bits(matrix_stage(name)) == 4 and shape[0] % BLOCK == 0
-            codes = random.integers(*((-8, 8) if blocked else (-127, 128)), shape, np.int8)
-            blocks = (
-                random.integers(1, 17, (shape[0] // gcd(shape[0], recipe.block), shape[1]), np.uint8)
-                if blocked
-                else None
-            )
+            block = weight_format(shape, recipe.bits(matrix_stage(name)), recipe.block).block
+            codes = random.integers(*((-8, 8) if block else (-127, 128)), shape, np.int8)
+            blocks = random.integers(1, 17, (shape[0] // block, shape[1]), np.uint8) if block else None
             packer.matrix(name, Rounded(codes, random.uniform(1e-4, 2e-4, shape[1]).astype(np.float32), blocks))
     # Ranges differ, as real ones do: equal ones would let the compiler drop conversions.
     ranges = Ranges({name: random.uniform(4, 9) for name in stages})

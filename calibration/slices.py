@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -13,9 +14,10 @@ from sparkport.calibration.methods.hessian import Hessian
 from sparkport.calibration.methods.rebase import Rebased
 from sparkport.calibration.methods.rotate import fold_norm, residual_basis
 from sparkport.calibration.methods.statistics import advance_plain
+from sparkport.calibration.methods.weigh_outputs import output_hessians
 from sparkport.calibration.qdq.graph import quantise_graph
 from sparkport.calibration.qdq.ranges import Ranges, choose_encodings
-from sparkport.calibration.qdq.rounding import round_matrix
+from sparkport.calibration.qdq.rounding import round_both_ways, round_matrix
 from sparkport.calibration.qdq.weights import WeightPacker, matrix_stage
 from sparkport.calibration.recipe import Recipe
 from sparkport.calibration.sweep import Sweep
@@ -26,7 +28,7 @@ from sparkport.export.weights import Weights, folded_bases
 from sparkport.export.writer import SliceWriter
 from sparkport.runtime.backends.cpu.session import cpu_session, run_session
 from sparkport.runtime.bundle.basis import Basis
-from sparkport.runtime.bundle.encoding import Array, Encoding
+from sparkport.runtime.bundle.encoding import Array, Encoding, Tensors
 from sparkport.runtime.bundle.manifest import Slice
 from sparkport.runtime.bundle.signature import Signature, input_stage
 from sparkport.runtime.errors import SparkportError
@@ -79,12 +81,13 @@ class SliceQuantiser:
         self._writer.tables |= samples.enter(spool, layer, plain)
         statistics = advance_plain(samples, spool, layer, plain, self._form)
         graph = samples.layer_graph(layer, self._form.joined)
-        rebased = Rebased(graph.stages, plain, folded_bases(self._spec, layer))
+        outputs = output_hessians(spool, plain) if "weigh_outputs" in self._methods else {}
+        rebased = Rebased(graph.stages, plain, folded_bases(self._spec, layer), outputs)
         rebased.apply(self._methods, statistics, self._residual)
         self._bases |= rebased.bases
         x = spool["rounded", "x", 0]
         sweep = Sweep(graph, layer, rebased, samples, spool)
-        sweep.run(self._methods, self._ranges, self._round)
+        sweep.run(self._methods, self._ranges, partial(self._round, outputs=rebased.outputs))
         for name, values in rebased.weights.items():
             if name not in formats:
                 self._packer.constant(name, values, mix=graph.stages.weights[name].role == "mix")
@@ -113,11 +116,14 @@ class SliceQuantiser:
             self._ranges.observe("logits", logits[0])
         return np.split(logits[len(first) :], len(held_out)) if held_out else []
 
-    def _round(self, name: str, weight: Array, hessian: Hessian | None) -> Array:
+    def _round(self, name: str, weight: Array, hessian: Hessian | None, outputs: Tensors | None = None) -> Array:
         if hessian:
             weight = hessian.fitted(weight)
-        feedback = hessian.feedback if hessian and "gptq" in self._methods else None
-        rounded = round_matrix(weight, self._recipe.bits(matrix_stage(name)), feedback, self._recipe.block)
+        factor = hessian.factor if hessian and "gptq" in self._methods else None
+        plainly = partial(
+            round_matrix, bits=self._recipe.bits(matrix_stage(name)), factor=factor, block=self._recipe.block
+        )
+        rounded = round_both_ways(weight, plainly, outputs[name]) if outputs and name in outputs else plainly(weight)
         self._packer.matrix(name, rounded)
         return rounded.values()
 

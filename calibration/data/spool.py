@@ -22,5 +22,13 @@ class Spool:
         with path.open("r+b" if path.exists() else "wb") as file:
             np.save(file, array)
 
+    def __contains__(self, key: tuple[object, ...]) -> bool:
+        return self._path(key).exists()
+
+    def pop(self, key: tuple[object, ...]) -> Array:
+        array = self[key]
+        self._path(key).unlink()
+        return array
+
     def _path(self, key: tuple[object, ...]) -> Path:
         return self.folder / f"{key_of(key)}.npy"

@@ -9,7 +9,7 @@ from sparkport.runtime.bundle.encoding import Array
 
 _LEAST_DAMPING = 0.01
 # The fewer tokens there are for each input channel, the less their correlations are believed.
-_DAMPING = 0.6
+_DAMPING, _GRADIENT_DAMPING = 0.6, 5.0
 # A whole step towards the aim would also fit the accidents of the text. That goes most for a wanted output, which
 # holds errors of the residual stream that the inputs say little about.
 _STEP_TO_INPUTS, _STEP_TO_OUTPUTS = 0.8, 0.4
@@ -44,19 +44,29 @@ class Hessian:
             pull = _STEP_TO_OUTPUTS * (self._shortfall - blas.ssymm(1.0, self._gram, weight, lower=True))
         else:
             return weight
-        return np.ascontiguousarray(weight + cho_solve((self._factor, True), pull, check_finite=False))
+        return np.ascontiguousarray(weight + cho_solve((self.factor, True), pull, check_finite=False))
 
     @cached_property
-    def feedback(self) -> Array:
-        return self._factor / np.diag(self._factor)
-
-    @cached_property
-    def _factor(self) -> Array:
+    def factor(self) -> Array:
         assert self._gram is not None
         damped, size = self._gram.copy(order="F"), len(self._gram)
         damping = max(_LEAST_DAMPING, _DAMPING * size / self._tokens)
         damped[np.diag_indices(size)] += damping * np.diag(damped).mean() + 1e-20
         return cholesky(damped, lower=True, overwrite_a=True, check_finite=False)
+
+    @property
+    def shrunk(self) -> Array:
+        """The whole matrix, with its correlations believed less, as suits gradients: they are far noisier."""
+        assert self._gram is not None
+        diagonal = np.diag(self._gram)
+        damping = max(_LEAST_DAMPING, _GRADIENT_DAMPING * len(diagonal) / self._tokens)
+        added = damping * (diagonal + _LEAST_DAMPING * diagonal.mean()) + 1e-20
+        return self._gram + np.tril(self._gram, -1).T + np.diag(added)
+
+    @property
+    def flatness(self) -> float:
+        """The eigenvalues' geometric mean over their mean: about the share of the loss that feedback leaves."""
+        return float(np.exp(2 * np.log(np.diag(self.factor)).mean()) / np.mean(np.sum(self.factor**2, 1)))
 
 
 def _accumulate(total: Array | None, left: Array, right: Array) -> Array:

@@ -15,10 +15,10 @@ from sparkport.runtime.bundle.encoding import Array, Tensors
 
 
 class Rebased:
-    """A layer's `weights` and the `bases` of its stages, both changed in place."""
+    """A layer's `weights`, the `bases` of its stages and the Hessians of its matrices' `outputs`, changed in place."""
 
-    def __init__(self, stages: Description, weights: Tensors, bases: dict[str, Basis]) -> None:
-        self._stages, self.weights, self.bases = stages, weights, bases
+    def __init__(self, stages: Description, weights: Tensors, bases: dict[str, Basis], outputs: Tensors) -> None:
+        self._stages, self.weights, self.bases, self.outputs = stages, weights, bases, outputs
 
     def apply(self, methods: Collection[str], statistics: Statistics, residual: Basis) -> None:
         if "values" in statistics and ("rotate" in methods or "smooth" in methods):
@@ -98,6 +98,8 @@ class Rebased:
         self.bases[stage.name] = basis
         for weight in stage.weights if stage.matrix else ():
             self.weights[weight.name] = basis.to_graph(self.weights[weight.name])
+            if weight.name in self.outputs:
+                self.outputs[weight.name] = read_through(basis, read_through(basis, self.outputs[weight.name]).T)
         for name in self._matrices(stage):
             self.weights[name] = read_through(basis, self.weights[name])
 

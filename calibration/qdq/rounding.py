@@ -1,16 +1,21 @@
-"""Where weight scales are chosen, and weights rounded: to the nearest code, or by GPTQ."""
+"""Where weight scales are chosen, and weights rounded: to the nearest code, by GPTQ, or by YAQA."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from math import gcd
-from typing import Literal
+from math import gcd, prod
+from typing import Any, Literal
 
 import numpy as np
+from scipy.linalg import cholesky, solve_triangular
 
 from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.bundle.manifest import WeightFormat
 
 BLOCK = 32
 _BLOCK_STEPS = 16
+_CANDIDATE_STEPS = 4
+_COLUMN_GROUPS = 15
+"""Odd, so that no group holds both halves of a rotary pair."""
 _TINY = np.float32(1e-20)
 
 
@@ -30,58 +35,87 @@ class Rounded:
 
     @property
     def format(self) -> WeightFormat:
-        elements = self.codes.size
         if self.blocks is None:
-            return WeightFormat(bits=8, elements=elements, bytes=elements + self.scale.nbytes)
-        size = elements // 2 + self.scale.nbytes + self.blocks.nbytes
-        return WeightFormat(bits=4, block=len(self.codes) // len(self.blocks), elements=elements, bytes=size)
+            return weight_format(self.codes.shape, 8)
+        return weight_format(self.codes.shape, 4, len(self.codes) // len(self.blocks))
 
 
-def round_matrix(weight: Array, bits: Literal[4, 8], feedback: Array | None = None, block: int = BLOCK) -> Rounded:
-    """Round an [in, out] matrix. One whose inputs do not fill whole blocks keeps 8 bits.
+def weight_format(shape: tuple[int, ...], bits: Literal[4, 8], block: int = BLOCK) -> WeightFormat:
+    """A matrix whose inputs do not fill whole blocks keeps 8 bits."""
+    elements, scales = prod(shape), 4 * shape[1]
+    if bits == 8 or shape[0] % BLOCK:
+        return WeightFormat(bits=8, elements=elements, bytes=elements + scales)
+    block = gcd(block, shape[0])
+    return WeightFormat(bits=4, block=block, elements=elements, bytes=elements // 2 + elements // block + scales)
 
-    `feedback` is the unit lower-triangular factor of the inputs' Hessian. With it, rows are rounded from
-    the last to the first, each making up for the errors of those before it. That is GPTQ, in a form that needs
-    one Cholesky factorisation and no inverse.
+
+def round_matrix(weight: Array, bits: Literal[4, 8], factor: Array | None = None, block: int = BLOCK) -> Rounded:
+    """Round an [in, out] matrix.
+
+    `factor` is the lower Cholesky factor of the inputs' Hessian. With it, rows are rounded from the last to the
+    first, each making up for the errors of those before it. That is GPTQ, in a form that needs no inverse.
     """
-    rows, columns = weight.shape
-    blocked, block = bits == 4 and rows % BLOCK == 0, gcd(block, rows) if rows % BLOCK == 0 else BLOCK
-    low, high = (-8, 7) if blocked else (-127, 127)
+    (rows, columns), form = weight.shape, weight_format(weight.shape, bits, block)
+    block, (low, high) = form.block or BLOCK, (-8, 7) if form.block else (-127, 127)
     reach = np.maximum(np.maximum(weight.max(0) / high, weight.min(0) / low), _TINY)
-    scale = reach * np.float32(0.95 / _BLOCK_STEPS) if blocked else reach
-    codes = np.empty(weight.shape, np.int8)
-    blocks = np.empty((rows // block, columns), np.uint8) if blocked else None
-    errors = None if feedback is None else np.empty_like(weight)
+    scale = reach * np.float32(0.95 / _BLOCK_STEPS) if form.block else reach
+    codes, blocks = np.empty(weight.shape, np.int8), np.empty((-(-rows // block), columns), np.uint8)
+    errors, each = np.empty_like(weight), np.arange(columns)
     for start in reversed(range(0, rows, block)):
         stop = min(start + block, rows)
-        target = settled = weight[start:stop]
-        if feedback is not None and errors is not None:
-            within, carried = feedback[start:stop, start:stop], feedback[stop:, start:stop].T @ errors[stop:]
-            target = target + carried
-            if blocked:
-                settled = settled + np.linalg.inv(within.T) @ carried
-        step = scale
-        if blocks is not None:
-            blocks[start // block] = _block_steps(settled, scale)
-            step = blocks[start // block] * scale
-        if errors is None:
-            codes[start:stop] = np.rint(target / step).clip(low, high)
-            continue
-        for row in reversed(range(start, stop)):
-            wanted = target[row - start] + within[row - start + 1 :, row - start] @ errors[row + 1 : stop]
-            code = codes[row] = np.minimum(np.maximum(np.rint(wanted / step), low), high)
-            errors[row] = weight[row] - code * step
-    return Rounded(codes, scale, blocks)
+        target, within = weight[start:stop], None
+        if factor is not None:
+            within, carried = factor[start:stop, start:stop], factor[stop:, start:stop].T @ errors[stop:]
+            target = target + np.linalg.inv(within.T) @ carried
+        steps = _candidate_steps(target / scale) if form.block else np.ones((1, columns), np.float32)
+        tried, losses = _round_block(np.tile(target, len(steps)), (steps * scale).ravel(), within, low, high)
+        best = losses.reshape(steps.shape).argmin(0) * columns + each
+        codes[start:stop], blocks[start // block] = tried[:, best], steps.ravel()[best]
+        if factor is not None:
+            errors[start:stop] = weight[start:stop] - codes[start:stop] * (blocks[start // block] * scale)
+    return Rounded(codes, scale, blocks if form.block else None)
 
 
-def _block_steps(block: Array, scale: Array) -> Array:
-    """For each column, the multiple of its scale that rounds this block best; clipping a little often wins."""
-    units = block / scale
+def round_both_ways(weight: Array, round_columns: Callable[[Array], Rounded], hessian: Array) -> Rounded:
+    """YAQA: groups of columns also make up for the errors of those before them, by the outputs' `hessian`.
+
+    A group takes columns from all over, since neighbours, such as those of one head, can do most for each other.
+    """
+    groups = [np.arange(i, len(hessian), _COLUMN_GROUPS) for i in range(min(_COLUMN_GROUPS, len(hessian)))]
+    order, stop = np.concatenate(groups), len(hessian)
+    factor, errors = cholesky(hessian[np.ix_(order, order)], lower=True, check_finite=False), weight[:, order]
+    parts: list[Rounded] = []
+    for group in reversed(groups):
+        start = stop - len(group)
+        carried = errors[:, stop:] @ factor[stop:, start:stop]
+        pull = solve_triangular(factor[start:stop, start:stop], carried.T, trans="T", lower=True, check_finite=False)
+        parts.insert(0, round_columns(np.ascontiguousarray(errors[:, start:stop] + pull.T)))
+        errors[:, start:stop] -= parts[0].values()
+        stop = start
+
+    def joined(pieces: list[Any]) -> Array:
+        return np.concatenate(pieces, axis=-1).take(np.argsort(order), axis=-1)
+
+    blocks = None if parts[0].blocks is None else joined([part.blocks for part in parts])
+    return Rounded(joined([part.codes for part in parts]), joined([part.scale for part in parts]), blocks)
+
+
+def _candidate_steps(units: Array) -> Array:
+    """For each column, multiples of its scale: the one that covers the block, and some that clip a little."""
     covering = np.ceil(np.maximum(units.max(0) / 7, units.min(0) / -8))
-    candidates = (np.minimum(covering, _BLOCK_STEPS) - np.arange(4, dtype=np.float32)[:, None]).clip(1)
-    losses = []
-    for steps in candidates:
-        error = units / steps
-        error -= np.rint(error).clip(-8, 7)
-        losses.append(np.einsum("ij,ij->j", error, error) * steps**2)
-    return np.take_along_axis(candidates, np.argmin(losses, axis=0)[None], axis=0)[0]
+    return (np.minimum(covering, _BLOCK_STEPS) - np.arange(_CANDIDATE_STEPS, dtype=np.float32)[:, None]).clip(1)
+
+
+def _round_block(target: Array, step: Array, factor: Array | None, low: int, high: int) -> tuple[Array, Array]:
+    """The codes, and each column's share of the loss. Steps are judged by that, after the rows have had their say."""
+    units = target / step
+    codes = np.rint(units).clip(low, high)
+    errors = units - codes
+    if factor is not None:
+        feedback = np.ascontiguousarray((factor / np.diag(factor)).T)
+        for row in reversed(range(len(units) - 1)):
+            wanted = units[row] + feedback[row, row + 1 :] @ errors[row + 1 :]
+            codes[row] = np.minimum(np.maximum(np.rint(wanted), low), high)
+            errors[row] = units[row] - codes[row]
+        errors = factor.T @ errors
+    return codes, np.einsum("ij,ij->j", errors, errors) * step**2

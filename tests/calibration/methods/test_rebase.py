@@ -47,7 +47,7 @@ def test_each_change_of_basis_is_exact_in_float_at_every_stage(tmp_path, archite
     plain = weights.layer(layer)
     samples.enter(spool, layer, plain)
     rebased = Rebased(
-        samples.layer_graph(layer, Form.of(settings).joined).stages, dict(plain), folded_bases(weights.spec, layer)
+        samples.layer_graph(layer, Form.of(settings).joined).stages, dict(plain), folded_bases(weights.spec, layer), {}
     )
     rebased.apply(methods, advance_plain(samples, spool, layer, plain, Form()), residual_basis(weights.spec, methods))
 

@@ -33,7 +33,7 @@ def test_four_bits_have_the_form_that_the_npu_takes():
 
 @pytest.mark.parametrize("bits", [4, 8])
 def test_gptq_beats_plain_rounding_on_inputs_that_it_did_not_see(bits):
-    plain, fitted = (round_matrix(WEIGHT, bits, feedback) for feedback in (None, moments_of(SEEN).feedback))
+    plain, fitted = (round_matrix(WEIGHT, bits, feedback) for feedback in (None, moments_of(SEEN).factor))
     assert snr_db(UNSEEN @ WEIGHT, UNSEEN @ fitted.values()) > snr_db(UNSEEN @ WEIGHT, UNSEEN @ plain.values()) + 4
 
 
@@ -50,5 +50,5 @@ def test_fitting_takes_back_its_share_of_a_drift_of_the_inputs(aim, step):
 
 
 def test_zero_weights_and_dead_inputs_stay_finite():
-    rounded = round_matrix(np.zeros((32, 4), np.float32), 4, moments_of(np.zeros((8, 32), np.float32)).feedback)
+    rounded = round_matrix(np.zeros((32, 4), np.float32), 4, moments_of(np.zeros((8, 32), np.float32)).factor)
     assert not rounded.values().any() and (rounded.scale > 0).all()

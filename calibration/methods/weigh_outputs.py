@@ -1,0 +1,106 @@
+"""`weigh_outputs` (YAQA): how errors in each matrix's outputs reach the final KL, from one pass forwards and one back.
+
+The gradient of a random probe of the logits has the KL's Hessian, the Fisher information, as its covariance.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.special import logsumexp
+
+from sparkport.calibration.data.samples import Samples, whole
+from sparkport.calibration.data.spool import Spool
+from sparkport.calibration.methods.hessian import Hessian
+from sparkport.export.graph import head_pieces
+from sparkport.export.ops import Form
+from sparkport.export.weights import Weights
+from sparkport.runtime.bundle.encoding import Array, Tensors
+from sparkport.runtime.progress import track
+
+_TOKENS = 6144
+# With fewer, the correlations of a matrix's outputs are mostly noise.
+_TOKENS_AN_OUTPUT = 2
+
+
+def weigh_outputs(weights: Weights, samples: Samples, spool: Spool, form: Form) -> dict[str, float]:
+    """Spools the outputs' Hessians, and returns the harm to be expected from rounding a weight of each matrix."""
+    if ("harm",) not in spool:  # else an interrupted run has done it
+        spool["harm",] = np.array([*_measure(weights, samples, spool, form).items()], "U80, float64")
+    return dict(spool["harm",].tolist())
+
+
+def _measure(weights: Weights, samples: Samples, spool: Spool, form: Form) -> dict[str, float]:
+    count = min(len(samples.fitted), -(-_TOKENS // samples.tokens))
+    chosen = np.linspace(0, len(samples.fitted) - 1, count).astype(int).tolist()
+    layers, harm = range(weights.spec.layers), dict[str, float]()
+    for sample in chosen:
+        spool["forward", 0, sample] = spool["start", sample]
+    for layer in track(layers, "Weighing outputs, forwards"):
+        samples.enter(spool, layer, plain := weights.layer(layer))
+        segment = whole(samples.layer_graph(layer, form))
+        for sample in chosen:
+            feeds = plain | samples.context_inputs(sample, layer) | {"x": spool["forward", layer, sample]}
+            samples.keep(sample, layer, outputs := segment.run(feeds.__getitem__))
+            spool["forward", layer + 1, sample] = outputs["hidden"]
+    last = [spool.pop(("forward", layers.stop, sample)) for sample in chosen]
+    for sample, gradient in zip(chosen, _probe_head(weights, last), strict=True):
+        spool["gradient", sample] = gradient
+    for layer in track(layers[::-1], "Weighing outputs, backwards"):
+        harm |= _back_through(layer, weights.layer(layer), samples, chosen, spool, form)
+    return harm
+
+
+def output_hessians(spool: Spool, weights: Tensors) -> Tensors:
+    """Of those of a layer's `weights` that have one, in the float graph's basis."""
+    return {name: spool["outputs", name] for name in weights if ("outputs", name) in spool}
+
+
+def _probe_head(weights: Weights, streams: Sequence[Array]) -> list[Array]:
+    """The gradient at the last layer's output. The softmax is a running one, so that the head is read once."""
+    spec, random, gain = weights.spec, np.random.default_rng(0), weights.tensor("final_norm.weight")
+    x = np.concatenate(streams)
+    size = np.sqrt(np.mean(x**2, -1, keepdims=True) + np.float32(spec.eps))
+    x /= size
+    total, noise = np.full_like(size, -np.inf), np.zeros_like(size)
+    probed, expected = np.zeros_like(x), np.zeros_like(x)
+    for name in head_pieces(spec):
+        piece = gain[:, None] * weights.tensor(name)
+        for i in range(len(x)):
+            logits = x[i] @ piece
+            if cap := spec.logit_cap:
+                logits = cap * np.tanh(logits / cap)
+            grown = np.logaddexp(total[i], logsumexp(logits, -1, keepdims=True))
+            kept, total[i] = np.exp((total[i] - grown) / 2), grown
+            roots = np.exp((logits - grown) / 2)
+            probe = roots * (random.integers(2, size=roots.shape, dtype=np.int8) * 2 - 1)
+            noise[i] = noise[i] * kept + probe.sum(-1, keepdims=True)
+            probed[i] = probed[i] * kept + probe @ piece.T
+            expected[i] = expected[i] * kept**2 + roots**2 @ piece.T
+    probed -= noise * expected
+    return list(((probed - x * np.mean(probed * x, -1, keepdims=True)) / size)[:, None])
+
+
+def _back_through(
+    layer: int, plain: Tensors, samples: Samples, chosen: Sequence[int], spool: Spool, form: Form
+) -> dict[str, float]:
+    from sparkport.calibration.autograd import backward  # only this method needs torch
+
+    graph, tokens = samples.layer_graph(layer, form), len(chosen) * samples.tokens
+    inputs, outputs = defaultdict[str, Hessian](Hessian), defaultdict[str, Hessian](Hessian)
+    energy = defaultdict[str, float](float)
+    for sample in chosen:
+        feeds = plain | samples.context_inputs(sample, layer) | {"x": spool.pop(("forward", layer, sample))}
+        spool["gradient", sample], matrices = backward(graph, feeds, spool["gradient", sample])
+        for name, (x, gradient) in matrices.items():
+            squares = np.mean(gradient**2, 1)
+            energy[name] += float(squares @ np.mean(x**2, 1)) / tokens
+            if _TOKENS_AN_OUTPUT * x.shape[1] <= tokens:
+                inputs[name].add(x)
+            if _TOKENS_AN_OUTPUT * gradient.shape[1] <= tokens:
+                # A few tokens have huge gradients. Tempered, they leave the others a say.
+                outputs[name].add(gradient / (squares[:, None] ** 0.25 + 1e-20))
+    for name, hessian in outputs.items():
+        spool["outputs", name] = hessian.shrunk
+    left = {name: np.prod([side[name].flatness for side in (inputs, outputs) if name in side]) for name in energy}
+    return {name: energy[name] * float(np.mean(plain[name] ** 2) * left[name]) for name in energy}
