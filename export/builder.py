@@ -38,16 +38,17 @@ def serialised(graph: ir.Graph) -> bytes:
 
 
 def stored_tensor(name: str, tensors: Mapping[str, ir.TensorProtocol]) -> ir.TensorProtocol:
-    """`weight#2` is one head's part of a weight."""
-    whole, _, head = name.partition("#")
+    """`weight#2` is one head's part of a weight, and `weight#1of2` the second of two bands of its rows."""
+    whole, _, part = name.partition("#")
     tensor = tensors[whole]
-    if not head:
+    if not part:
         return tensor
     assert isinstance(tensor, ir.ExternalTensor)
-    count, *shape = tensor.shape.numpy()
+    (rows, *shape), (index, _, bands) = tensor.shape.numpy(), part.partition("of")
+    count = int(bands or rows)
     size = tensor.nbytes // count
-    place = tensor.location, (tensor.offset or 0) + int(head) * size, size, tensor.dtype
-    return ir.ExternalTensor(*place, shape=ir.Shape([1, *shape]), name=name, base_dir=tensor.base_dir)
+    place = tensor.location, (tensor.offset or 0) + int(index) * size, size, tensor.dtype
+    return ir.ExternalTensor(*place, shape=ir.Shape([rows // count, *shape]), name=name, base_dir=tensor.base_dir)
 
 
 def bind(graph: ir.Graph, tensors: Mapping[str, ir.TensorProtocol]) -> None:
@@ -114,7 +115,15 @@ class Builder:
         if role == "matrix" and self._piece is not None:
             name = name.replace(".weight", f".{self._piece}.weight")
         weight = Weight(self.scope + name, shape, role)
-        name = weight.name + (f"#{self._piece}" if len(shape) == 3 and self._piece is not None else "")
+        return self._input(weight, f"#{self._piece}" if len(shape) == 3 and self._piece is not None else "")
+
+    def bands(self, name: str, rows: int, columns: int, count: int) -> list[ir.Value]:
+        """A matrix that is rounded and stored whole, and read in bands of rows."""
+        weight = Weight(self.scope + name, (rows, columns), "matrix")
+        return [self._input(weight, f"#{index}of{count}") for index in range(count)]
+
+    def _input(self, weight: Weight, part: str) -> ir.Value:
+        name = weight.name + part
         if name not in self._named:
             value = self._named[name] = ir.val(name, self.dtype)
             self.graph.inputs.append(value)

@@ -10,6 +10,8 @@ from sparkport.export.ops import Ops
 _MIXED_CHANNELS = 256
 _FEW_TOKENS = 8
 _MOST_BLOCKS = 64
+# The compiler overlaps the reading of 4-bit weights better when the longest sum of a layer comes in two halves.
+_BANDS, _BAND_ROWS = 2, 256
 
 
 def mlp(g: Ops, layer: int, h: ir.Value) -> ir.Value:
@@ -21,7 +23,10 @@ def mlp(g: Ops, layer: int, h: ir.Value) -> ir.Value:
         g.describe(value, heavy_tailed=True)
     if g.form.mix_product:
         product = g.copy(_mix(g, product, width), product, applies="rotation", heavy_tailed=True)
-    return g.project("down_proj", product, width, hidden)
+    if not (g.form.tuned and g.form.four_bits) or width % (_BANDS * _BAND_ROWS):
+        return g.project("down_proj", product, width, hidden)
+    parts, bands = g.split(product, *[width // _BANDS] * _BANDS), g.bands("down_proj.weight", width, hidden, _BANDS)
+    return g.total("down_proj", [g.op("MatMul", f"down_proj/band{i}", parts[i], bands[i]) for i in range(_BANDS)])
 
 
 def _mix(g: Ops, product: ir.Value, width: int) -> ir.Value:

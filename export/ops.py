@@ -22,8 +22,9 @@ class Form:
     pad_rows: bool = False
     centre_keys: bool = False
     narrow_cache: bool = False
+    four_bits: bool = False
     tuned: bool = False
-    """Attention is cut up as is cheapest on the NPU. No stage changes its values."""
+    """Attention and the MLP are cut up as is cheapest on the NPU. No stage changes its values."""
 
     @classmethod
     def of(cls, settings: Settings) -> "Form":
@@ -34,6 +35,7 @@ class Form:
             pad_rows=settings.pad_rows,
             centre_keys=settings.centre_keys,
             narrow_cache=settings.kv_bits == 8,
+            four_bits=settings.recipe.startswith("w4"),
             tuned=True,
             **switches,
         )

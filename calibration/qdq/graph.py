@@ -67,15 +67,15 @@ class _Pass:
         return self._dequantise(name, [self._inline(name, encoding.encode(array)), *self._scalars(name, encoding)])
 
     def _weight(self, name: str) -> ir.Value:
-        codes, name = self._external(name), name.partition("#")[0]
+        codes, (name, mark, part) = self._external(name), name.partition("#")
         scale = self._external(f"{name}.scale")
         if f"{name}.zero_point" in self._stored:
             return self._dequantise(name, [codes, scale, self._external(f"{name}.zero_point")])
         if f"{name}.blocks" not in self._stored:
             return self._dequantise(name, [codes, scale], axis=1)
-        scales = self._dequantise(f"{name}.blocks", [self._external(f"{name}.blocks"), scale], axis=1)
+        scales = self._dequantise(f"{name}.blocks", [self._external(f"{name}.blocks{mark}{part}"), scale], axis=1)
         block = self._stored[name].shape.numpy()[0] // self._stored[f"{name}.blocks"].shape.numpy()[0]
-        zeros = self._external(zeros_name(self._stored[f"{name}.blocks"].shape.numpy()))
+        zeros = self._external(zeros_name(self._stored[f"{name}.blocks"].shape.numpy()) + mark + part)
         return self._dequantise(name, [codes, scales, zeros], axis=0, block_size=block)
 
     def _dequantise(self, name: str, inputs: Sequence[ir.Value], **attributes: Any) -> ir.Value:

@@ -14,6 +14,7 @@ from sparkport.runtime.errors import DamagedBundle, SparkportError
 from sparkport.validate.gate.record import Check
 
 _BITS = {onnx.TensorProto.INT4: 4, onnx.TensorProto.INT8: 8}
+_Form = tuple[int, int | None, int]
 
 
 def check_files(bundle: Bundle) -> Check:
@@ -45,12 +46,15 @@ def _read_graph(path: Path) -> onnx.GraphProto:
 
 
 def _departures(part: Slice, graph: onnx.GraphProto) -> Iterator[str]:
-    tensors, found = {tensor.name: tensor for tensor in graph.initializer}, {}
-    for node in graph.node:
-        tensor = tensors.get(node.input[0]) if node.op_type == "DequantizeLinear" else None
-        if tensor is not None and tensor.name.endswith(".weight") and tensor.data_type in _BITS:
+    tensors, found = {tensor.name: tensor for tensor in graph.initializer}, dict[str, _Form]()
+    readers = {node.input[0]: node for node in graph.node if node.op_type == "DequantizeLinear"}
+    for read, node in readers.items():
+        name, tensor = read.partition("#")[0], tensors.get(read)
+        if tensor is not None and name.endswith(".weight") and tensor.data_type in _BITS:
             block = next((attribute.i for attribute in node.attribute if attribute.name == "block_size"), None)
-            found[tensor.name] = _BITS[tensor.data_type], block, prod(tensor.dims)
+            form = _BITS[tensor.data_type], block
+            in_other_bands = found[name][2] if name in found and found[name][:2] == form else 0
+            found[name] = *form, in_other_bands + prod(tensor.dims)
     listed = {name: (weight.bits, weight.block, weight.elements) for name, weight in part.quantised_weights.items()}
     for name in sorted(found.keys() | listed.keys()):
         if found.get(name) != listed.get(name):
@@ -61,7 +65,7 @@ def _departures(part: Slice, graph: onnx.GraphProto) -> Iterator[str]:
                 yield f"the {field} of {stage} is not the manifest's."
 
 
-def _form(weight: tuple[int, int | None, int] | None) -> str:
+def _form(weight: _Form | None) -> str:
     if weight is None:
         return "not a quantised weight"
     bits, block, elements = weight
