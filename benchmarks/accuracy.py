@@ -1,34 +1,44 @@
 """Build and evaluate a recipe, then again with each method switched off. Prints a Markdown table.
 
-Further flags go to `sparkport build`.
+Each row's difference from the first is paired, window by window. Further flags go to `sparkport build`.
 """
 
 import argparse
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from benchmarks.measure import SMOL, sparkport
+from sparkport.validate.compare.paired import paired
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMOL)
-    parser.add_argument("--eval-text", required=True)
-    parser.add_argument("--windows", default=8)
+    parser.add_argument("--eval-text", required=True, nargs="+")
+    parser.add_argument("--windows", default=64)
     parser.add_argument("--ablate", nargs="*", help="The methods to switch off in turn; by default all that are on.")
+    parser.add_argument("--beside", help="A bundle for one more row, such as one that an earlier release built.")
     options, flags = parser.parse_known_args()
+    first: dict[str, list[float]] = {}
 
-    def row(name: str, *more: str) -> list[str]:
+    def score(name: str, bundle: object, made: str = "") -> None:
+        for text in options.eval_text:
+            scored = sparkport("eval", bundle, "--text", text, "--windows", options.windows).result
+            change = paired(scored["window_kl"], first.setdefault(text, scored["window_kl"]))
+            kl = f"{scored['kl']:.5f} ± {scored['kl_stderr']:.5f} | {change.kl:+.5f} ± {change.stderr:.5f}"
+            print(f"| {name} | {text} | {kl} | {scored['top1']:.1%} | {scored['ppl_ratio']:.4f} | {made} |", flush=True)
+
+    def row(name: str, *more: str) -> dict[str, Any]:
         with tempfile.TemporaryDirectory() as scratch:
-            bundle = Path(scratch, "bundle")
-            built = sparkport("build", "--model", options.model, "--out", bundle, *flags, *more)
-            scored = sparkport("eval", bundle, "--text", options.eval_text, "--windows", options.windows).result
-        figures = "{kl:.5f} ± {kl_stderr:.5f} | {top1:.1%} | {ppl_ratio:.4f}".format(**scored)
-        print(f"| {name} | {figures} | {built.result['bits_per_weight']:.2f} | {built} |", flush=True)
-        return built.result["methods"]
+            built = sparkport("build", "--model", options.model, "--out", Path(scratch, "bundle"), *flags, *more)
+            score(name, built.result["bundle"], f"{built.result['bits_per_weight']:.2f} bits, {built}")
+        return built.result
 
-    print("| | KL | top-1 | perplexity ratio | bits | build |\n|---|---|---|---|---|---|")
-    methods = row("all methods")
+    print("| | text | KL | difference | top-1 | perplexity ratio | build |\n|---|---|---|---|---|---|---|")
+    methods = row("all methods")["methods"]
+    if options.beside:
+        score(options.beside, options.beside)
     for method in methods if options.ablate is None else options.ablate:
         row(f"without `{method}`", "--without", method)
 

@@ -17,13 +17,13 @@ SETTINGS = {"recipe": "w4a16", "context": 32, "chunk": 16, "draft": 0, "quick": 
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    return write_checkpoint(tmp_path_factory.mktemp("wide"), "llama", num_hidden_layers=1, intermediate_size=512)
+    return write_checkpoint(tmp_path_factory.mktemp("wide"), "llama", num_hidden_layers=1, intermediate_size=4096)
 
 
 @pytest.fixture(scope="module")
 def banded(source, tmp_path_factory):
     bundle = Bundle(api.build(model=source, out=tmp_path_factory.mktemp("banded") / "b", **SETTINGS).bundle)
-    assert b"down_proj.weight#1of2" in bundle.graph(bundle.manifest.slices[0], bundle.keys["decode"]).path.read_bytes()
+    assert b"down_proj.weight#3of4" in bundle.graph(bundle.manifest.slices[0], bundle.keys["decode"]).path.read_bytes()
     return bundle.folder
 
 
@@ -33,7 +33,7 @@ def logits(bundle, **options):
 
 
 def test_bands_give_the_whole_matrixs_logits(source, banded, tmp_path, monkeypatch):
-    monkeypatch.setattr(mlp, "_BAND_ROWS", 512)
+    monkeypatch.setattr(mlp, "_BANDED_WIDTH", 8192)
     assert snr_db(logits(api.build(model=source, out=tmp_path / "b", **SETTINGS).bundle), logits(banded)) > 60
 
 
