@@ -10,9 +10,7 @@ from sparkport.export.ops import Ops
 _MIXED_CHANNELS = 256
 _FEW_TOKENS = 8
 _MOST_BLOCKS = 64
-# With 4-bit weights, decode waits less for memory if a long sum comes in bands. Of 2, 4, 8 and 13, four cost least.
-_BANDS, _BANDED_WIDTH = 4, 4096
-_LARGEST_BLOCK = 64
+_BANDED_WIDTH, _BAND_MULTIPLE = 4096, 256
 
 
 def mlp(g: Ops, layer: int, h: ir.Value) -> ir.Value:
@@ -24,10 +22,11 @@ def mlp(g: Ops, layer: int, h: ir.Value) -> ir.Value:
         g.describe(value, heavy_tailed=True)
     if g.form.mix_product:
         product = g.copy(_mix(g, product, width), product, applies="rotation", heavy_tailed=True)
-    if not (g.form.tuned and g.form.four_bits) or width < _BANDED_WIDTH or width % (_BANDS * _LARGEST_BLOCK):
+    count = g.form.bands
+    if count == 1 or not g.form.tuned or width < _BANDED_WIDTH or width % _BAND_MULTIPLE:
         return g.project("down_proj", product, width, hidden)
-    parts, bands = g.split(product, *[width // _BANDS] * _BANDS), g.bands("down_proj.weight", width, hidden, _BANDS)
-    return g.total("down_proj", [g.op("MatMul", f"down_proj/band{i}", parts[i], bands[i]) for i in range(_BANDS)])
+    parts, bands = g.split(product, *[width // count] * count), g.bands("down_proj.weight", width, hidden, count)
+    return g.total("down_proj", [g.op("MatMul", f"down_proj/band{i}", parts[i], bands[i]) for i in range(count)])
 
 
 def _mix(g: Ops, product: ir.Value, width: int) -> ir.Value:

@@ -10,6 +10,9 @@ from sparkport.export.description import Space
 from sparkport.runtime.bundle.manifest import Gelu, Settings
 from sparkport.runtime.bundle.signature import Signature
 
+# Found by trial with QNN's performance model, at Spark-1.7B's size.
+_BANDS = {"w4a16": 4, "w4a16-fast": 2}
+
 
 @dataclass(frozen=True)
 class Form:
@@ -22,7 +25,8 @@ class Form:
     pad_rows: bool = False
     centre_keys: bool = False
     narrow_cache: bool = False
-    four_bits: bool = False
+    bands: int = 1
+    """A wide `down_proj` is summed in so many bands of rows. With 4-bit weights, decode then waits less for memory."""
     tuned: bool = False
     """Attention and the MLP are cut up as is cheapest on the NPU. No stage changes its values."""
 
@@ -35,7 +39,7 @@ class Form:
             pad_rows=settings.pad_rows,
             centre_keys=settings.centre_keys,
             narrow_cache=settings.kv_bits == 8,
-            four_bits=settings.recipe.startswith("w4"),
+            bands=_BANDS.get(settings.recipe, 1),
             tuned=True,
             **switches,
         )

@@ -15,9 +15,16 @@ TOKENS = some_tokens(20)
 SETTINGS = {"recipe": "w4a16", "context": 32, "chunk": 16, "draft": 0, "quick": True, "calibration_tokens": 512}
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _narrow_ones_too():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(mlp, "_BANDED_WIDTH", 256)
+        yield
+
+
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    return write_checkpoint(tmp_path_factory.mktemp("wide"), "llama", num_hidden_layers=1, intermediate_size=4096)
+    return write_checkpoint(tmp_path_factory.mktemp("wide"), "llama", num_hidden_layers=1, intermediate_size=256)
 
 
 @pytest.fixture(scope="module")
