@@ -50,6 +50,7 @@ class PackageRecord(Record):
     calibration: Calibration | None = None
     chat: ChatFormat = ChatFormat()
     bundle_sha256: str
+    bundle_format_version: int
     graphs_key: str
     bundle_verdict: Verdict | None = None
     soc: str | None = None

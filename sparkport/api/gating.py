@@ -87,7 +87,7 @@ def gate(
             original.reference  # noqa: B018  # refused now, if it is missing
         opened.check_fits(saved.windows.shape[1] if saved else window_tokens or 0, "A window")
         expected = Expected(opened, original, saved, path(save_reference))
-        limits = limits_for(opened.settings.recipe, max_kl, min_top1)
+        limits = limits_for(opened.settings.recipe, opened.manifest.format_version, max_kl, min_top1)
         held_out = partial(hold_out, opened, paths(text), windows, window_tokens)
         with backend_for(opened, backend, soc) as running:
             return BundleGate(opened, running, backend, expected, limits, held_out, asked, windows).run()

@@ -68,6 +68,7 @@ def package(
         calibration=manifest.calibration and manifest.calibration.replace(passages=()),
         chat=manifest.chat,
         bundle_sha256=opened.sha256,
+        bundle_format_version=manifest.format_version,
         graphs_key=records.graphs_key(opened),
         bundle_verdict=_verdict(opened.folder, opened.sha256),
         soc=chip.key if chip else None,

@@ -120,6 +120,13 @@ def test_a_saved_reference_gates(run):
     assert gated["evaluation"]["snr_db"] == pytest.approx(stored["evaluation"]["snr_db"], abs=0.5)
 
 
+def test_a_bundle_of_4_bits_keeps_its_limits_and_a_new_one_has_tighter_ones(run):
+    assert run(f"build --model source --recipe w4a16 --quick {SIZES} --out new").status == 0
+    old, new = (run(f"gate {bundle} --cases cases.json --reference gate.reference").json for bundle in ("w4a16", "new"))
+    assert old["limits"] == {"max_kl": 0.2, "min_top1": 0.72}
+    assert new["limits"]["max_kl"] < 0.2 and new["limits"]["min_top1"] > 0.72
+
+
 def test_the_report_reads_the_validation_bisection_and_estimate(run):
     said = run("report w8a16 --bisection bisection.json --out report.html").json
     assert said["verdict"] not in ("Not gated", "Damaged")

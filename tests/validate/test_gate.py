@@ -15,10 +15,14 @@ from sparkport.validate.gate.cases import Case, built_in_cases, case_tokens, fin
 from sparkport.validate.gate.chat import Reply, chat_check, follow_on_device, judge, replies_on
 from sparkport.validate.gate.contents import check_quantised_weights
 from sparkport.validate.gate.expected import Expected
+from sparkport.validate.gate.graphs import check_graphs
 from sparkport.validate.gate.probe import check_probe, check_reload
+from sparkport.validate.gate.record import GraphRow
 from sparkport.validate.gate.untouched import check_source_tensors
 from sparkport.validate.gate.verdict import read_verdict
+from sparkport.validate.scores import Band
 from sparkport.validate.source import LazySource
+from tests.families import write_model
 from tests.models.editing import edit_json
 from tests.tiny import SHARED, SMOL, needs_shared, write_checkpoint
 from tests.validate.faults import copy, flip_byte, reseal, scale_tensor
@@ -82,6 +86,15 @@ def test_a_sound_bundle_passes(gated):
 def test_a_sound_bundle_of_4_bits_passes(cli, build_talker, cases):
     run = cli("gate", build_talker("--recipe", "w4a16", "--draft", 4), "--cases", cases, *SHORT)
     assert run.status == 0, run.out
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "granite"])
+def test_a_wrong_graph_of_a_mixture_points_to_near_ties(tmp_path, family):
+    fault = Band(first=3, last=64, tokens=62, kl=0.1)
+    figures = {"tokens": 64, "longest_gap": 0, "kl": 0.1, "max_kl": 0.01, "by_position": [fault], "fault": fault}
+    row = GraphRow(graph="prefill", context=64, against="fp32", **figures)
+    check = check_graphs([row], open_checkpoint(write_model(tmp_path, family)).spec)
+    assert not check.passed and ("near tie" in check.detail) == (family == "granitemoe")
 
 
 def test_a_saved_reference_stands_for_the_source(cli, gated, cases, tmp_path):

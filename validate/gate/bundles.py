@@ -130,7 +130,7 @@ class BundleGate:
         if (known := int(chat.positions.max(initial=saved.windows.shape[1] - 1)) + 1) < context:
             self._lacks(f"Positions from {known} on against fp32 (the graphs were only compared with each other)")
         if self._graphs:
-            yield check_graphs(self._graphs)
+            yield check_graphs(self._graphs, bundle.spec)
 
         if tokenizer:
             note("Comparing the answers with the fp32 model's")

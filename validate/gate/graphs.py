@@ -16,6 +16,7 @@ from sparkport.runtime.backends.base import Backend
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.bundle.manifest import GraphKey
+from sparkport.runtime.bundle.spec import Spec
 from sparkport.runtime.engine.opening import LONGEST, Opener
 from sparkport.runtime.engine.teacher_forcing import forced_blocks
 from sparkport.validate.gate.expected import LongChat
@@ -114,13 +115,15 @@ def sampled_positions(bundle: Bundle, backend: Backend, key: GraphKey, widest: G
     return taken
 
 
-def check_graphs(rows: Sequence[GraphRow]) -> Check:
+def check_graphs(rows: Sequence[GraphRow], spec: Spec) -> Check:
     problems = [
         f"{row.graph} is wrong at {row.fault.place()}: KL {row.fault.kl:.3g} from {row.against} on "
         f"{counted(row.fault.tokens, 'token')} (at most {row.max_kl:g})."
         for row in rows
         if row.fault
     ]
+    if problems and any(spec.sizes(layer).experts for layer in range(spec.layers)):
+        problems[-1] += " In a mixture, a near tie in routing can do this; `sparkport bisect` tells one from a fault."
     runs = (f"{row.graph} KL {row.kl:.5f} from {row.against} on {counted(row.tokens, 'token')}" for row in rows)
     return Check.of("graphs", problems, f"From the start to the end of the context: {'; '.join(runs)}.")
 

@@ -79,7 +79,7 @@ class PackageGate:
                 yield check_tokenizer(genai, tokenizer)
             if self.known:
                 scored = [known.score(follow(trial(), known.tokens, TURNS)) for known in self.known]
-                limits = limits_for(record.settings.recipe, self.max_kl, self.min_top1)
+                limits = limits_for(record.settings.recipe, record.bundle_format_version, self.max_kl, self.min_top1)
                 yield from reference_checks(scored, limits, record.context)
                 return
             chat = converse(trial(), tokenizer, text)

@@ -65,7 +65,8 @@ def not_checked(verdict: Verdict, validation: Validation | None) -> list[str]:
 
 
 def _next_step(bundle: Bundle, verdict: Verdict, validation: Validation) -> str:
-    usual, limits, calibration = limits_for(bundle.settings.recipe), validation.limits, bundle.manifest.calibration
+    usual = limits_for(bundle.settings.recipe, bundle.manifest.format_version)
+    limits, calibration = validation.limits, bundle.manifest.calibration
     if calibration and calibration.quick:
         return "But it is a quick trial build, so build it again without --quick before you ship it."
     if limits and (limits.max_kl > usual.max_kl or limits.min_top1 < usual.min_top1):

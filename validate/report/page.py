@@ -30,7 +30,7 @@ def render(
     pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     pages.filters |= {"decibels": charts.decibels, "shade": charts.shade, "parted": _parted}
     pages.filters |= {"count": "{:,}".format, "counted": counted}
-    limits = (validation and validation.limits) or limits_for(bundle.settings.recipe)
+    limits = (validation and validation.limits) or limits_for(bundle.settings.recipe, bundle.manifest.format_version)
     return pages.get_template("page.html").render(
         bundle=bundle,
         headline=said,
