@@ -3,12 +3,14 @@
 import tomllib
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
+from math import prod
 from pathlib import Path
 from typing import Annotated, Literal, Self, get_args
 
 from pydantic import Field, PositiveFloat, model_validator
 
 from sparkport.runtime.bundle.manifest import RecipeName
+from sparkport.runtime.bundle.spec import Spec
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.npu.chips import Chip, check_runs
 from sparkport.runtime.schema import Record, check_version
@@ -33,6 +35,7 @@ MIN_FITTING_TOKENS = 2048
 """With fewer, the methods that fit to the data would fit to its accidents."""
 FROM_GRADIENTS: tuple[Method, ...] = ("weigh_outputs", "raise_bits")
 FITTED: tuple[Method, ...] = ("smooth", "gptq", "fit_outputs", *FROM_GRADIENTS)
+_MOST_TOKENS, _WEIGHTS_TIMES_TOKENS = 49152, 16 * 10**12
 _SENSITIVE = (".v_proj", ".g_proj", ".router", ".side_gate", ".side_up")
 
 
@@ -76,6 +79,13 @@ class Recipe(Record):
     @property
     def calibration_tokens(self) -> int:
         return self.tokens or (12288 if self.four_bits else 8192)
+
+    def tokens_from_own_text(self, spec: Spec) -> int:
+        """Rounding to 4 bits goes on gaining from text, so a small model takes what a large one's time would buy."""
+        if self.tokens or not self.four_bits:
+            return self.calibration_tokens
+        weights = sum(prod(shape) for layer in range(spec.layers) for shape in spec.layer_shapes(layer).values())
+        return max(self.calibration_tokens, min(_MOST_TOKENS, _WEIGHTS_TIMES_TOKENS // weights))
 
     @property
     def pad_rows(self) -> bool:

@@ -18,7 +18,7 @@ from sparkport.export.weights import Weights
 from sparkport.runtime.bundle.encoding import Array, Tensors
 from sparkport.runtime.progress import track
 
-_TOKENS = 6144
+_FEWEST_TOKENS = 6144
 # With fewer, the correlations of a matrix's outputs are mostly noise.
 _TOKENS_AN_OUTPUT = 2
 
@@ -31,7 +31,7 @@ def weigh_outputs(weights: Weights, samples: Samples, spool: Spool, form: Form) 
 
 
 def _measure(weights: Weights, samples: Samples, spool: Spool, form: Form) -> dict[str, float]:
-    count = min(len(samples.fitted), -(-_TOKENS // samples.tokens))
+    count = min(len(samples.fitted), max(len(samples.fitted) // 2, -(-_FEWEST_TOKENS // samples.tokens)))
     chosen = np.linspace(0, len(samples.fitted) - 1, count).astype(int).tolist()
     layers, harm = range(weights.spec.layers), dict[str, float]()
     for sample in chosen:

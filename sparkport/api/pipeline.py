@@ -65,7 +65,8 @@ class Job:
             compile_bundle(Bundle(bundle.folder), self.chip)
 
     def _windows(self, text: Sequence[Path], held_out: int = 2) -> Windows:
-        tokenizer, spec, budget = self.weights.tokenizer, self.weights.spec, self.recipe.calibration_tokens
+        tokenizer, spec = self.weights.tokenizer, self.weights.spec
+        budget = self.recipe.tokens_from_own_text(spec) if text else self.recipe.calibration_tokens
         corpus = load_corpus(text, tokenizer, spec.vocab, budget + 1024 * held_out)
         first = first_token(tokenizer, None) if tokenizer else self.source.checkpoint.first_token
         return cut_windows(corpus, tokenizer, first, spec, self.settings.context, budget, held_out)

@@ -57,7 +57,7 @@ SHARED = SOURCE | {
     "quick": _rounding(bool, "Plain rounding on little text, for trying things out.", "--quick"),
     "without": _rounding(list[str], f"Switch a method off: {', '.join(METHODS)}.", metavar="METHOD"),
     "with_": _rounding(list[str], "Switch a method on.", "--with", metavar="METHOD"),
-    "calibration_tokens": _rounding(int, "By default 8192, and 12288 for w4a16.", min=16),
+    "calibration_tokens": _rounding(int, "By default 8192; at 4 bits 12288, or up to 49152 of --text.", min=16),
     "max_kl": _rounding(float, "Raise sensitive weights to 8 bits until held-out KL is this low.", min=0),
     "text": _flag(list[Path], "A text, a .jsonl of chats, or a folder. By default built-in texts."),
     "backend": _flag(str, "cpu, qnn, ssh://host, adb://serial or aihub://device.", default="cpu", metavar="NAME"),

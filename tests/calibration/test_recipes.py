@@ -1,7 +1,13 @@
+import random
+
 import pytest
 
+from sparkport.calibration.data.corpus import BUILT_IN
+from sparkport.calibration.recipe import FITTED, Recipe
+from sparkport.models.source import open_checkpoint
 from tests.bundles import manifest
 from tests.conftest import SMALL
+from tests.tiny import write_checkpoint
 
 
 @pytest.fixture
@@ -77,3 +83,18 @@ def test_headroom_on_a_fixed_range_is_refused(cli, checkpoint, tmp_path, stage):
     (tmp_path / "recipe.toml").write_text(f'[[override]]\nstages = "{stage}"\nheadroom = 4.0\n')
     run = cli("build", "--model", checkpoint, "--recipe", tmp_path / "recipe.toml", "--out", tmp_path / "b")
     assert run.refused(stage, "measured range") and not (tmp_path / "b").exists()
+
+
+def test_a_small_model_takes_more_of_a_long_text_at_4_bits(cli, tmp_path):
+    model = write_checkpoint(tmp_path / "model", "llama", num_hidden_layers=1)
+    words = (BUILT_IN / "english.txt").read_text("utf-8").split()
+    (tmp_path / "text.txt").write_text(" ".join(random.Random(0).choices(words, k=60_000)), "utf-8")
+    flags = "--text", tmp_path / "text.txt", "--without", ",".join(FITTED), "--context", 256, "--draft", 0
+    assert cli("build", "--model", model, "--recipe", "w4a16", *flags, "--out", tmp_path / "b").status == 0
+    assert manifest(tmp_path / "b")["calibration"]["tokens"] == 49152
+
+    small = open_checkpoint(model).spec
+    large = small.replace(hidden=2048, mlp=8192, kinds=small.kinds * 32)
+    assert Recipe(base="w4a16").tokens_from_own_text(large) == 12288
+    assert Recipe(base="w4a16", tokens=4096).tokens_from_own_text(small) == 4096
+    assert Recipe(base="w8a16").tokens_from_own_text(small) == 8192
