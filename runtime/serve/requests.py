@@ -53,6 +53,7 @@ class Request(Sampling):
     n: Annotated[Whole, Field(ge=1, le=MAX_CHOICES)] = 1
     stop: Stops = []
     response_format: ResponseFormat = ResponseFormat()
+    speculate: bool = True
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 

@@ -41,6 +41,15 @@ def test_a_chat_is_what_generate_gives(server, stream):
     assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (model.last.prompt_tokens, 12)
 
 
+def test_a_request_can_switch_speculation_off(server):
+    def answer(**extra):
+        [choice] = chat(server, max_tokens=12, temperature=0, extra_body=extra, **NO_THOUGHT).choices
+        return choice.message.content, server.model.last.draft_passes
+
+    guessed, drafts = answer()
+    assert drafts and answer(speculate=False) == (guessed, 0)
+
+
 def test_it_samples_by_default_and_a_seed_repeats(server):
     def texts(**request):
         return [choice.message.content for choice in chat(server, max_tokens=12, **NO_THOUGHT, **request).choices]
