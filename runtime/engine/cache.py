@@ -25,11 +25,11 @@ def slot_positions(geometry: Geometry, kind: Kind, length: int) -> Array:
 
 def ancestry(parents: Sequence[int], tokens: int) -> Array:
     """[tokens, tokens]: which new tokens each follows, itself included. Those past `parents` are padding."""
-    follows = np.eye(tokens, dtype=bool)
-    for row, parent in enumerate(parents):
-        if parent >= 0:
-            follows[row] |= follows[parent]
-    return follows
+    rows = list[bytearray]()  # far quicker than numpy, a row at a time
+    for row, parent in enumerate([*parents, *[-1] * (tokens - len(parents))]):
+        rows.append(bytearray(rows[parent] if parent >= 0 else tokens))
+        rows[row][row] = True
+    return np.frombuffer(b"".join(rows), bool).reshape(tokens, tokens)
 
 
 def visible_keys(geometry: Geometry, kind: Kind, start: int, tokens: int, follows: Array | None = None) -> Array:

@@ -83,17 +83,15 @@ class SliceState:
 
     def store(self, step: Step, outputs: Tensors, rows: int | Sequence[int]) -> None:
         """Keep the keys and values of these rows of the step, or of its first so many."""
-        kept = slice(rows) if isinstance(rows, int) else list(rows)
+        kept = np.arange(rows) if isinstance(rows, int) else np.asarray(rows, np.intp)
         for name, cache, roll in self._writes:
-            if name in self._given:
-                write_entries(cache, self._given[name][:, :, kept], step.start, roll=roll)
-            elif step.width > 1:
-                write_entries(cache, outputs[name][:, :, kept], step.start, roll=roll)
-            elif roll:
-                cache[...] = outputs[name]
-            else:  # every layer of every decoded token comes this way, so it is one assignment
-                slot = step.start % cache.shape[2]
-                cache[:, :, slot : slot + 1] = outputs[name]
+            new, slot = self._given[name] if name in self._given else outputs[name], step.start % cache.shape[2]
+            if roll and step.width == 1 and name not in self._given:
+                cache[...] = new
+            elif len(kept) == 1 and not roll:  # every layer of most passes comes this way, so it is one assignment
+                cache[:, :, slot] = new[:, :, kept[0]]
+            else:
+                write_entries(cache, new.take(kept, 2), step.start, roll=roll)
 
     @property
     def context(self) -> int:

@@ -33,7 +33,7 @@ class Step:
     def width(self) -> int:
         return self.key.tokens
 
-    @property
+    @cached_property
     def geometry(self) -> Geometry:
         return replace(self.bundle.geometry, context=self.key.context)
 
@@ -42,12 +42,14 @@ class Step:
         bundle, cos, sin, mask = self.bundle, f"cos_{kind}", f"sin_{kind}", f"mask_{kind}"
         if kind not in self._tables:
             visible = visible_keys(self.geometry, kind, self.start, self.width, self._follows)
-            self._tables[kind] = {mask: np.where(visible, *_mask_codes(bundle.encoding(part, mask)))}
+            shown, hidden = _mask_codes(bundle.encoding(part, mask))
+            codes = np.full(visible.shape, hidden)
+            np.copyto(codes, shown, where=visible)
+            self._tables[kind] = {mask: codes}
         if cos not in self._tables[kind] and cos in part.graphs["decode"].inputs:
             block, row = divmod(self.start, _BLOCK)
-            rows = slice(row, row + self.width) if self._follows is None else row + self._follows.sum(1) - 1
             angles = _rotary_codes(bundle.spec.rope[kind], bundle.encoding(part, cos), block, self.width)
-            self._tables[kind] |= {cos: angles[0][:, :, rows], sin: angles[1][:, :, rows]}
+            self._tables[kind] |= dict(zip((cos, sin), angles.take(row + self._depths, 3), strict=True))
         return self._tables[kind]
 
     def pad(self, x: Array) -> Array:
@@ -59,11 +61,15 @@ class Step:
     def _follows(self) -> Array | None:
         return None if self.parents is None else ancestry(self.parents, self.width)
 
+    @cached_property
+    def _depths(self) -> Array:
+        return np.arange(self.width) if self._follows is None else self._follows.sum(1) - 1
+
 
 @lru_cache(16)
-def _rotary_codes(rope: Rope, encoding: Encoding, block: int, width: int) -> list[Array]:
-    """For every step that starts in a block of positions, so that a decoded token only takes a row."""
-    return [encoding.encode(table) for table in rotary_tables(rope, block * _BLOCK + np.arange(_BLOCK + width))]
+def _rotary_codes(rope: Rope, encoding: Encoding, block: int, width: int) -> Array:
+    """cos and sin for every step that starts in a block of positions, so that a decoded token only takes a row."""
+    return encoding.encode(np.stack(rotary_tables(rope, block * _BLOCK + np.arange(_BLOCK + width))))
 
 
 @lru_cache(16)

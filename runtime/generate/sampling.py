@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.schema import Record
 
-_BLOCK = 256
+_LANES = 2048
 _COLDEST = 1e-20  # dividing by less could overflow float32
 
 
@@ -84,10 +84,11 @@ class Sampler:
 
     def _draw(self, logits: Array) -> int:
         sampling = self._sampling
-        candidates = np.arange(len(logits))
         if 0 < sampling.top_k < len(logits):
             candidates = np.sort(best(logits, sampling.top_k))
             logits = logits[candidates]
+        else:
+            candidates = np.arange(len(logits))
         weights = np.exp((logits - logits.max()) / max(sampling.temperature, _COLDEST))
         if sampling.top_p < 1:
             total = weights.sum()
@@ -104,13 +105,14 @@ class Sampler:
 
 def best(logits: Array, count: int) -> Array:
     """The `count` likeliest tokens, in order."""
-    # They lie in the blocks with the largest peaks, which spares a partition of the whole vocabulary.
-    peaks = np.maximum.reduceat(logits, np.arange(0, len(logits), _BLOCK))
-    near = (np.sort(np.argsort(-peaks, kind="stable")[:count])[:, None] * _BLOCK + np.arange(_BLOCK)).ravel()
-    near = near[near < len(logits)]
-    if 0 < count < len(near):
-        near = near[logits[near] >= np.partition(logits[near], -count)[-count]]
-    return np.asarray(near[np.argsort(-logits[near], kind="stable")[:count]])
+    if not 0 < count < min(len(logits), _LANES):
+        return np.argsort(-logits, kind="stable")[:count] if count else np.empty(0, np.intp)
+    # At least `count` tokens reach the count-th highest of the lanes' peaks, so only those that do are sorted.
+    lanes = min(len(logits), _LANES)
+    peaks = logits[: len(logits) // lanes * lanes].reshape(-1, lanes).max(0)
+    floor = np.partition(peaks, -count)[-count]
+    above = np.flatnonzero(logits >= floor)
+    return np.asarray(above[np.argsort(-logits[above], kind="stable")[:count]])
 
 
 class Score(NamedTuple):
