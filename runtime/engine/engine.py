@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Literal
 
 import numpy as np
@@ -15,6 +16,9 @@ from sparkport.runtime.engine.steps import Step, plan_steps
 
 Rows = Literal["none", "last", "all"]
 Run = Callable[[Graph, Sequence[Tensors]], list[Tensors]]
+
+# Drafts guess the same few tokens again and again, so their embeddings are kept as the graph takes them.
+_REMEMBERED_TOKENS = 2048
 
 
 class Engine:
@@ -38,8 +42,7 @@ class Engine:
         self._head_inputs: list[Array] = []
         self._pending: tuple[Step, list[Tensors]] | None = None
         self._mark: tuple[int, list[tuple[SliceState, int, list[Array]]]] = (self._empty, [])
-        first = bundle.manifest.slices[0]
-        self._entry = bundle.basis(first, "embedding"), bundle.encoding(first, "embedding")
+        self._remembered = lru_cache(_REMEMBERED_TOKENS)(partial(_embedded, bundle))
 
     def restart(self, opening: Tensors) -> None:
         """Begin another sequence, with the entries of its opening."""
@@ -106,9 +109,9 @@ class Engine:
         return length
 
     def _step(self, step: Step, tokens: Sequence[int], rows: Rows) -> list[Array]:
-        bundle, (basis, encoding) = self._bundle, self._entry
+        bundle, outputs = self._bundle, []
         bundle.check_fits(self._length + len(tokens))
-        x, outputs = encoding.encode(basis.to_graph(bundle.embed(tokens)))[None], []
+        x = np.concatenate([*map(self._remembered, tokens)], 1) if step.parents else _embedded(bundle, *tokens)
         self._carried.put_tokens(bundle, step.start, tokens)
         for state in self._states:
             outputs += self._run(bundle.graph(state.part, step.key), [state.feeds(step, x)])
@@ -125,3 +128,7 @@ class Engine:
         if rows == "last":
             return [self._run(bundle.graph(head, bundle.keys["decode"]), [{"x": x[:, wanted]}])[0]["logits"]]
         return [self._run(bundle.graph(head, step.key), [{"x": x}])[0]["logits"][wanted]]
+
+
+def _embedded(bundle: Bundle, *tokens: int) -> Array:
+    return bundle.to_graph(bundle.manifest.slices[0], "embedding", bundle.embed(tokens))[None]

@@ -41,6 +41,8 @@ class SliceState:
         self._ports, outputs = part.graphs["decode"].inputs, part.graphs["decode"].outputs
         layers = {f"{side}_cache_{i}": layer for i, layer in enumerate(part.layer_range) for side in "kv"}
         self._layers = {name: layer for name, layer in layers.items() if name in self._ports}
+        tables = {f"{table}_{kind}": kind for kind in self.kinds for table in ("cos", "sin", "mask")}
+        self._tables = {name: kind for name, kind in tables.items() if name in self._ports}
         self._taken = [name for name in self._ports if name.startswith(("side_", "k_given_", "v_given_"))]
         lent = (name.replace("cache", "new") for name, layer in layers.items() if lends_kv(bundle.spec, layer))
         self._lent = {name: outputs[name].stage for name in lent}
@@ -66,9 +68,7 @@ class SliceState:
 
     def feeds(self, step: Step, x: Array) -> Tensors:
         self.move(step.key.context, step.start)
-        feeds = {"x": step.pad(x)}
-        for kind in self.kinds:
-            feeds |= {name: table for name, table in step.tables(self.part, kind).items() if name in self._ports}
+        feeds = {"x": step.pad(x)} | {name: step.table(self.part, kind, name) for name, kind in self._tables.items()}
         for name in self._taken:
             stage = self._ports[name].stage
             values = self._carried.get(stage, step.start, x.shape[1])[None]

@@ -27,7 +27,7 @@ class Step:
     count: int
     parents: Sequence[int] | None = None
     """For a tree of tokens, the row that each follows."""
-    _tables: dict[Kind, Tensors] = field(default_factory=dict, init=False)
+    _tables: Tensors = field(default_factory=dict, init=False)
 
     @property
     def width(self) -> int:
@@ -37,25 +37,30 @@ class Step:
     def geometry(self) -> Geometry:
         return replace(self.bundle.geometry, context=self.key.context)
 
-    def tables(self, part: Slice, kind: Kind) -> Tensors:
+    def table(self, part: Slice, kind: Kind, name: str) -> Array:
+        """The cos, sin or mask input of that name."""
         # All slices share them: cos and sin have one encoding, and a mask holds only the two extreme codes.
-        bundle, cos, sin, mask = self.bundle, f"cos_{kind}", f"sin_{kind}", f"mask_{kind}"
-        if kind not in self._tables:
-            visible = visible_keys(self.geometry, kind, self.start, self.width, self._follows)
-            shown, hidden = _mask_codes(bundle.encoding(part, mask))
-            codes = np.full(visible.shape, hidden)
-            np.copyto(codes, shown, where=visible)
-            self._tables[kind] = {mask: codes}
-        if cos not in self._tables[kind] and cos in part.graphs["decode"].inputs:
-            block, row = divmod(self.start, _BLOCK)
-            angles = _rotary_codes(bundle.spec.rope[kind], bundle.encoding(part, cos), block, self.width)
-            self._tables[kind] |= dict(zip((cos, sin), angles.take(row + self._depths, 3), strict=True))
-        return self._tables[kind]
+        if name not in self._tables:
+            make = self._mask if name.startswith("mask") else self._angles
+            self._tables |= make(kind, self.bundle.encoding(part, name))
+        return self._tables[name]
 
     def pad(self, x: Array) -> Array:
         if not (missing := self.width - x.shape[-2]):
             return x
         return np.pad(x, [*[(0, 0)] * (x.ndim - 2), (0, missing), (0, 0)], "edge")
+
+    def _mask(self, kind: Kind, encoding: Encoding) -> Tensors:
+        visible = visible_keys(self.geometry, kind, self.start, self.width, self._follows)
+        shown, hidden = _mask_codes(encoding)
+        codes = np.full(visible.shape, hidden)
+        np.copyto(codes, shown, where=visible)
+        return {f"mask_{kind}": codes}
+
+    def _angles(self, kind: Kind, encoding: Encoding) -> Tensors:
+        block, row = divmod(self.start, _BLOCK)
+        cos, sin = _rotary_codes(self.bundle.spec.rope[kind], encoding, block, self.width).take(row + self._depths, 3)
+        return {f"cos_{kind}": cos, f"sin_{kind}": sin}
 
     @cached_property
     def _follows(self) -> Array | None:
