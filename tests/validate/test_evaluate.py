@@ -2,7 +2,6 @@ import json
 import shutil
 import subprocess
 import sys
-from functools import partial
 
 import numpy as np
 import pytest
@@ -11,11 +10,12 @@ from safetensors.numpy import load_file
 from scipy.special import log_softmax
 from tokenizers import Tokenizer, processors
 
-import sparkport
 from sparkport.calibration.data.corpus import BUILT_IN
 from sparkport.models.reference import Reference
 from sparkport.models.source import open_checkpoint
+from sparkport.runtime.backends.cpu.backend import CpuBackend
 from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.engine.session import Session
 from sparkport.validate import evaluate
 from sparkport.validate.held_out import HELD_OUT_TEXTS, hold_out
 from tests.conftest import SMALL
@@ -30,9 +30,17 @@ def test_the_figures_follow_their_definitions(cli, w4_bundle, checkpoint, graph,
     flags = "--windows", 3, "--window-tokens", 20, "--graph", graph, "--position", position
     result = cli("eval", w4_bundle, "--text", TEXT, *flags, "--json").json
     tokens = transformers.AutoTokenizer.from_pretrained(checkpoint)(TEXT.read_text("utf-8"))["input_ids"]
-    windows, model = np.array([tokens[at : at + position + 20] for at in (0, 20, 40)]), sparkport.load(w4_bundle)
-    runs = Reference(open_checkpoint(checkpoint)).logits, partial(model.logits, prefill=graph == "prefill")
-    exact, found = (np.stack([run(window.tolist())[position:] for window in windows]) for run in runs)
+    windows = np.array([tokens[at : at + position + 20] for at in (0, 20, 40)])
+    bundle, reference = Bundle(w4_bundle), Reference(open_checkpoint(checkpoint))
+
+    def as_an_app_runs(window):
+        session = Session(bundle, CpuBackend().engine(bundle))
+        if position:
+            session.extend(window[:position])
+        return session.extend(window[position:], "all", prefill=graph == "prefill")
+
+    exact = np.stack([reference.logits(window)[position:] for window in windows.tolist()])
+    found = np.stack([as_an_app_runs(window) for window in windows.tolist()])
     p, q = log_softmax(exact.astype(float), -1), log_softmax(found.astype(float), -1)
     kl = (np.exp(p) * (p - q)).sum(-1)
     expected = {
@@ -44,7 +52,7 @@ def test_the_figures_follow_their_definitions(cli, w4_bundle, checkpoint, graph,
         "ppl_ratio": np.exp(np.take_along_axis((p - q)[:, :-1], windows[:, position + 1 :, None], -1).mean()),
         "snr_db": 20 * np.log10(np.linalg.norm(exact) / np.linalg.norm(found - exact)),
     }
-    assert {name: result[name] for name in expected} == pytest.approx(expected, rel=0.02 if position else 1e-3)
+    assert {name: result[name] for name in expected} == pytest.approx(expected, rel=1e-3)
     assert result["window_kl"] == pytest.approx(kl.mean(1), rel=0.02) and result["graph"] == graph
     assert sum(band["tokens"] for band in result["by_position"]) == 60
     for band in result["by_position"]:

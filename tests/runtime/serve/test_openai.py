@@ -1,6 +1,7 @@
 """The official client against the server."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 import jsonschema
@@ -44,7 +45,8 @@ def test_a_chat_is_what_generate_gives(server, stream):
 def test_a_request_can_switch_speculation_off(server):
     def answer(**extra):
         [choice] = chat(server, max_tokens=12, temperature=0, extra_body=extra, **NO_THOUGHT).choices
-        return choice.message.content, server.model.last.draft_passes
+        with ThreadPoolExecutor() as elsewhere:  # in this thread, `last` may be an earlier test's
+            return choice.message.content, elsewhere.submit(lambda: server.model.last.draft_passes).result()
 
     guessed, drafts = answer()
     assert drafts and answer(speculate=False) == (guessed, 0)
