@@ -72,6 +72,10 @@ def test_spark_tiny_on_the_cpu_and_the_emulator(make, emulator, tmp_path):
 @pytest.mark.slow
 def test_smollm2_on_the_cpu(make):
     bundle = make("build", "--model", SMOL, "--context", 256, "--calibration-tokens", 2048)
-    package, script = make("package", bundle, "--cpu"), (*turns(bundle), 24)
-    assert two_turns(package, *script)[0] == bundle_two_turns(bundle, *script)
+    package = make("package", bundle, "--cpu")
+    tokens, chosen_after = two_turns(package, *turns(bundle), 24)
+    logits = sparkport.load(bundle).logits(tokens)
+    # Two tokens can share the highest 16-bit logit, and then either is the greedy one.
+    assert len(chosen_after) > 24
+    assert [at for at in chosen_after if logits[at, tokens[at + 1]] < logits[at].max()] == []
     assert chat(package, QUESTIONS, 12).stdout.decode() == bundle_chat(bundle, QUESTIONS, 12)
