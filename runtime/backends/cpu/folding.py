@@ -28,7 +28,8 @@ class FoldedWeights:
         stored = {tensor.name: tensor for tensor in graph.initializer}
         for name, nodes in _constant_chains(graph, stored).items():
             codes = stored.get(nodes[-1].input[0])
-            if codes is None or ".weight" not in codes.name or ".blocks" in codes.name or len(codes.dims) != 2:
+            # A part of a matrix has the matrix's name up to "#".
+            if codes is None or not codes.name.partition("#")[0].endswith(".weight") or len(codes.dims) != 2:
                 continue
             tensors = [stored[read] for node in nodes for read in node.input if read in stored]
             key = folder, *(part.SerializeToString() for part in (*tensors, *nodes[-1].attribute))
