@@ -32,9 +32,10 @@ def test_the_figures_follow_their_definitions(cli, w4_bundle, checkpoint, graph,
     tokens = transformers.AutoTokenizer.from_pretrained(checkpoint)(TEXT.read_text("utf-8"))["input_ids"]
     windows = np.array([tokens[at : at + position + 20] for at in (0, 20, 40)])
     bundle, reference = Bundle(w4_bundle), Reference(open_checkpoint(checkpoint))
+    session = Session(bundle, CpuBackend().engine(bundle))
 
     def as_an_app_runs(window):
-        session = Session(bundle, CpuBackend().engine(bundle))
+        session.rewind(0)
         if position:
             session.extend(window[:position])
         return session.extend(window[position:], "all", prefill=graph == "prefill")
