@@ -74,8 +74,12 @@ def test_smollm2_on_the_cpu(make):
     bundle = make("build", "--model", SMOL, "--context", 256, "--calibration-tokens", 2048)
     package = make("package", bundle, "--cpu")
     tokens, chosen_after = two_turns(package, *turns(bundle), 24)
-    logits = sparkport.load(bundle).logits(tokens)
+    model = sparkport.load(bundle)
+    logits, stop = model.logits(tokens), model.bundle.manifest.chat.stop
     # Two tokens can share the highest 16-bit logit, and then either is the greedy one.
     assert len(chosen_after) > 24
     assert [at for at in chosen_after if logits[at, tokens[at + 1]] < logits[at].max()] == []
+    for first in (at for at in chosen_after if at - 1 not in chosen_after):
+        answer = [tokens[at + 1] for at in range(first, first + 24) if at in chosen_after]
+        assert not any(token in stop for token in answer[:-1]) and (answer[-1] in stop or len(answer) == 24)
     assert chat(package, QUESTIONS, 12).stdout.decode() == bundle_chat(bundle, QUESTIONS, 12)
