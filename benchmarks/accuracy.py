@@ -1,12 +1,15 @@
 """Build and evaluate a recipe, then again with each method switched off. Prints a Markdown table.
 
-Each row's difference from the first is paired, window by window. Further flags go to `sparkport build`.
+Each row's difference from the first is paired, window by window, on each text and on all together. Further
+flags go to `sparkport build`.
 """
 
 import argparse
 import tempfile
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from benchmarks.measure import SMOL, sparkport
 from sparkport.validate.compare.paired import paired
@@ -20,18 +23,26 @@ def main() -> None:
     parser.add_argument("--ablate", nargs="*", help="The methods to switch off in turn; by default all that are on.")
     parser.add_argument("--beside", help="A bundle for one more row, such as one that an earlier release built.")
     options, flags = parser.parse_known_args()
-    first: dict[str, list[float]] = {}
+    scratch, first = tempfile.TemporaryDirectory(), dict[str, list[float]]()
+
+    def show(name: str, text: str, windows: list[float], rest: str) -> None:
+        change = paired(windows, first.setdefault(text, windows))
+        kl = f"{np.mean(windows):.5f} | {change.kl:+.5f} ± {change.stderr:.5f}"
+        print(f"| {name} | {text} | {kl} | {rest} |", flush=True)
 
     def score(name: str, bundle: object, made: str = "") -> None:
-        for text in options.eval_text:
-            scored = sparkport("eval", bundle, "--text", text, "--windows", options.windows).result
-            change = paired(scored["window_kl"], first.setdefault(text, scored["window_kl"]))
-            kl = f"{scored['kl']:.5f} ± {scored['kl_stderr']:.5f} | {change.kl:+.5f} ± {change.stderr:.5f}"
-            print(f"| {name} | {text} | {kl} | {scored['top1']:.1%} | {scored['ppl_ratio']:.4f} | {made} |", flush=True)
+        pooled = []
+        for number, text in enumerate(options.eval_text):
+            saved = "--reference" if text in first else "--save-reference", Path(scratch.name, f"{number}.reference")
+            scored = sparkport("eval", bundle, "--text", text, "--windows", options.windows, *saved).result
+            show(name, text, scored["window_kl"], f"{scored['top1']:.1%} | {scored['ppl_ratio']:.4f} | {made}")
+            pooled += scored["window_kl"]
+        if len(options.eval_text) > 1:
+            show(name, "all", pooled, "| |")
 
     def row(name: str, *more: str) -> dict[str, Any]:
-        with tempfile.TemporaryDirectory() as scratch:
-            built = sparkport("build", "--model", options.model, "--out", Path(scratch, "bundle"), *flags, *more)
+        with tempfile.TemporaryDirectory() as folder:
+            built = sparkport("build", "--model", options.model, "--out", Path(folder, "bundle"), *flags, *more)
             score(name, built.result["bundle"], f"{built.result['bits_per_weight']:.2f} bits, {built}")
         return built.result
 

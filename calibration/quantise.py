@@ -45,7 +45,7 @@ def quantise_bundle(
     if "fit_outputs" in settings.methods:
         streams["exact"] = samples.fitted
     waiting = [(stream, sample) for stream, members in streams.items() for sample in members]
-    residual = residual_basis(weights.spec, settings.methods)
+    residual = residual_basis(weights, settings.layer_range, settings.methods)
 
     with staging(out, weights.source, settings, recipe, samples.key, rank) as stage:
         spool = Spool(stage.scratch)

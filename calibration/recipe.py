@@ -28,6 +28,7 @@ Method = Literal[
     "mix_product",
     "weigh_outputs",
     "raise_bits",
+    "sort_channels",
 ]
 METHODS: tuple[Method, ...] = get_args(Method)
 
@@ -122,7 +123,7 @@ class Recipe(Record):
     def active_methods(self) -> tuple[Method, ...]:
         # At 8 bits, fitting doubles the time for little.
         default: dict[str, bool] = {
-            **dict.fromkeys(("fit_outputs", *FROM_GRADIENTS), self.four_bits),
+            **dict.fromkeys(("fit_outputs", "sort_channels", *FROM_GRADIENTS), self.four_bits),
             "balance_keys": self.kv_bits == 8,
         }
         return tuple(method for method in METHODS if self.methods.get(method, default.get(method, True)))

@@ -47,7 +47,7 @@ class SliceQuantiser:
         self._weights, self._recipe, self._samples, self._spool, self._writer = weights, recipe, samples, spool, writer
         self._spec, self._methods, self._form = weights.spec, writer.settings.methods, Form.of(writer.settings)
         self._layers, self._rank = writer.planned.layers, rank
-        self._residual = residual_basis(self._spec, self._methods)
+        self._residual = residual_basis(weights, writer.settings.layer_range, self._methods)
         self._bases = {input_stage(self._layers.start): self._residual}
         self._ranges, self._packer = Ranges(), WeightPacker(writer.data)
 

@@ -44,6 +44,23 @@ def plant_outliers(folder, *, seed=0):
     return folder
 
 
+def plant_uneven_gains(folder):
+    """As in SmolLM2, but more so: where the stream is loud, the norms' gains are small."""
+    [file] = folder.glob("*.safetensors")
+    tensors = load_file(file)
+    for name, tensor in tensors.items():
+        loud = np.arange(tensor.shape[-1]) % 4 > 0
+        if "embed" in name:
+            tensor[:, ~loud] /= 8
+        elif name.endswith("layernorm.weight"):
+            tensor[loud] /= 4
+            tensor[~loud] *= 4
+        elif name == "model.norm.weight":
+            tensor /= 4
+    save_file(tensors, file, {"format": "pt"})
+    return folder
+
+
 class _Model:
     """Views of the tensors under Llama's names: fused matrices cut apart, and gains as they multiply."""
 

@@ -39,12 +39,15 @@ class Hessian:
     def fitted(self, weight: Array) -> Array:
         """The [in, out] matrix, moved part of the way to the one that best reaches the aim, if there is one."""
         if self._drift is not None:
-            pull = _STEP_TO_INPUTS * (self._drift @ weight)
-        elif self._shortfall is not None:
-            pull = _STEP_TO_OUTPUTS * (self._shortfall - blas.ssymm(1.0, self._gram, weight, lower=True))
-        else:
+            return weight + self._input_step @ weight
+        if self._shortfall is None:
             return weight
+        pull = _STEP_TO_OUTPUTS * (self._shortfall - blas.ssymm(1.0, self._gram, weight, lower=True))
         return np.ascontiguousarray(weight + cho_solve((self.factor, True), pull, check_finite=False))
+
+    @cached_property
+    def _input_step(self) -> Array:
+        return _STEP_TO_INPUTS * cho_solve((self.factor, True), self._drift, check_finite=False)
 
     @cached_property
     def factor(self) -> Array:
@@ -63,7 +66,7 @@ class Hessian:
         added = damping * (diagonal + _LEAST_DAMPING * diagonal.mean()) + 1e-20
         return self._gram + np.tril(self._gram, -1).T + np.diag(added)
 
-    @property
+    @cached_property
     def flatness(self) -> float:
         """The eigenvalues' geometric mean over their mean: about the share of the loss that feedback leaves."""
         return float(np.exp(2 * np.log(np.diag(self.factor)).mean()) / np.mean(np.sum(self.factor**2, 1)))

@@ -7,20 +7,23 @@ from math import gcd
 import numpy as np
 from scipy.linalg import hadamard
 
+from sparkport.calibration.methods.sort_channels import GROUP, channel_order
 from sparkport.export.graph import describe
 from sparkport.export.ops import Form
+from sparkport.export.weights import Weights
 from sparkport.runtime.bundle.basis import Basis
 from sparkport.runtime.bundle.encoding import Array
-from sparkport.runtime.bundle.spec import Spec
 
 _ZERO_GAIN = 1e-12
 
 
-def residual_basis(spec: Spec, methods: Collection[str]) -> Basis:
+def residual_basis(weights: Weights, layers: range, methods: Collection[str]) -> Basis:
     """The stream's rotation has to fold into all that is added to it, which only a matrix allows."""
-    if "rotate" in methods and all(describe(spec, layer, Form()).stream_folds for layer in range(spec.layers)):
-        return replace(rotation(spec.hidden), scale=signs(spec.hidden))
-    return Basis()
+    spec = weights.spec
+    if "rotate" not in methods or not all(describe(spec, layer, Form()).stream_folds for layer in range(spec.layers)):
+        return Basis()
+    order = channel_order(weights, layers) if "sort_channels" in methods else None
+    return replace(rotation(spec.hidden if order is None else GROUP), scale=signs(spec.hidden), order=order)
 
 
 def fold_norm(gain: Array, residual: Basis) -> tuple[Array, Basis]:
@@ -55,6 +58,8 @@ def read_through(basis: Basis, matrix: Array) -> Array:
     """The [in, out] matrix that gives from the graph's tensor what `matrix` gives from the checkpoint's."""
     if basis.scale is not None:
         matrix = matrix / basis.scale.reshape(-1, 1)
+    if basis.order is not None:
+        matrix = matrix[basis.order.astype(int)]
     if basis.outer is None or basis.inner is None:
         return matrix
     columns = matrix.shape[1]

@@ -12,6 +12,7 @@ from scipy.special import logsumexp
 from sparkport.calibration.data.samples import Samples, whole
 from sparkport.calibration.data.spool import Spool
 from sparkport.calibration.methods.hessian import Hessian
+from sparkport.calibration.segments import matrix_groups
 from sparkport.export.graph import head_pieces
 from sparkport.export.ops import Form
 from sparkport.export.weights import Weights
@@ -89,18 +90,20 @@ def _back_through(
     graph, tokens = samples.layer_graph(layer, form), len(chosen) * samples.tokens
     inputs, outputs = defaultdict[str, Hessian](Hessian), defaultdict[str, Hessian](Hessian)
     energy = defaultdict[str, float](float)
+    firsts = {name: group.weights[0] for group in matrix_groups(graph) for name in group.weights}
     for sample in chosen:
         feeds = plain | samples.context_inputs(sample, layer) | {"x": spool.pop(("forward", layer, sample))}
         spool["gradient", sample], matrices = backward(graph, feeds, spool["gradient", sample])
         for name, (x, gradient) in matrices.items():
             squares = np.mean(gradient**2, 1)
             energy[name] += float(squares @ np.mean(x**2, 1)) / tokens
-            if _TOKENS_AN_OUTPUT * x.shape[1] <= tokens:
+            if name == firsts[name] and _TOKENS_AN_OUTPUT * x.shape[1] <= tokens:
                 inputs[name].add(x)
             if _TOKENS_AN_OUTPUT * gradient.shape[1] <= tokens:
                 # A few tokens have huge gradients. Tempered, they leave the others a say.
                 outputs[name].add(gradient / (squares[:, None] ** 0.25 + 1e-20))
     for name, hessian in outputs.items():
         spool["outputs", name] = hessian.shrunk
+    inputs |= {name: inputs[first] for name, first in firsts.items() if first in inputs}
     left = {name: np.prod([side[name].flatness for side in (inputs, outputs) if name in side]) for name in energy}
     return {name: energy[name] * float(np.mean(plain[name] ** 2) * left[name]) for name in energy}

@@ -99,6 +99,8 @@ class HostGraph:
             x = self.Sub(x, basis.offset)
         if basis.scale is not None:
             x = self.Mul(x, basis.scale)
+        if basis.order is not None:
+            x = self.Gather(x, basis.order.astype(np.int64), axis=-1)
         if basis.outer is not None and basis.inner is not None:
             blocks = self.Reshape(x, [-1, len(basis.outer), len(basis.inner)])
             x = self.MatMul(basis.outer.T, self.MatMul(blocks, basis.inner))
@@ -109,6 +111,8 @@ class HostGraph:
             blocks = self.Reshape(x, [-1, len(basis.outer), len(basis.inner)])
             x = self.MatMul(basis.outer, self.MatMul(blocks, basis.inner.T))
         x = self.Reshape(x, shape)
+        if basis.order is not None:
+            x = self.Gather(x, np.argsort(basis.order), axis=-1)
         if basis.scale is not None:
             x = self.Div(x, basis.scale)
         return x if basis.offset is None else self.Add(x, basis.offset)

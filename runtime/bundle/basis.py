@@ -9,7 +9,7 @@ from sparkport.runtime.bundle.encoding import Array
 
 @dataclass(frozen=True, eq=False)
 class Basis:
-    """graph = rotate((checkpoint - offset) * scale); a part that is None is left out.
+    """graph = rotate(((checkpoint - offset) * scale)[..., order]); a part that is None is left out.
 
     The rotation cuts the last axis into blocks, reads each as a matrix X of len(outer) rows and len(inner)
     columns, and gives outerᵀ · X · inner. That is the orthogonal matrix kron(outer, inner) at a fraction of its cost.
@@ -19,16 +19,22 @@ class Basis:
     scale: Array | None = None
     outer: Array | None = None
     inner: Array | None = None
+    order: Array | None = None
+    """Whole numbers, but in float32 as every table is."""
 
     def to_graph(self, values: Array) -> Array:
         if self.offset is not None:
             values = values - self.offset
         if self.scale is not None:
             values = values * self.scale
+        if self.order is not None:
+            values = values.take(self.order.astype(int), axis=-1)
         return self._rotate(values, inverse=False)
 
     def to_checkpoint(self, values: Array) -> Array:
         values = self._rotate(values, inverse=True)
+        if self.order is not None:
+            values = values.take(np.argsort(self.order), axis=-1)
         if self.scale is not None:
             values = values / self.scale
         return values if self.offset is None else values + self.offset

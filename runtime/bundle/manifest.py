@@ -124,7 +124,7 @@ class Slice(Record):
     weights: FileName
     tables: FileName | None = None
     encodings: dict[str, Encoding] = {}
-    bases: dict[str, dict[Literal["offset", "scale", "outer", "inner"], str]] = {}
+    bases: dict[str, dict[Literal["offset", "scale", "order", "outer", "inner"], str]] = {}
     quantised_weights: dict[str, WeightFormat] = {}
     snr_db: float | None = None
 

@@ -18,8 +18,9 @@ from sparkport.validate.metrics import score_tokens
 from tests.outliers import plant_outliers
 from tests.tiny import write_checkpoint
 
-# A tiny matrix's scales alone take it past 4.5 bits, which leaves no room to raise any.
-AT_ANY_SIZE = [method for method in METHODS if method != "raise_bits"]
+# A tiny matrix's scales alone take it past 4.5 bits, which leaves no room to raise any, and a tiny stream
+# is one group of channels.
+AT_ANY_SIZE = [method for method in METHODS if method not in ("raise_bits", "sort_channels")]
 WINDOWS, TOKENS = 48, 64
 TEXT = (BUILT_IN / "english.txt").read_text("utf-8")
 

@@ -13,9 +13,11 @@ from sparkport.models.source import open_checkpoint
 from sparkport.runtime.bundle.basis import Basis
 from sparkport.runtime.bundle.manifest import Settings
 from sparkport.validate.metrics import snr_db
+from tests.outliers import plant_uneven_gains
 from tests.tiny import write_checkpoint
 
 CHANGES = ("rotate", "smooth", "balance_keys", "mix_product")
+SORTED = (*CHANGES, "sort_channels")
 SAME_AS = {
     "q_mixed": "q_rope",
     "q_scaled": "q_rope",
@@ -32,10 +34,13 @@ def test_a_rotation_is_orthogonal_and_flat_at_any_size(size):
     assert np.abs(matrix).max() <= np.sqrt(2 / size) + 1e-6
 
 
-@pytest.mark.parametrize("methods", [(change,) for change in CHANGES] + [CHANGES], ids="+".join)
+@pytest.mark.parametrize("methods", [(change,) for change in CHANGES] + [CHANGES, SORTED], ids="+".join)
 @pytest.mark.parametrize(("architecture", "layer"), [("spark", 0), ("spark", 3), ("qwen2", 0), ("qwen3", 0)])
 def test_each_change_of_basis_is_exact_in_float_at_every_stage(tmp_path, architecture, layer, methods):
-    folder = write_checkpoint(tmp_path / "m", architecture, hidden_size=72, head_dim=24, intermediate_size=192)
+    hidden = 192 if methods == SORTED else 72
+    folder = write_checkpoint(tmp_path / "m", architecture, hidden_size=hidden, head_dim=24, intermediate_size=192)
+    if methods == SORTED:
+        plant_uneven_gains(folder)
     settings = Settings(layers=(0, 4), head=True, methods=("first_token", *methods))
     weights, spool = CheckpointWeights(open_checkpoint(str(folder)), settings), Spool(tmp_path / "spool")
     samples = TextSamples(
@@ -49,11 +54,13 @@ def test_each_change_of_basis_is_exact_in_float_at_every_stage(tmp_path, archite
     rebased = Rebased(
         samples.layer_graph(layer, Form.of(settings).joined).stages, dict(plain), folded_bases(weights.spec, layer), {}
     )
-    rebased.apply(methods, advance_plain(samples, spool, layer, plain, Form()), residual_basis(weights.spec, methods))
+    residual = residual_basis(weights, settings.layer_range, methods)
+    assert (residual.order is not None) == (methods == SORTED)
+    rebased.apply(methods, advance_plain(samples, spool, layer, plain, Form()), residual)
 
     feeds = samples.context_inputs(1, layer) | {"x": spool["start", 1]}
     expected = whole(samples.layer_graph(layer, Form()), lambda _: True).run((plain | feeds).__getitem__)
-    feeds["x"] = residual_basis(weights.spec, methods).to_graph(feeds["x"])
+    feeds["x"] = residual.to_graph(feeds["x"])
     for side in "kv":
         feeds[f"{side}_cache_0"] = rebased.bases.get(f"layer{layer}.{side}_cache", Basis()).to_graph(
             feeds[f"{side}_cache_0"]
@@ -75,9 +82,10 @@ def test_each_change_of_basis_is_exact_in_float_at_every_stage(tmp_path, archite
 
 
 def test_the_head_is_exact_even_where_a_gain_is_zero(checkpoint):
-    random, spec = np.random.default_rng(0), open_checkpoint(str(checkpoint)).spec
+    random = np.random.default_rng(0)
+    weights = CheckpointWeights(open_checkpoint(str(checkpoint)), Settings(layers=(0, 4), head=True))
     x, gain, head = (random.standard_normal(shape, np.float32) for shape in ((5, 64), 64, (64, 300)))
     gain[3] = 0
-    residual = residual_basis(spec, ["rotate"])
+    residual = residual_basis(weights, range(4), ["rotate"])
     ones, basis = fold_norm(gain, residual)
     assert snr_db((x * gain) @ head, (residual.to_graph(x) * ones) @ read_through(basis, head)) > 110

@@ -11,8 +11,10 @@ import sparkport
 from sparkport.api import choices
 from sparkport.models.reference import Reference
 from sparkport.models.source import open_checkpoint
+from sparkport.validate.metrics import snr_db
 from tests.conftest import SMALL
 from tests.families import FAMILIES, write_model
+from tests.outliers import plant_uneven_gains
 from tests.packages import bundle_two_turns, forced, new_generator, og, some_tokens, two_turns
 from tests.tiny import write_checkpoint
 
@@ -103,6 +105,19 @@ def test_a_4_bit_head_is_scored_again_as_the_bundle_does_it(make, tmp_path, tied
         for position, row in forced(make("package", bundle, "--cpu", *bits), TOKENS, PROMPTS).items():
             best = np.argsort(right[position])[-16:]
             np.testing.assert_allclose(row[best], right[position, best], atol=0.02)
+
+
+def test_sorted_channels_are_put_in_order_and_back(make, tmp_path):
+    """Back, because the host scores a 4-bit head's candidates again in the checkpoint's basis."""
+    source = plant_uneven_gains(write_checkpoint(tmp_path, "llama", num_hidden_layers=1, hidden_size=128))
+    flags = ("--recipe", "w4a16-fast", "--kv-bits", 16, "--calibration-tokens", 256, *SMALL[:4], "--draft", 0)
+    bundle = make("build", "--model", source, *flags)
+    assert "order" in json.loads((bundle / "manifest.json").read_text())["slices"][0]["bases"]["embedding"]
+    exact, right = reference_logits(source, TOKENS), sparkport.load(bundle).logits(TOKENS)
+    assert snr_db(exact, right) > 10
+    for position, row in forced(make("package", bundle, "--cpu"), TOKENS, PROMPTS).items():
+        best = np.argsort(right[position])[-16:]
+        np.testing.assert_allclose(row[best], right[position, best], atol=0.02)
 
 
 def test_a_shorter_context_of_the_bundles_can_be_chosen(make, checkpoint, right, monkeypatch):
