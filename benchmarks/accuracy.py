@@ -20,6 +20,7 @@ def main() -> None:
     parser.add_argument("--model", default=SMOL)
     parser.add_argument("--eval-text", required=True, nargs="+")
     parser.add_argument("--windows", default=64)
+    parser.add_argument("--window-tokens", default=256)
     parser.add_argument("--ablate", nargs="*", help="The methods to switch off in turn; by default all that are on.")
     parser.add_argument("--beside", help="A bundle for one more row, such as one that an earlier release built.")
     options, flags = parser.parse_known_args()
@@ -33,8 +34,10 @@ def main() -> None:
     def score(name: str, bundle: object, made: str = "") -> None:
         pooled = []
         for number, text in enumerate(options.eval_text):
-            saved = "--reference" if text in first else "--save-reference", Path(scratch.name, f"{number}.reference")
-            scored = sparkport("eval", bundle, "--text", text, "--windows", options.windows, *saved).result
+            saved = Path(scratch.name, f"{number}.reference")
+            afresh = "--text", text, "--windows", options.windows, "--window-tokens", options.window_tokens
+            source = ("--reference", saved) if saved.exists() else (*afresh, "--save-reference", saved)
+            scored = sparkport("eval", bundle, *source).result
             show(name, text, scored["window_kl"], f"{scored['top1']:.1%} | {scored['ppl_ratio']:.4f} | {made}")
             pooled += scored["window_kl"]
         if len(options.eval_text) > 1:
