@@ -4,7 +4,7 @@ The usual first token's results are stored. Any other runs here, on the CPU, thr
 float activations, and so does a token right after it for as long as that one would clip too.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property, lru_cache
 
@@ -14,6 +14,8 @@ from sparkport.runtime.backends.cpu.session import run_session
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array, Tensors
 from sparkport.runtime.bundle.signature import input_stage
+from sparkport.runtime.engine.anchors import FILE as ANCHORS
+from sparkport.runtime.engine.anchors import Anchors
 from sparkport.runtime.engine.carried import Carried
 from sparkport.runtime.engine.state import SliceState, stored_entries
 from sparkport.runtime.engine.steps import Step
@@ -42,11 +44,10 @@ class Opening:
 
 @dataclass(frozen=True)
 class _Pass:
-    """One token in float. `inputs` has, for each cache stage, the input of its layer."""
+    """One token in float. `results` are its cache entries and "logits", and `inputs` has each one's layer's input."""
 
-    entries: Tensors
+    results: Tensors
     inputs: Tensors
-    logits: Array
     clips: bool
 
 
@@ -86,21 +87,31 @@ class Opener:
         found = self._float_pass(tokens[-1], before)
         if before.tokens and not found.clips:
             return None
-        # Such tokens all point the same way, in which rounded weights err most. The stored one shows by how much.
-        usual, stored = self._usual, self([first])
-        entries, share = Tensors(), 0.0
-        for stage, new in found.entries.items():
-            x, y = found.inputs[stage], usual.inputs[stage]
-            share = max(0.0, float(np.vdot(x, y) / (np.linalg.norm(x) * np.linalg.norm(y) + 1e-30)))
-            new = new + np.float32(share) * (stored.entries[stage] - usual.entries[stage])
-            entries[stage] = np.concatenate([before.entries.get(stage, new[:, :0]), new], axis=1)
-        logits = found.logits + np.float32(share) * (stored.logits[0] - usual.logits)
+        entries = {
+            stage: self._anchors.corrected(stage, found.inputs[stage], new) for stage, new in found.results.items()
+        }
+        logits = entries.pop("logits")
+        for stage, earlier in before.entries.items():
+            entries[stage] = np.concatenate([earlier, entries[stage]], axis=1)
         return Opening(len(tokens), entries, (*before.logits, logits))
 
+    def anchors_from(self, exact: Mapping[int, Tensors]) -> Anchors:
+        """`exact` has the float model's cache entries and logits for some tokens at position 0."""
+        passes = {token: self._float_pass(token, Opening()) for token in exact}
+        stages = next(iter(passes.values())).results
+        inputs = {stage: np.stack([found.inputs[stage] for found in passes.values()]) for stage in stages}
+        errors = {stage: np.stack([exact[t][stage] - passes[t].results[stage] for t in exact]) for stage in stages}
+        return Anchors(inputs, errors)
+
     @cached_property
-    def _usual(self) -> _Pass:
-        assert self._bundle.manifest.first_token is not None
-        return self._float_pass(self._bundle.manifest.first_token, Opening())
+    def _anchors(self) -> Anchors:
+        """The bundle's own, or else the stored token alone."""
+        bundle, first = self._bundle, self._bundle.manifest.first_token
+        assert first is not None
+        stored = self([first])
+        if ANCHORS in bundle.manifest.files:
+            return Anchors.read(bundle.path(ANCHORS), [*stored.entries, "logits"])
+        return self.anchors_from({first: stored.entries | {"logits": stored.logits[0]}})
 
     def _float_pass(self, token: int, before: Opening) -> _Pass:
         bundle, slices = self._bundle, self._bundle.manifest.slices
@@ -118,7 +129,8 @@ class Opener:
                     inputs[port.stage] = outputs.get(input_stage(part.layer_range[int(name.rpartition("_")[2])]), x)
             clips = clips or any(np.abs(values).max() > largest_held(part, name) for name, values in outputs.items())
             x = outputs.get("hidden", x)
-        return _Pass(entries, inputs, bundle.capped(outputs["logits"][0]), clips)
+        inputs["logits"] = [*inputs.values()][-1]
+        return _Pass(entries | {"logits": bundle.capped(outputs["logits"][0])}, inputs, clips)
 
     @cached_property
     def calibrated_seconds(self) -> set[int]:
