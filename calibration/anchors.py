@@ -10,7 +10,7 @@ from sparkport.calibration.data.spool import Spool
 from sparkport.calibration.data.windows import Windows
 from sparkport.export.graph import head_pieces
 from sparkport.export.weights import Weights
-from sparkport.runtime.bundle.bundle import Bundle, record_files, write_manifest
+from sparkport.runtime.bundle.bundle import Bundle, add_to_manifest
 from sparkport.runtime.bundle.encoding import Tensors
 from sparkport.runtime.engine.anchors import FILE
 from sparkport.runtime.engine.opening import Opener
@@ -25,8 +25,7 @@ def add_anchors(bundle: Bundle, weights: Weights) -> None:
         return
     tokens = {first, *(token for text in _TEXTS for token in tokenizer.encode(text)[:1] if token < bundle.spec.vocab)}
     Opener(bundle).anchors_from(_exact(bundle, weights, sorted(tokens))).save(bundle.folder / FILE)
-    files = bundle.manifest.files | record_files(bundle.folder, [FILE])
-    write_manifest(bundle.folder, bundle.manifest.replace(files=files))
+    add_to_manifest(bundle.folder, FILE)
 
 
 def _exact(bundle: Bundle, weights: Weights, tokens: list[int]) -> dict[int, Tensors]:

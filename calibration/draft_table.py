@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from sparkport.runtime.backends.cpu.backend import CpuBackend
-from sparkport.runtime.bundle.bundle import Bundle, record_files, write_manifest
+from sparkport.runtime.bundle.bundle import Bundle, add_to_manifest
 from sparkport.runtime.engine.teacher_forcing import forced_blocks
 from sparkport.runtime.generate.draft_table import FILE, LONGEST, DraftTable, Followers, likeliest, sample_answers
 from sparkport.runtime.language.template import TemplateRefused
@@ -47,8 +47,7 @@ def add_draft_table(bundle: Bundle, tokens: int | None = None) -> None:
                 if at in answers:
                     table.learn(tuple(text[max(0, at - LONGEST) : at]), _blend(likeliest(row), text[at]))
     table.save(bundle.folder / FILE)
-    files = bundle.manifest.files | record_files(bundle.folder, [FILE])
-    write_manifest(bundle.folder, bundle.manifest.replace(files=files))
+    add_to_manifest(bundle.folder, FILE)
 
 
 def _affordable(bundle: Bundle) -> int:

@@ -225,3 +225,9 @@ def _read_manifest(folder: Path) -> Manifest:
         return Manifest.parse(data, str(path), "")
     except SparkportError as error:
         raise DamagedBundle(str(error).rstrip(". ")) from None
+
+
+def add_to_manifest(folder: Path, name: str) -> None:
+    """Record one more file. The manifest is read afresh, since an open `Bundle` misses what was added after it."""
+    manifest = Bundle(folder).manifest
+    write_manifest(folder, manifest.replace(files=manifest.files | record_files(folder, [name])))

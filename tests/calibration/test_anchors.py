@@ -5,6 +5,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import sparkport
+import sparkport.api
 from sparkport.models.reference import Reference
 from sparkport.models.source import open_checkpoint
 from sparkport.runtime.bundle.bundle import Bundle, record_files, write_manifest
@@ -55,6 +56,13 @@ def test_an_anchor_is_exact_with_borrowed_keys_side_inputs_and_capped_logits(mak
     source = write_model(tmp_path / "model", "gemma4_e2b")
     bundle = make("build", "--model", source, *FLAGS)
     assert first_logits_snr(bundle, source, Bundle(bundle).tokenizer.encode("-")) > 50
+
+
+def test_the_draft_table_leaves_them_in_the_manifest(source, tmp_path, monkeypatch):
+    monkeypatch.setattr("sparkport.calibration.draft_table._affordable", lambda _: 512)  # a toy would get no table
+    shape = {"context": 48, "chunk": 16, "draft": 4, "calibration_tokens": 256}
+    built = sparkport.api.build(model=source, recipe="w4a16", out=tmp_path / "bundle", **shape)
+    assert {FILE, "draft_table.safetensors"} <= Bundle(built.bundle).manifest.files.keys()
 
 
 def test_a_damaged_file_is_named(make, source, tmp_path):
