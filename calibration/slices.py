@@ -67,6 +67,7 @@ class SliceQuantiser:
             raise SparkportError(f"{overflowed[0]} is not finite in float32. Check the weights and the samples.")
         signature = Signature(samples.geometry, self._layers, writer.planned.head, samples.tokens)
         encodings = choose_encodings(writer.stages(), self._ranges, self._recipe, samples.record.tokens, earlier)
+        self._packer.lift_scales(slice_graph(signature, self._form.joined), encodings)
 
         def build(signature: Signature, form: Form = self._form) -> ir.Graph:
             return quantise_graph(slice_graph(signature, form), encodings, writer.data.tensors)
