@@ -7,6 +7,7 @@ from sparkport.runtime.backends.cpu.session import cpu_session, run_session
 from sparkport.runtime.backends.qnn import qnn_installed
 from sparkport.runtime.bundle.signature import Geometry
 from sparkport.runtime.engine import steps as state
+from tests.families import write_model
 from tests.tiny import SMOL, needs_shared, write_checkpoint
 from tests.validate.faults import copy, edit_graphs, scale_tensor, swap_readers
 
@@ -98,6 +99,21 @@ def test_a_window_off_by_one(fault, short_bundle, monkeypatch, off_by):
     result = fault(short_bundle, "--narrow")
     assert result["first_bad_stage"] == "layer0.attn_probs" and "window" in result["fault"]["advice"]
     assert [layer["name"] for layer in result["layers"]] == ["layer0"]
+
+
+def test_one_head_with_huge_scores(fault, make, tmp_path):
+    """As in Granite's first layer. The mask is not to blame."""
+
+    def heat(model):
+        attention = model.model.layers[0].self_attn
+        for matrix in (attention.q_proj, attention.k_proj):
+            matrix.weight[: attention.head_dim] *= 30
+
+    source = write_model(tmp_path, "mistral", edit=heat, num_hidden_layers=1)
+    shape = "--context", 32, "--chunk", 8, "--draft", 0, "--calibration-tokens", 512
+    result = fault(make("build", "--model", source, *shape))
+    assert result["first_bad_stage"] == "layer0.attn_probs"
+    assert "too coarse" in result["fault"]["advice"]
 
 
 def test_a_wrong_theta(fault, short_bundle, monkeypatch):

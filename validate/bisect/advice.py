@@ -50,6 +50,8 @@ _CHECKS = {
     "logits": "Check the head's weight; if it has 4 bits, give `head` `bits = 8` in a recipe.",
 }
 _LITTLE_RANGE = 1 / 256
+_COARSE_SCORES = 0.05
+"""Scores in such steps alone bring the probabilities down to about 35 dB."""
 
 WHOLE_LAYER = "Each stage is right alone, so the compiler goes wrong where it fuses them. Try another QNN version."
 WHOLE_SLICE = (
@@ -82,6 +84,17 @@ def advise_on_backend(row: StageRow, rung: GraphRung, layer: int) -> str:
     if any(weight and weight.bits == 4 for weight in weights):
         return f'4-bit sums can overflow on the NPU. Give stages = "{row.stage}" `bits = 8` in a recipe.'
     return "The graph is the same on both sides, so the back end is at fault. Try another --soc or QNN version."
+
+
+def advise_on_scores(row: StageRow, rung: GraphRung, layer: int) -> str | None:
+    """All heads share one range, so a head with huge scores leaves the others few steps."""
+    scores = rung.codec(layer).part.encodings.get(stage := f"layer{layer}.scores")
+    if kind_of(row.stage) != "attn_probs" or scores is None or scores.scale < _COARSE_SCORES:
+        return None
+    return (
+        f"Its scores have a range of ±{scores.range[1]:,.0f}, so their steps of {scores.scale:.2g} are too coarse. "
+        f'Give stages = "{stage}" less `headroom` in a recipe. If that does not help, check the mask.'
+    )
 
 
 def advise_on_graph(row: StageRow, expected: Array, found: Array) -> str:

@@ -108,4 +108,4 @@ class LayerComparison:
         if self._on_backend(row):
             return advice.advise_on_backend(row, self._subject, self._layer)
         values = (graph_rows(self._subject, row.graph, trace[row.stage]) for trace in (pair.expected, pair.found))
-        return advice.advise_on_graph(row, *values)
+        return advice.advise_on_scores(row, self._subject, self._layer) or advice.advise_on_graph(row, *values)
