@@ -72,14 +72,18 @@ def garble(port, first=None, last=None):
             nodes.append(helper.make_node(name, inputs, [out], **attributes))
             return out
 
-        plain = op("Cast", sound, to=TensorProto.FLOAT)
-        result = op("Gather", plain, np.roll(np.arange(shape[-1]), 1), axis=-1)
-        if first is not None:
-            seen = op("ReduceSum", op("Sign", op("Cast", "mask_full", to=TensorProto.FLOAT)), [-1])
-            seen = op("Reshape", seen, [-1, 1])
-            inside = op("And", op("Greater", seen, np.float32(first)), op("Less", seen, np.float32(last + 2)))
-            result = op("Where", inside, result, plain)
-        op("Cast", result, out=garbled, to=kind)
+        shifted = np.roll(np.arange(shape[-1]), 1)
+        if first is None and not is_input:  # no casts, since the runtime also runs this graph with float outputs
+            op("Gather", sound, shifted, out=garbled, axis=-1)
+        else:
+            plain = op("Cast", sound, to=TensorProto.FLOAT)
+            result = op("Gather", plain, shifted, axis=-1)
+            if first is not None:
+                seen = op("ReduceSum", op("Sign", op("Cast", "mask_full", to=TensorProto.FLOAT)), [-1])
+                seen = op("Reshape", seen, [-1, 1])
+                inside = op("And", op("Greater", seen, np.float32(first)), op("Less", seen, np.float32(last + 2)))
+                result = op("Where", inside, result, plain)
+            op("Cast", result, out=garbled, to=kind)
         ordered = [*nodes, *graph.node] if is_input else [*graph.node, *nodes]
         graph.CopyFrom(helper.make_graph(ordered, graph.name, graph.input, graph.output, graph.initializer))
 

@@ -149,11 +149,11 @@ def test_a_planted_fault_in_a_binary_fails(gate, compiled, tmp_path, backend, se
 
 
 @pytest.mark.slow
-def test_it_says_whether_the_binaries_were_run(gate, compiled, short_bundle, tmp_path):
+def test_it_says_whether_the_binaries_were_run(gate, compiled, build_short, tmp_path):
     shared = gate(copy(compiled, tmp_path))
     assert shared.binaries == "inspected" and "Running the binaries for 8elite" in shared.not_checked[0]
     # The emulator loads those that share no weights, as an older chip's.
-    folder, cases = copy(short_bundle, tmp_path / "unshared"), tmp_path / "cases"
+    folder, cases = copy(build_short("--kv-bits", 8), tmp_path / "unshared"), tmp_path / "cases"
     cases.write_text(json.dumps({"prompt": "Hi", "expect": "Paris", "max_tokens": 1}))
     api.compile(folder, soc="8gen1")
     unshared = api.gate(folder, backend="qnn", cases=cases, windows=1)
