@@ -5,10 +5,15 @@ Command lines run in a folder that holds the frozen files, and write under `new/
 
 import inspect
 import json
+import queue
+import re
+import threading
 from pathlib import Path
 from typing import Literal, get_args, get_origin, get_type_hints
 
+import numpy as np
 import onnx
+import openai
 from typer.main import get_command
 
 SIZES = "--context 32 --chunk 8 --draft 4"
@@ -49,10 +54,30 @@ RUNS = {
     "gate": "gate w8a16 --reference eval.reference --model source --cases cases.json",
     "report": "report w8a16 --bisection bisection.json --model source --out new/report.html",
 }
+RUNS_SINCE_V2 = {
+    "package": "package w8a16 --cpu --embedding-bits 8 --out new/package",
+    "package-bundle": "package w8a16 --cpu --format bundle --out new/cut",
+    "gate-package": "gate package --source outliers-w8a16",
+    "info": "info w8a16",
+    "info-package": "info package",
+    "compare": "compare w8a16 w4a16 --model source --windows 2 --window-tokens 8 --out new/compare",
+}
 NEED_QNN = {"compile", "estimate", "estimate-config"}
 
+_ASKED = {"model": "any", "max_tokens": 3, "temperature": 0}
+_CHAT = _ASKED | {"messages": [{"role": "user", "content": "Hi"}], "logprobs": True, "top_logprobs": 1}
+_STREAM = {"stream": True, "stream_options": {"include_usage": True}}
+REQUESTS = {
+    "models": ("GET", "/models", None),
+    "chat": ("POST", "/chat/completions", _CHAT),
+    "chat-stream": ("POST", "/chat/completions", _CHAT | _STREAM),
+    "completion": ("POST", "/completions", _ASKED | {"prompt": "Hi", "echo": True, "logprobs": 0}),
+    "completion-stream": ("POST", "/completions", _ASKED | _STREAM | {"prompt": [0, 17]}),
+    "too-long": ("POST", "/completions", _ASKED | {"prompt": [17] * 99}),
+}
+
 # The keys of these objects are data, such as the names of files and stages.
-_MAPS = {"files", "arrays", "shapes", "clipped_stages", "inputs", "outputs"}
+_MAPS = {"files", "arrays", "shapes", "clipped_stages", "inputs", "outputs", "top_logprobs"}
 
 
 def json_keys(value, prefix=""):
@@ -104,6 +129,44 @@ def keywords(function):
         p.name + f" at {i}" * (p.kind is not p.KEYWORD_ONLY) + f" = {p.default!r}" * (p.default is not p.empty)
         for i, p in enumerate(inspect.signature(function).parameters.values())
     ]
+
+
+def api_keywords(api):
+    return {name: keywords(getattr(api, name)) for name in api.__all__ if name != "SparkportError"}
+
+
+def http_answers(api, bundle):
+    """Serve the bundle, and return the status and the JSON keys of the answer to each of REQUESTS."""
+    ready = queue.Queue()
+    thread = threading.Thread(target=api.serve, args=[bundle], kwargs={"port": 0, "on_ready": ready.put})
+    thread.start()
+    server = ready.get(timeout=60)
+    try:
+        with openai.DefaultHttpxClient(base_url=server.url, trust_env=False) as client:
+            answers = {name: client.request(verb, path, json=body) for name, (verb, path, body) in REQUESTS.items()}
+    finally:
+        server.stop()
+        thread.join()
+    return {name: [f"status {answer.status_code}", *sorted(_keys(answer))] for name, answer in answers.items()}
+
+
+def _keys(answer):
+    events = re.findall(r"^data: (\{.*)", answer.text, re.M)
+    return json_keys([json.loads(event) for event in events] or answer.json())
+
+
+def genai_loop(package, prompt, steps):
+    """Return the greedy tokens and their logits from the loop that docs/ship.md describes."""
+    import onnxruntime_genai as og
+
+    model, tokens, logits = og.Model(str(package)), [], []
+    generator = og.Generator(model, og.GeneratorParams(model))
+    generator.append_tokens(prompt)
+    while len(tokens) < steps and not generator.is_done():
+        logits.append(generator.get_logits().ravel())
+        generator.generate_next_token()
+        tokens += generator.get_next_tokens().tolist()
+    return tokens, np.stack(logits)
 
 
 def graph_ports(bundle):

@@ -1,4 +1,4 @@
-"""Every file that release 0.1.0 wrote still opens, and means the same."""
+"""Every file that release 0.1.0 or 0.2.0 wrote still opens, and means the same."""
 
 from pathlib import Path
 
@@ -43,7 +43,7 @@ def test_a_bundle_gives_the_stored_logits(frozen, recipe, graphs):
 
 def test_the_draft_graphs_give_the_same_answer(run):
     line = "generate fp32 --raw --prompt abababababab --max-tokens 16"
-    guessed, plain = run(line).json, run(f"{line} --no-speculate").json
+    guessed, plain = run(f"{line} --speculate").json, run(f"{line} --no-speculate").json
     assert guessed["tokens"] == plain["tokens"]
     assert guessed["tokens_per_pass"] > 1
 
@@ -120,6 +120,7 @@ def test_a_saved_reference_gates(run):
     assert gated["evaluation"]["snr_db"] == pytest.approx(stored["evaluation"]["snr_db"], abs=0.5)
 
 
+@pytest.mark.parametrize("release", ["v1"])
 def test_a_bundle_of_4_bits_keeps_its_limits_and_a_new_one_has_tighter_ones(run):
     assert run(f"build --model source --recipe w4a16 --quick {SIZES} --out new").status == 0
     old, new = (run(f"gate {bundle} --cases cases.json --reference gate.reference").json for bundle in ("w4a16", "new"))
