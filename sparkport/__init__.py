@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from sparkport.runtime.generate.model import Model
 
 __all__ = ["SparkportError", "load"]
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 # onnxruntime holds an uploader, and reads this as it loads. Workers and devices import this file too.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
