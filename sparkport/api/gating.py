@@ -8,7 +8,7 @@ from pydantic import Field
 from sparkport.api.arguments import Count, File, Files, SourceFlags, path, paths, public, source_of
 from sparkport.api.outputs import guard_outputs
 from sparkport.api.scoring import Limit
-from sparkport.export.package.record import is_genai_package
+from sparkport.export.genai.record import is_genai_package
 from sparkport.runtime.backends.choice import backend_for
 from sparkport.runtime.bundle.bundle import MANIFEST, Bundle
 from sparkport.runtime.errors import DamagedBundle, SparkportError

@@ -7,7 +7,7 @@ from typing import Literal
 
 from sparkport.api.arguments import File, path, public
 from sparkport.api.summary import CalibrationSummary, summarise
-from sparkport.export.package.record import RECORD, PackageRecord, is_package, read_record
+from sparkport.export.genai.record import RECORD, PackageRecord, is_package, read_record
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.manifest import FileRecord, Provenance, Settings
 from sparkport.runtime.files import file_sha256

@@ -7,11 +7,11 @@ from typing import Literal
 from sparkport import __version__
 from sparkport.api.arguments import Count, File, path, public
 from sparkport.api.outputs import guard_outputs
-from sparkport.export.package import record as records
-from sparkport.export.package.layout import Layout
-from sparkport.export.package.readme import TESTED_WITH, write_readme
-from sparkport.export.package.record import Format, PackageRecord, Verdict
-from sparkport.export.package.writer import check_destination, write_package
+from sparkport.export.genai import record as records
+from sparkport.export.genai.layout import Layout
+from sparkport.export.genai.readme import TESTED_WITH, write_readme
+from sparkport.export.genai.record import Format, PackageRecord, Verdict
+from sparkport.export.genai.writer import check_destination, write_package
 from sparkport.runtime.backends import open_backend
 from sparkport.runtime.backends.qnn import require_qnn
 from sparkport.runtime.bundle.bundle import Bundle, is_bundle

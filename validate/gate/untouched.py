@@ -6,8 +6,8 @@ from hashlib import sha256
 import numpy as np
 import onnx_ir as ir
 
+from sparkport.export.genai.tables import round_rows
 from sparkport.export.graph import head_pieces
-from sparkport.export.package.tables import round_rows
 from sparkport.export.weights import SIDE_TABLE, CheckpointWeights, head_names, layer_names
 from sparkport.models.architectures.places import EMBEDDING
 from sparkport.models.checkpoint import Checkpoint

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from sparkport.export.package.record import CONFIG
+from sparkport.export.genai.record import CONFIG
 from sparkport.runtime.backends.qnn import QnnBackend
 from sparkport.runtime.errors import BackendError
 from sparkport.runtime.npu.chips import Chip

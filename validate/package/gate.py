@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from sparkport.export.package.record import RECORD, PackageRecord, changed_files
+from sparkport.export.genai.record import RECORD, PackageRecord, changed_files
 from sparkport.runtime.backends.base import Backend
 from sparkport.runtime.backends.qnn import qnn_installed
 from sparkport.runtime.bundle.bundle import Bundle

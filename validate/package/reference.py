@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from sparkport.export.package.record import PackageRecord
+from sparkport.export.genai.record import PackageRecord
 from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.errors import SparkportError
 from sparkport.validate.gate.record import Check, Limits

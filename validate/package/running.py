@@ -9,10 +9,10 @@ from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
-from sparkport.export.package.layout import Layout
-from sparkport.export.package.pipeline import HOST_OPTIONS, slice_options
-from sparkport.export.package.record import CONFIG, PackageRecord
-from sparkport.export.package.slices import BINARIES, write_graphs
+from sparkport.export.genai.layout import Layout
+from sparkport.export.genai.pipeline import HOST_OPTIONS, slice_options
+from sparkport.export.genai.record import CONFIG, PackageRecord
+from sparkport.export.genai.slices import BINARIES, write_graphs
 from sparkport.runtime.backends.base import Device
 from sparkport.runtime.backends.worker.connection import Connection
 from sparkport.runtime.bundle.bundle import Bundle

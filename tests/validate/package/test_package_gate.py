@@ -9,7 +9,7 @@ import onnx
 import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
-from sparkport.export.package.tokenizer import write_tokenizer
+from sparkport.export.genai.tokenizer import write_tokenizer
 from sparkport.runtime.language import tokenizer as text
 from sparkport.validate.held_out import HELD_OUT_TEXTS
 from sparkport.validate.package.running import start_genai

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import onnx
 
-from sparkport.export.package.layout import Layout
-from sparkport.export.package.stage import Stage
+from sparkport.export.genai.layout import Layout
+from sparkport.export.genai.stage import Stage
 from sparkport.runtime.backends.qnn import QnnBackend
 from sparkport.runtime.bundle.manifest import GraphKey, Slice
 from sparkport.runtime.npu.chips import Chip

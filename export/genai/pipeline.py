@@ -6,13 +6,13 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from sparkport.export.package.caches import lend, seed, store
-from sparkport.export.package.inputs import advance, prepare
-from sparkport.export.package.layout import Layout
-from sparkport.export.package.record import CONFIG
-from sparkport.export.package.scores import SCORES, finish, pick
-from sparkport.export.package.slices import slice_stage
-from sparkport.export.package.stage import Stage
+from sparkport.export.genai.caches import lend, seed, store
+from sparkport.export.genai.inputs import advance, prepare
+from sparkport.export.genai.layout import Layout
+from sparkport.export.genai.record import CONFIG
+from sparkport.export.genai.scores import SCORES, finish, pick
+from sparkport.export.genai.slices import slice_stage
+from sparkport.export.genai.stage import Stage
 from sparkport.export.writer import DataFile
 from sparkport.runtime.bundle.manifest import Manifest
 from sparkport.runtime.npu.chips import Chip

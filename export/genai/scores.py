@@ -2,9 +2,9 @@
 
 import onnx_ir as ir
 
-from sparkport.export.package.layout import Layout
-from sparkport.export.package.stage import HostGraph, Stage
-from sparkport.export.package.tables import look_up
+from sparkport.export.genai.layout import Layout
+from sparkport.export.genai.stage import HostGraph, Stage
+from sparkport.export.genai.tables import look_up
 from sparkport.export.writer import DataFile
 from sparkport.runtime.bundle.manifest import Embedding, GraphKey, Manifest
 from sparkport.runtime.engine.rescoring import CANDIDATES

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from sparkport.export.package.layout import Layout, of_step
-from sparkport.export.package.stage import HostGraph, Stage
-from sparkport.export.package.tables import look_up
+from sparkport.export.genai.layout import Layout, of_step
+from sparkport.export.genai.stage import HostGraph, Stage
+from sparkport.export.genai.tables import look_up
 from sparkport.export.writer import DataFile
 from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.bundle.manifest import GraphKey, Manifest, SecondTokens, Slice

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from sparkport.export.package.cutting import cut_bundle
-from sparkport.export.package.layout import Layout
-from sparkport.export.package.licence import copy_licence
-from sparkport.export.package.pipeline import write_pipeline
-from sparkport.export.package.readme import write_readme
-from sparkport.export.package.record import README, RECORD, PackageRecord, is_package, read_record, remember_bundle
-from sparkport.export.package.slices import memory_of, write_binaries, write_graphs
-from sparkport.export.package.tables import write_tables
-from sparkport.export.package.tokenizer import write_tokenizer
+from sparkport.export.genai.cutting import cut_bundle
+from sparkport.export.genai.layout import Layout
+from sparkport.export.genai.licence import copy_licence
+from sparkport.export.genai.pipeline import write_pipeline
+from sparkport.export.genai.readme import write_readme
+from sparkport.export.genai.record import README, RECORD, PackageRecord, is_package, read_record, remember_bundle
+from sparkport.export.genai.slices import memory_of, write_binaries, write_graphs
+from sparkport.export.genai.tables import write_tables
+from sparkport.export.genai.tokenizer import write_tokenizer
 from sparkport.runtime.bundle.bundle import Bundle, record_files
 from sparkport.runtime.bundle.manifest import Manifest
 from sparkport.runtime.files import HIDDEN, RECORDS, check_new_folder, check_writable, replacing, write_text

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from sparkport.export.package.record import without_paths
+from sparkport.export.genai.record import without_paths
 from sparkport.runtime.bundle.bundle import Bundle, record_files, write_manifest
 from sparkport.runtime.bundle.manifest import Binary, Manifest
 from sparkport.runtime.npu.chips import Chip

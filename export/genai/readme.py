@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jinja2
 
-from sparkport.export.package.record import README, PackageRecord, Verdict
+from sparkport.export.genai.record import README, PackageRecord, Verdict
 from sparkport.runtime.files import write_text
 from sparkport.runtime.npu.chips import find_chip
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import onnx_ir as ir
 
-from sparkport.export.package.layout import Cache, Layout, of_step
-from sparkport.export.package.stage import HostGraph, Stage
+from sparkport.export.genai.layout import Cache, Layout, of_step
+from sparkport.export.genai.stage import HostGraph, Stage
 from sparkport.export.writer import DataFile
 from sparkport.runtime.bundle.manifest import GraphKey, Slice
 from sparkport.runtime.engine.state import stored_entries

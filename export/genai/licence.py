@@ -6,7 +6,7 @@ from pathlib import Path
 
 from huggingface_hub import metadata_load
 
-from sparkport.export.package.record import Licence
+from sparkport.export.genai.record import Licence
 from sparkport.models.files import Files, open_files
 from sparkport.runtime.bundle.manifest import Provenance
 from sparkport.runtime.errors import SparkportError
