@@ -1,22 +1,20 @@
 """A bundle is made in a hidden folder, and takes its place only when it is whole."""
 
+import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
-import filelock
-
-from sparkport.export.publishing import READY, check_destination, move_in, work_folder
 from sparkport.export.weights import Weights
-from sparkport.runtime.bundle.bundle import Bundle, record_files, write_manifest
+from sparkport.runtime.bundle.bundle import MANIFEST, Bundle, record_files, write_manifest
 from sparkport.runtime.bundle.manifest import Embedding, FileRecord, Manifest, Settings, Slice
-from sparkport.runtime.errors import BackendError, SparkportError
 from sparkport.runtime.files import PACKAGE, file_sha256, key_of, remove, write_text
 from sparkport.runtime.progress import note
+from sparkport.runtime.publishing import Replaceable, move_in, work_folder
 from sparkport.runtime.schema import Record
 
-__all__ = ["Finisher", "Staging", "check_destination", "staging"]
+BUNDLE = Replaceable("bundle", MANIFEST)
 
 Finisher = Callable[[Bundle], object] | None
 """The last work on a bundle before it appears."""
@@ -30,38 +28,20 @@ class _Finished(Record):
 @contextmanager
 def staging(out: Path, *inputs: object) -> Iterator["Staging"]:
     """`inputs` are all that determines the bundle. An interrupted run with the same ones is carried on."""
-    out = out.resolve()
-    check_destination(out)
-    root = work_folder(out)
-    root.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(root / "lock", timeout=0)
-    try:
-        lock.acquire()
-    except filelock.Timeout:
-        raise SparkportError(f"Another process is writing {out}. Wait for it, or choose another --out.") from None
-    try:
-        stage = Staging(out, root, key_of(inputs, _code()))
-        yield stage
-    except BackendError:
-        raise  # the slices are sound, and worth keeping
-    except SparkportError:
-        lock.release()
-        remove(root)
-        raise
-    finally:
-        lock.release()
-    remove(root)
+    with work_folder(out, BUNDLE, resumable=True) as root:
+        yield Staging(out.resolve(), root, key_of(inputs, _code()))
 
 
 class Staging:
     def __init__(self, out: Path, root: Path, key: str) -> None:
-        self._out, self._ready, self._records = out, root / READY, root / key
+        self._out, self._records = out, root / key
         self.folder, self.scratch = self._records / "bundle", self._records / "scratch"
         self._files: dict[str, FileRecord] = {}
         self._resuming = True
-        self._settle(root / "previous")
+        if (previous := root / "previous").exists():  # release 0.1.0 moved the whole old folder there during a swap
+            previous.rename(out.with_name(f"{out.name}.previous") if out.exists() else out)
         for stale in [path for path in root.iterdir() if path.is_dir() and path != self._records]:
-            remove(stale)
+            shutil.rmtree(stale, ignore_errors=True)
         for folder in (self.folder, self.scratch):
             folder.mkdir(parents=True, exist_ok=True)
 
@@ -119,18 +99,10 @@ class Staging:
     def publish(self, finisher: Finisher = None) -> Bundle:
         if finisher:
             finisher(Bundle(self.folder))
-        check_destination(self._out)
-        move_in(self.folder.rename(self._ready), self._out)
+        move_in(self.folder, self._out, BUNDLE, self._records.parent)
         return Bundle(self._out)
-
-    def _settle(self, previous: Path) -> None:
-        """End a swap that was cut short. Release 0.1.0 moved the whole of the old folder to `previous`."""
-        if previous.exists():
-            previous.rename(self._out.with_name(f"{self._out.name}.previous") if self._out.exists() else self._out)
-        if self._ready.exists():
-            move_in(self._ready, self._out)
 
 
 def _code() -> list[str]:
-    """A slice that other code began is not carried on."""
+    """Hash the code that makes slices, so that a slice which other code began is not carried on."""
     return [file_sha256(file) for name in ("export", "calibration") for file in sorted((PACKAGE / name).rglob("*.py"))]

@@ -43,41 +43,21 @@ def check_writable(path: Path) -> None:
         raise SparkportError(f"Cannot write {path}: {parent} is not a writable folder. Choose another place.")
 
 
-def is_empty(folder: Path) -> bool:
-    """What a new volume comes with, and what a killed run left, do not count."""
-    return all(entry.name == "lost+found" or entry.name.startswith(HIDDEN) for entry in folder.iterdir())
-
-
-def check_new_folder(folder: Path) -> None:
-    check_writable(folder / "file")
-    if folder.exists() and not is_empty(folder):
-        raise SparkportError(f"{folder} is not empty, so it is left alone. Name a new folder.")
-
-
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A scratch path that takes the place of `path` once the block has ended well.
-
-    An empty folder is filled instead: it may be a mount point, or where a shell stands, and those cannot be replaced.
-    """
+    """Give a scratch path that is renamed to `path` once the block has ended well. See also `publishing`."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    filling, name = path.is_dir() and is_empty(path), f"{HIDDEN}{secrets.token_hex(4)}"
-    scratch = path / name if filling else path.with_name(name + path.suffix)
+    scratch = path.with_name(f"{HIDDEN}{secrets.token_hex(4)}{path.suffix}")
     try:
         yield scratch
-        for source, target in [(e, path / e.name) for e in scratch.iterdir()] if filling else [(scratch, path)]:
-            _move(source, target)
+        try:
+            scratch.replace(path)
+        except OSError as error:
+            if error.errno != errno.EBUSY or not scratch.is_file():
+                raise
+            shutil.copyfile(scratch, path)  # a file that is mounted by itself, as Docker does
     finally:
         remove(scratch)
-
-
-def _move(source: Path, target: Path) -> None:
-    try:
-        source.replace(target)
-    except OSError as error:
-        if error.errno != errno.EBUSY or not source.is_file():
-            raise
-        shutil.copyfile(source, target)  # a file that is mounted by itself, as Docker does
 
 
 def write_text(path: Path, text: str) -> None:
@@ -115,6 +95,6 @@ def _trim(folder: Path) -> None:
 
 
 def child_environment() -> dict[str, str]:
-    """In which `python -P -m sparkport...` runs this very copy of sparkport."""
+    """Return an environment in which `python -P -m sparkport...` runs this very copy of sparkport."""
     paths = filter(None, [str(PACKAGE.parent), os.environ.get("PYTHONPATH")])
     return os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONIOENCODING": "utf-8"}

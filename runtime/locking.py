@@ -1,8 +1,8 @@
 """A lock on a folder that leaves nothing in it."""
 
-import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import filelock
@@ -10,27 +10,21 @@ import filelock
 from sparkport.runtime.files import HIDDEN
 from sparkport.runtime.progress import note
 
+LOCK = f"{HIDDEN}lock"
+
 
 @contextmanager
 def locked(folder: Path, waiting: str) -> Iterator[None]:
     """Be the one process that changes `folder`. `waiting` is shown if another has it."""
-    file = folder / f"{HIDDEN}lock"
-    while True:
-        with file.open("ab") as opened:
-            lock = filelock.FileLock(file)
-            try:
-                lock.acquire(timeout=0)
-            except filelock.Timeout:
-                note(waiting)
-                lock.acquire()
-            try:
-                # Its last holder removed the file, so the one that was waited for may no longer be the lock.
-                if file.exists() and os.path.samestat(os.fstat(opened.fileno()), file.stat()):
-                    try:
-                        yield
-                    finally:
-                        with suppress(OSError):
-                            file.unlink()
-                    return
-            finally:
-                lock.release()
+    lock = filelock.FileLock(folder / LOCK)
+    try:
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        note(waiting)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        if sys.platform != "win32":  # there an open file cannot be removed, and filelock removes it on release
+            (folder / LOCK).unlink(missing_ok=True)
+        lock.release()

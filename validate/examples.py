@@ -10,7 +10,7 @@ from sparkport.runtime.bundle.graph import Graph
 from sparkport.runtime.engine.engine import Engine
 from sparkport.runtime.engine.session import Session
 from sparkport.runtime.errors import SparkportError
-from sparkport.runtime.files import check_new_folder, replacing
+from sparkport.runtime.publishing import publishing
 from sparkport.runtime.schema import Record
 
 
@@ -35,13 +35,11 @@ class Examples(Device):
 
 def write_examples(bundle: Bundle, backend: Backend, prompt: Sequence[int], out: Path) -> Examples:
     """The prompt and then one decoded token: each call's tensors as raw little-endian files, and their index."""
-    check_new_folder(out)
     tokens, calls = list(prompt), list[Call]()
     bundle.check_fits(len(tokens) + 1, "The prompt with one more token")
     if not tokens:
         raise SparkportError("The prompt is empty. Give it some text.")
-    with replacing(out) as folder:
-        folder.mkdir()
+    with publishing(out) as folder:
 
         def write(tensors: Tensors, side: str) -> dict[str, RawTensor]:
             index = {}

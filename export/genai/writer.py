@@ -1,8 +1,5 @@
 """Write a package. It appears whole, in a new folder or in place of an earlier package."""
 
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from sparkport.export.genai.cutting import cut_bundle
@@ -10,29 +7,24 @@ from sparkport.export.genai.layout import Layout
 from sparkport.export.genai.licence import copy_licence
 from sparkport.export.genai.pipeline import write_pipeline
 from sparkport.export.genai.readme import write_readme
-from sparkport.export.genai.record import README, RECORD, PackageRecord, is_package, read_record, remember_bundle
+from sparkport.export.genai.record import README, RECORD, PackageRecord, remember_bundle
 from sparkport.export.genai.slices import memory_of, write_binaries, write_graphs
 from sparkport.export.genai.tables import write_tables
 from sparkport.export.genai.tokenizer import write_tokenizer
 from sparkport.runtime.bundle.bundle import Bundle, record_files
 from sparkport.runtime.bundle.manifest import Manifest
-from sparkport.runtime.files import HIDDEN, RECORDS, check_new_folder, check_writable, replacing, write_text
+from sparkport.runtime.files import RECORDS, write_text
 from sparkport.runtime.npu.chips import Chip, find_chip
 from sparkport.runtime.npu.memory import npu_memory
+from sparkport.runtime.publishing import Replaceable, publishing
 
-
-def check_destination(out: Path) -> None:
-    if is_package(out):
-        read_record(out)
-        check_writable(out / RECORD)
-    else:
-        check_new_folder(out)
+PACKAGE = Replaceable("package", RECORD, (README, *RECORDS))
 
 
 def write_package(bundle: Bundle, plan: PackageRecord, out: Path) -> PackageRecord:
     """`plan` lacks only what writing finds out: the files, the licence and what compiling gives."""
     chip = find_chip(plan.soc) if plan.soc else None
-    with _publishing(out) as folder:
+    with publishing(out, PACKAGE) as folder:
         manifest = write_tables(bundle, folder, narrow=plan.embedding_bits == 8).replace(
             second_tokens=plan.second_tokens
         )
@@ -62,27 +54,6 @@ def _write_genai(
         return plan
     qnn_version = write_binaries(layout, folder, chip, plan.shared_weights)
     return plan.replace(qnn_version=qnn_version, npu_memory=memory_of(layout, folder, chip))
-
-
-@contextmanager
-def _publishing(out: Path) -> Iterator[Path]:
-    """Of an earlier package, only the files that its record lists are removed, and only once the new one is whole."""
-    check_destination(out)
-    if not is_package(out):
-        with replacing(out) as folder:
-            folder.mkdir()
-            yield folder
-        return
-    with tempfile.TemporaryDirectory(prefix=HIDDEN, dir=out) as scratch:
-        yield (folder := Path(scratch))
-        for name in (*RECORDS, README, *read_record(out).files):
-            (out / name).unlink(missing_ok=True)
-            for parent in list(Path(name).parents)[:-1]:
-                if (out / parent).is_dir() and not any((out / parent).iterdir()):
-                    (out / parent).rmdir()
-        for name in sorted(_names(folder), key=lambda name: name == RECORD):
-            (out / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).replace(out / name)
 
 
 def _names(folder: Path) -> list[str]:

@@ -11,7 +11,7 @@ from sparkport.runtime.backends.choice import backend_for
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.engine.steps import plan_steps
 from sparkport.runtime.errors import SparkportError
-from sparkport.runtime.files import check_new_folder, replacing
+from sparkport.runtime.publishing import check_destination, publishing
 from sparkport.runtime.schema import Record
 from sparkport.validate.bisect.findings import Bisection
 from sparkport.validate.bisect.search import find_fault
@@ -59,7 +59,7 @@ def bisect(
     opened = Bundle(bundle)
     guard_outputs(out, inputs=[bundle, source])
     if save:
-        check_new_folder(path(save))
+        check_destination(path(save))
     original = source_for(opened, source_of(source))
     against = against or ("cpu" if height(backend) > height("cpu") else "reference")
     check_rungs(soc, backend, against)
@@ -103,7 +103,7 @@ def stages(
     check_rungs(soc, backend)
     guard_outputs(hashes, inputs=[bundle, source, input])
     if dump:
-        check_new_folder(dump)
+        check_destination(dump)
     ids, original = choose_tokens(opened, prompt, tokens), source_for(opened, source_of(source))
     chosen = opened.spec.parse_layers(layers) if layers else opened.settings.layer_range
     schedule, open_backend = partial(plan_steps, prefill=prefill), partial(backend_for, opened, soc=soc)
@@ -113,8 +113,7 @@ def stages(
             return StagePlan(computed=planned.stages, wanted=planned.wanted)
         rung = ladder.rung(backend)
         x = read_input(path(input), opened.spec.hidden, len(ids), rung.origin) if input else ladder.entry(rung)
-        if scratch := dump and stack.enter_context(replacing(dump)):
-            scratch.mkdir()
+        scratch = dump and stack.enter_context(publishing(dump))
         shapes, hashed = {}, {}
         for name, values in run_plan(planned, rung, x):
             shapes[name] = values.shape

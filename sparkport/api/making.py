@@ -11,7 +11,7 @@ from sparkport.api.outputs import guard_outputs
 from sparkport.api.pipeline import Job
 from sparkport.api.summary import Made, summarise
 from sparkport.export.floats import export_bundle, export_graph
-from sparkport.export.staging import check_destination
+from sparkport.export.staging import BUNDLE
 from sparkport.export.weights import BundleWeights, CheckpointWeights
 from sparkport.models.source import open_checkpoint
 from sparkport.runtime.bundle.bundle import Bundle
@@ -20,6 +20,7 @@ from sparkport.runtime.bundle.signature import Geometry, Layout
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.npu.chips import find_chip
 from sparkport.runtime.npu.compiler import compile_bundle
+from sparkport.runtime.publishing import check_destination
 from sparkport.validate.source import LazySource, source_for
 
 Tokens = Annotated[int, Field(ge=16)] | None
@@ -57,7 +58,7 @@ def build(
     check_sizes(checkpoint, settings, chip)
     out = path(out) or default_out(checkpoint.name, checkpoint.spec, settings)
     guard_outputs(folder=out, inputs=[source, text, recipe])
-    check_destination(out)
+    check_destination(out, BUNDLE)
     weights, lazy = CheckpointWeights(checkpoint, settings), LazySource(checkpoint.source, lambda: checkpoint)
     settings = suit_to_weights(weights, settings, chosen, chip)
     made, budget = Job(weights, lazy, settings, chosen, out, chip, simplify).run(paths(text), (), max_kl)
@@ -83,7 +84,7 @@ def export(
     out = path(out) or default_out(checkpoint.name, checkpoint.spec, settings)
     if out.suffix.lower() != ".onnx":
         guard_outputs(folder=out, inputs=[source])
-        check_destination(out)
+        check_destination(out, BUNDLE)
         return summarise(export_bundle(CheckpointWeights(checkpoint, settings), settings, out, simplify=simplify))
     guard_outputs(out, f"{out}.data", inputs=[source])
     files = export_graph(CheckpointWeights(checkpoint, settings), settings, out, simplify=simplify)
@@ -122,7 +123,7 @@ def calibrate(
     settings = with_recipe(floats.settings, chosen)
     out = path(out) or default_out(floats.manifest.source.name, floats.spec, settings)
     guard_outputs(folder=out, inputs=[bundle, source, text, acts, recipe])
-    check_destination(out)
+    check_destination(out, BUNDLE)
     weights = BundleWeights(floats)
     settings = suit_to_weights(weights, settings, chosen, chip)
     job = Job(weights, source_for(floats, source_of(source)), settings, chosen, out, chip)

@@ -11,7 +11,7 @@ from sparkport.export.genai import record as records
 from sparkport.export.genai.layout import Layout
 from sparkport.export.genai.readme import TESTED_WITH, write_readme
 from sparkport.export.genai.record import Format, PackageRecord, Verdict
-from sparkport.export.genai.writer import check_destination, write_package
+from sparkport.export.genai.writer import PACKAGE, write_package
 from sparkport.runtime.backends import open_backend
 from sparkport.runtime.backends.qnn import require_qnn
 from sparkport.runtime.bundle.bundle import Bundle, is_bundle
@@ -20,6 +20,7 @@ from sparkport.runtime.files import check_writable
 from sparkport.runtime.npu.chips import Chip, find_chip
 from sparkport.runtime.npu.compiler import check_bundle_runs
 from sparkport.runtime.progress import note
+from sparkport.runtime.publishing import check_destination
 from sparkport.validate.gate.record import VALIDATION, Validation
 from sparkport.validate.gate.verdict import read_verdict
 from sparkport.validate.package.gate import PackageGate
@@ -57,7 +58,9 @@ def package(
     elif context or not share_weights:
         raise SparkportError("--context and --no-share-weights are for genai. Leave them out with --format bundle.")
     guard_outputs(folder=folder, inputs=[bundle])
-    check_destination(folder)
+    check_destination(folder, PACKAGE)
+    if records.is_package(folder):
+        records.read_record(folder)  # one of a later format is not replaced
     stored_bits = 8 * opened.embedding.itemsize
     plan = PackageRecord(
         kind=format,

@@ -52,19 +52,19 @@ def test_an_old_manifest_removes_nothing_outside_its_folder(export, old, tmp_pat
     assert export(old).status == 0 and (tmp_path / "thesis").exists()
 
 
-@pytest.mark.parametrize(("step", "name"), [("unlink", "embedding.bin"), ("rename", "manifest.json")])
-def test_a_swap_that_is_cut_short_is_finished_by_the_next_run(export, old, step, name):
-    original = getattr(Path, step)
+def test_a_build_that_cannot_replace_an_open_file_keeps_the_old_bundle_and_its_own_work(export, old):
+    before, rename = contents(old), Path.rename
 
-    def failing(path, *arguments, **keywords):
-        if path.name == name:
-            raise PermissionError
-        return original(path, *arguments, **keywords)
+    def as_on_windows(path, target):
+        if path == old / "embedding.bin":
+            raise PermissionError(13, "The file is being used by another process", str(path))
+        return rename(path, target)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Path, step, failing)
-        assert export(old).status == 2
-    assert export(old).status == 0
+        patch.setattr(Path, "rename", as_on_windows)
+        assert export(old).refused("embedding.bin is in use", "left as it was")
+    assert contents(old) == before
+    assert "Keeping layers_0_1" in export(old).err
     assert_only_the_new_bundle(old)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from sparkport.runtime.bundle.encoding import Array, Tensors
-from sparkport.runtime.files import replacing
+from sparkport.runtime.publishing import publishing
 from sparkport.validate.bisect.findings import Fault
 from sparkport.validate.bisect.measure import snr
 from sparkport.validate.stages.graph_rung import GraphRung
@@ -51,8 +51,7 @@ def save_repro(folder: Path, rung: GraphRung, layer: int, x: Array, given: Trace
             if smaller := attempt([*fed, name]):
                 failure, fed = smaller, [*fed, name]
     if failure:
-        with replacing(folder) as scratch:
-            scratch.mkdir()
+        with publishing(folder) as scratch:
             failure.graph.save(scratch / "graph.onnx")
             for file, arrays in failure.arrays.items():
                 np.savez(scratch / f"{file}.npz", allow_pickle=False, **arrays)
