@@ -1,12 +1,11 @@
 """A bundle cut down to what one chip, or the CPU, needs."""
 
 import shutil
-from collections.abc import Iterable
 from pathlib import Path
 
 from sparkport.export.genai.record import without_paths
 from sparkport.runtime.bundle.bundle import Bundle, record_files, write_manifest
-from sparkport.runtime.bundle.manifest import Binary, Manifest
+from sparkport.runtime.bundle.manifest import Manifest
 from sparkport.runtime.npu.chips import Chip
 from sparkport.runtime.npu.compiler import compile_bundle
 
@@ -17,7 +16,8 @@ def cut_bundle(bundle: Bundle, whole: Manifest, folder: Path, chip: Chip | None)
     graphs = {name: whole.files[name] for part in whole.slices for name in part.files if name != part.tables}
     table = record_files(folder, sorted(file.name for file in folder.iterdir()))
     left_out = graphs if binaries else {}
-    dropped = {*left_out, *table, *_files(binary for binary in whole.binaries if binary not in binaries)}
+    others = (name for b in whole.binaries if b not in binaries for name in (b.file, *b.graphs.values()))
+    dropped = {*left_out, *table, *others}
     copied = {name: record for name, record in whole.files.items() if name not in dropped}
     for name in copied:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -38,7 +38,3 @@ def cut_bundle(bundle: Bundle, whole: Manifest, folder: Path, chip: Chip | None)
         for name in graphs:
             (folder / name).unlink()
     return manifest
-
-
-def _files(binaries: Iterable[Binary]) -> list[str]:
-    return [name for binary in binaries for name in (binary.file, *binary.graphs.values())]

@@ -1,51 +1,42 @@
 """The stages before the slices: from genai's token ids to everything that a slice reads besides its cache."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 import onnx_ir as ir
 
+from sparkport.export.genai import legacy
 from sparkport.export.genai.layout import Layout, of_step
 from sparkport.export.genai.stage import HostGraph, Stage
 from sparkport.export.genai.tables import look_up
 from sparkport.export.writer import DataFile
-from sparkport.runtime.bundle.encoding import Array
-from sparkport.runtime.bundle.manifest import GraphKey, Manifest, SecondTokens, Slice
+from sparkport.runtime.bundle.manifest import GraphKey, Manifest, Slice
 from sparkport.runtime.bundle.side import SIDE_WEIGHTS
 from sparkport.runtime.bundle.spec import Kind
 from sparkport.runtime.engine.cache import MASKED
-from sparkport.runtime.engine.opening import refused_opening
 from sparkport.runtime.engine.rotary import rotary_tables
 
 # A refused input leaves its mark in the position, so that a generator cannot go on as if nothing was lost.
-_BAD_FIRST, _BAD_SECOND, _BAD_TOKEN = -1, -2, -3
+_BAD_TOKEN = -1
 
 
-def advance(layout: Layout, seconds: SecondTokens | None, data: DataFile) -> Stage:
+def advance(layout: Layout, manifest: Manifest, data: DataFile) -> Stage:
     """Keep the position, since genai's own counts padding. Gives the tokens to run, and the position of the first."""
-    g, first = HostGraph("advance", data), layout.bundle.manifest.first_token
+    g, vocab = HostGraph("advance", data), layout.spec.vocab
     ids = g.cast(g.Reshape(g.input("input_ids", "int32", (1, "tokens")), [-1]), "int64")
-    position = start = g.input("position", "int64", (), default=np.array(0, np.int64))
-    tokens = g.Compress(ids, g.Not(g.Equal(ids, layout.spec.vocab)), axis=0)
-    end = following = g.Add(position, g.Size(tokens))
-    unknown = g.Or(g.any(g.Or(g.Less(ids, 0), g.Greater(ids, layout.spec.vocab))), g.Equal(position, end))
-    if first is not None:
-        positions = g.Range(position, end, 1)
-        if seconds:
-            allowed = g.Gather(g.table("may_follow", _may_follow(layout, seconds)), g.Mod(tokens, layout.spec.vocab))
-            following = g.Where(g.any(g.And(g.Equal(positions, 1), g.Not(allowed))), _BAD_SECOND, following)
-        following = g.Where(g.any(g.And(g.Equal(positions, 0), g.Not(g.Equal(tokens, first)))), _BAD_FIRST, following)
-        tokens, start = g.Compress(tokens, g.Greater(positions, 0), axis=0), g.Max(position, 1)
-    following = g.Where(g.Less(position, 0), position, g.Where(unknown, _BAD_TOKEN, following))
+    position = g.input("position", "int64", (), default=np.array(0, np.int64))
+    tokens = g.Compress(ids, g.Not(g.Equal(ids, vocab)), axis=0)
+    unknown = g.Or(g.any(g.Or(g.Less(ids, 0), g.Greater(ids, vocab))), g.Equal(g.Size(tokens), 0))
+    tokens, start, end = legacy.skip_first(g, manifest, tokens, position, g.Add(position, g.Size(tokens)))
     g.output("tokens", tokens, "int64", ("count",))
     g.output("start", g.Identity(start), "int64", ())
-    g.output("opens", g.Equal(position, 0), "bool", ())
-    g.output("next_position", following, "int64", ())
+    g.output("next_position", g.Where(g.Less(position, 0), position, g.Where(unknown, _BAD_TOKEN, end)), "int64", ())
     return g.save(layout.keys, forward={"next_position": "position"})
 
 
 def prepare(layout: Layout, key: GraphKey, manifest: Manifest, data: DataFile) -> Stage:
-    """`manifest` names the package's tables."""
+    """Embed the tokens, and make their rotary tables and masks. `manifest` names the package's tables."""
     g, spec, width = HostGraph(f"prepare_{key.role}", data), layout.spec, key.tokens
     zero = _refusals(g, layout, g.input("position", "int64", ()))
     start = g.Add(g.input("start", "int64", ()), zero)
@@ -71,7 +62,7 @@ def _give(g: HostGraph, layout: Layout, name: str, part: Slice, stage: str, x: i
 
 
 def _sides(g: HostGraph, layout: Layout, rows: ir.Value, embedded: ir.Value, shape: tuple[int, int, int]) -> None:
-    """As `side_inputs`, for each layer."""
+    """Compute each layer's side input, as the runtime's `side_inputs` does."""
     spec, (width, _, side) = layout.spec, shape
     matrix, gain = (g.table(name, layout.bundle.side_weights[name]) for name in SIDE_WEIGHTS)
     projected = g.Mul(g.Reshape(g.MatMul(embedded, matrix), shape), spec.hidden**-0.5)
@@ -83,29 +74,15 @@ def _sides(g: HostGraph, layout: Layout, rows: ir.Value, embedded: ir.Value, sha
             _give(g, layout, of_step(stage), part, stage, g.Gather(sides, layer, axis=1), (1, width, side))
 
 
-def _may_follow(layout: Layout, seconds: SecondTokens) -> Array:
-    allowed = np.full(layout.spec.vocab, seconds.only is None)
-    allowed[list(seconds.only or ())], allowed[list(seconds.clipping)] = True, False
-    return allowed
-
-
 def _refusals(g: HostGraph, layout: Layout, position: ir.Value) -> ir.Value:
-    first = layout.bundle.manifest.first_token
-    refusals = {
-        f"The context of {layout.context} tokens is full": g.Greater(position, layout.context),
-        f"A token id is not within 0 to {layout.spec.vocab - 1}": g.Equal(position, _BAD_TOKEN),
-    }
-    if first is not None:
-        refusals[refused_opening(first, second=False)] = g.Equal(position, _BAD_FIRST)
-        refusals[refused_opening(first, second=True)] = g.Equal(position, _BAD_SECOND)
-    zero, *others = (g.refuse(wrong, f"{cause}. Start a new generator.") for cause, wrong in refusals.items())
-    for other in others:
-        zero = g.Add(zero, other)
-    return zero
+    marks = {_BAD_TOKEN: f"A token id is not within 0 to {layout.spec.vocab - 1}"}
+    refusals = {cause: g.Equal(position, at) for at, cause in (marks | legacy.refusals(layout.bundle.manifest)).items()}
+    refusals[f"The context of {layout.context} tokens is full"] = g.Greater(position, layout.context)
+    return reduce(g.Add, (g.refuse(wrong, f"{cause}. Start a new generator.") for cause, wrong in refusals.items()))
 
 
 def _rotary(g: HostGraph, layout: Layout, part: Slice, kind: Kind, positions: ir.Value, width: int) -> None:
-    """Looked up, so that the codes are the bundle's own whatever the scaling, and whatever cosine the phone has."""
+    """Look the angles up, so that the codes are the bundle's own whatever cosine the phone has."""
     everywhere = np.arange(layout.context + layout.prompt.tokens)
     for name, values in zip(
         (f"cos_{kind}", f"sin_{kind}"), rotary_tables(layout.spec.rope[kind], everywhere), strict=True

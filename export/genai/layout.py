@@ -19,6 +19,7 @@ class Cache:
     stage: str
     kind: Kind
     shape: tuple[int, ...]
+    dtype: str
     part: Slice
 
     @property
@@ -98,7 +99,8 @@ class Layout:
         for part, port in owned:
             side = "key" if port.stage.endswith("k_cache") else "value"
             name = f"{next(states)}.recurrent_state" if port.shape == recurrent else f"{_layer(port)}.{side}"
-            yield Cache(name, port.stage, self.spec.kinds[_layer(port)], port.shape, part)
+            dtype = self.bundle.encoding(part, port.stage).dtype
+            yield Cache(name, port.stage, self.spec.kinds[_layer(port)], port.shape, dtype, part)
 
 
 def _layer(port: Port) -> int:

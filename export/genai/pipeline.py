@@ -6,7 +6,8 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from sparkport.export.genai.caches import lend, seed, store
+from sparkport.export.genai import legacy
+from sparkport.export.genai.caches import lend, store
 from sparkport.export.genai.inputs import advance, prepare
 from sparkport.export.genai.layout import Layout
 from sparkport.export.genai.record import CONFIG
@@ -28,12 +29,11 @@ HOST_OPTIONS = {"intra_op_num_threads": 1, "log_severity_level": 3}
 
 
 def stages(layout: Layout, manifest: Manifest, data: DataFile) -> Iterator[Stage]:
-    """In the order in which they run. The host's graphs are written on the way."""
+    """Give the stages in the order in which they run, and write the host's graphs on the way."""
     *body, head = layout.slices
-    yield advance(layout, manifest.second_tokens, data)
+    yield advance(layout, manifest, data)
     yield from (prepare(layout, key, manifest, data) for key in layout.keys)
-    if layout.bundle.manifest.first_token is not None:
-        yield seed(layout, data)
+    yield from legacy.seed(layout, data)
     for part, key in product(body, layout.keys):
         yield from lend(layout, part, key, data)
         yield slice_stage(layout, part, key)

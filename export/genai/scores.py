@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from sparkport.export.genai import legacy
 from sparkport.export.genai.layout import Layout
 from sparkport.export.genai.stage import HostGraph, Stage
 from sparkport.export.genai.tables import look_up
@@ -18,12 +19,13 @@ def pick(layout: Layout, data: DataFile) -> Stage:
     port = layout.ports(head, layout.token)["x"]
     dtype = layout.bundle.encoding(head, port.stage).dtype
     x = g.input("x", dtype, (1, layout.prompt.tokens, layout.spec.hidden))
-    g.output("hidden", g.Gather(x, g.Max(g.Sub(_count(g), [1]), 0), axis=1), dtype, port.shape)
+    last = g.Sub(g.Size(g.input("tokens", "int64", ("count",))), [1])
+    g.output("hidden", g.Gather(x, last, axis=1), dtype, port.shape)
     return g.save([layout.prompt], last_chunk_only=True, forward={"hidden": "x"})
 
 
 def finish(layout: Layout, key: GraphKey, manifest: Manifest, data: DataFile) -> Stage:
-    """`manifest` names the package's tables."""
+    """Turn the head's codes into float scores. `manifest` names the package's tables."""
     g, bundle, head = HostGraph(f"finish_{key.role}", data), layout.bundle, layout.slices[-1]
     encoding = bundle.encoding(head, "logits")
     scores = g.decode(g.input("logits", encoding.dtype, (1, layout.spec.vocab)), encoding)
@@ -31,15 +33,14 @@ def finish(layout: Layout, key: GraphKey, manifest: Manifest, data: DataFile) ->
         scores = _rescored(g, layout, manifest.head_table, scores)
     if cap := layout.spec.logit_cap:
         scores = g.Mul(g.Tanh(g.Div(scores, cap)), cap)
-    if bundle.manifest.first_token is not None and key == layout.prompt:
-        scores = g.Where(g.Equal(_count(g), 0), g.table("first_logits", bundle.table(head, "first_logits")), scores)
+    scores = legacy.first_scores(g, layout, scores)
     shape = (1, 1, layout.spec.vocab)
     g.output(SCORES, g.Reshape(scores, shape), "float32", shape)
     return g.save([key], last_chunk_only=True)
 
 
 def _rescored(g: HostGraph, layout: Layout, table: Embedding, rough: ir.Value) -> ir.Value:
-    """As `head_logits`."""
+    """Score the best candidates again exactly, as the runtime's `head_logits` does."""
     bundle, spec, head = layout.bundle, layout.spec, layout.slices[-1]
     port = layout.ports(head, layout.token)["x"]
     encoding = bundle.encoding(head, port.stage)
@@ -49,8 +50,3 @@ def _rescored(g: HostGraph, layout: Layout, table: Embedding, rough: ir.Value) -
     _, best = g.TopK(rough, [min(CANDIDATES, spec.vocab)], sorted=0, outputs=2)
     exact = g.MatMul(look_up(g, table, (spec.vocab, spec.hidden), best), normed)
     return g.ScatterElements(rough, best, exact, axis=1)
-
-
-def _count(g: HostGraph) -> ir.Value:
-    """Of the tokens that were run: none, if the stored first token came alone."""
-    return g.Size(g.input("tokens", "int64", ("count",)))

@@ -40,9 +40,8 @@ def write_graphs(layout: Layout, part: Slice, folder: Path) -> list[Path]:
         names = layout.names(part, key)
         for port in (*model.graph.input, *model.graph.output, *model.graph.value_info):
             port.name = names.get(port.name, port.name)
-        for node in model.graph.node:
-            for edges in (node.input, node.output):
-                edges[:] = [names.get(name, name) for name in edges]
+        for edges in (edges for node in model.graph.node for edges in (node.input, node.output)):
+            edges[:] = [names.get(name, name) for name in edges]
         paths.append(folder / slice_stage(layout, part, key).file)
         paths[-1].write_bytes(model.SerializeToString(deterministic=True))
     return paths
