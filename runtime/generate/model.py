@@ -94,7 +94,7 @@ class Model:
 
     def chat(self, system: str | None = None, **options: Any) -> Chat:
         """A conversation that keeps its turns. It takes the keywords of `generate`."""
-        return Chat(self, system, self.options(**options))
+        return Chat(self.reply, self.encode_chat, self.bundle.settings.context, system, self.options(**options))
 
     def options(self, **given: Any) -> Options:
         options = Options.of(self.bundle.manifest.chat.generation, **given)
