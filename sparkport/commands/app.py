@@ -1,14 +1,14 @@
-"""The `sparkport` program, and how a function becomes one of its commands."""
+"""The `sparkport` program. Commands pass each flag on by name, so that mypy checks it against the API."""
 
-import inspect
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, TypeVar
 
 from typer import Exit, Option, Typer
 
-from sparkport import __version__, api
+from sparkport import __version__
 from sparkport.commands.help import Command, Program
-from sparkport.commands.options import SHARED, SOURCE
+
+Function = TypeVar("Function", bound=Callable[..., None])
 
 app = Typer(
     cls=Program, rich_markup_mode=None, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
@@ -28,22 +28,5 @@ def sparkport(
     """Take a small language model to Qualcomm's Hexagon NPU, and prove that it is still the same model."""
 
 
-def command(name: str, panel: str, shared: str = "") -> Callable[[Any], Any]:
-    """`shared` names the flags of `options.SHARED` that arrive in the function's `**flags`."""
-
-    def register(function: Any) -> Any:
-        flags = [p for p in inspect.signature(function).parameters.values() if p.kind is not p.VAR_KEYWORD]
-        for flag in shared.replace("source", " ".join(SOURCE)).split():
-            kind, option, default = SHARED[flag]
-            function.__annotations__[flag] = Annotated[kind, option]
-            flags.append(inspect.Parameter(flag, inspect.Parameter.KEYWORD_ONLY, default=default))
-        function.__signature__ = inspect.Signature(flags)
-        return app.command(name, cls=Command, rich_help_panel=panel)(function)
-
-    return register
-
-
-def call(function: str, given: dict[str, Any], *left_out: str) -> Any:
-    """Call the API with a command's `locals()`."""
-    keywords = {name: value for name, value in given.items() if name not in ("json", "flags", *left_out)}
-    return getattr(api, function)(**keywords, **given.get("flags", {}))
+def command(name: str, panel: str) -> Callable[[Function], Function]:
+    return app.command(name, cls=Command, rich_help_panel=panel)

@@ -1,26 +1,21 @@
-import inspect
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from rich.cells import cell_len
-from typer import Argument, Context, Option
+from typer import Argument, Option
 
+from sparkport import api
 from sparkport.commands import options as o
-from sparkport.commands.app import call, command
-from sparkport.commands.making import build
+from sparkport.commands.app import command
 from sparkport.commands.output import fail_with, show
 
 if TYPE_CHECKING:
     from sparkport.validate.compare.table import Row
 
-_NOT_FOR_A_GRID = {"text", "out", "layers", "lm_head"}
-_OF_BUILD = [flag for flag in inspect.signature(build).parameters if flag in o.SHARED.keys() - _NOT_FOR_A_GRID]
 
-
-@command("compare", "Check", " ".join(_OF_BUILD))
+@command("compare", "Check")
 def compare(
-    line: Context,
     bundles: Annotated[list[Path] | None, Argument(metavar="[BUNDLE]...", help="The first is the baseline.")] = None,
     vary: Annotated[
         list[str] | None, Option(metavar="FLAG=A,B", help="Build every combination of these values of build's flags.")
@@ -34,12 +29,21 @@ def compare(
     position: Annotated[int, Option(min=0, help="Start each window after this many tokens.")] = 0,
     out: Annotated[Path, Option(help="The folder for the grid and the page, or one .html file.")] = Path("out/compare"),
     cluster: Annotated[str | None, Option(metavar="ADDRESS", help="Run the rows on this Dask scheduler.")] = None,
-    json: o.Json = False,
-    **flags: Any,
-) -> None:
+    soc: o.Soc = None, context: o.AnyContext = None, cache_layout: o.AnyLayout = None, gelu: o.AnyGelu = None,
+    chunk: o.Chunk = None, draft: o.Draft = None, simplify: o.Simplify = False, recipe: o.AnyRecipe = None,
+    kv_bits: o.KvBits = None, quick: o.Quick = False, without: o.Without = None, with_: o.With = None,
+    calibration_tokens: o.Tokens = None, max_kl: o.MaxKl = None, model: o.Model = None, config: o.Config = None,
+    weights: o.Weights = None, revision: o.Revision = None, adapter: o.Adapter = None,
+    trust_remote_code: o.Trust = False, json: o.Json = False,
+) -> None:  # fmt: skip
     """Put bundles side by side on the same text: KL, size, cycles and speed. --vary builds them first."""
-    flags = {name: flags[name] for name in flags if getattr(line.get_parameter_source(name), "name", "") != "DEFAULT"}
-    result = call("compare", locals(), "line")
+    result = api.compare(
+        bundles, vary=vary, backend=backend, text=text, calibration_text=calibration_text, windows=windows,
+        window_tokens=window_tokens, graph=graph, position=position, out=out, cluster=cluster, soc=soc, context=context,
+        cache_layout=cache_layout, gelu=gelu, chunk=chunk, draft=draft, simplify=simplify or None, recipe=recipe,
+        kv_bits=kv_bits, quick=quick or None, without=without, with_=with_, calibration_tokens=calibration_tokens,
+        max_kl=max_kl, **o.source(model, config, weights, revision, adapter, trust_remote_code),
+    )  # fmt: skip
 
     from sparkport.validate.compare import cells
 

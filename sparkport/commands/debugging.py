@@ -1,11 +1,12 @@
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Exit, Option
 
+from sparkport import api
 from sparkport.commands import options as o
-from sparkport.commands.app import call, command
+from sparkport.commands.app import command
 from sparkport.commands.output import show
 
 if TYPE_CHECKING:
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 Prompt = Annotated[str | None, Option(help="The text to trace, with no chat template. By default held-out text.")]
 
 
-@command("bisect", "Check", "soc source")
+@command("bisect", "Check")
 def bisect(
     bundle: o.BundleFolder,
     backend: Annotated[str, Option(help="The rung to judge: float, cpu, qnn or a device.")] = "cpu",
@@ -31,11 +32,14 @@ def bisect(
     verbose: Annotated[bool, Option("--verbose", help="Print the stages of every layer.")] = False,
     save: Annotated[Path | None, Option(help="A new folder for the smallest failing graph.")] = None,
     out: Annotated[Path | None, Option(help="Also write the JSON result here.")] = None,
-    json: o.Json = False,
-    **flags: Any,
-) -> None:
+    soc: o.Soc = None, model: o.Model = None, config: o.Config = None, weights: o.Weights = None,
+    revision: o.Revision = None, adapter: o.Adapter = None, trust_remote_code: o.Trust = False, json: o.Json = False,
+) -> None:  # fmt: skip
     """Find the first stage at which a back end, or the bundle itself, goes wrong."""
-    result = call("bisect", locals(), "verbose")
+    result = api.bisect(
+        bundle, backend=backend, against=against, prompt=prompt, tokens=tokens, narrow=narrow, bf16=bf16, save=save,
+        out=out, soc=soc, **o.source(model, config, weights, revision, adapter, trust_remote_code),
+    )  # fmt: skip
     show(result, _lines(result, verbose), json)
     if result.fault:
         raise Exit(1)
@@ -89,7 +93,7 @@ def _decibels(value: float | None) -> str:
 HashFile = Annotated[Path, Argument(help="A file from `stages --hashes`.")]
 
 
-@command("stages", "Check", "soc source")
+@command("stages", "Check")
 def stages(
     bundle: o.BundleFolder,
     stage: Annotated[list[str] | None, Option(help="A name such as layer3.q_rope, with * for any part.")] = None,
@@ -103,12 +107,18 @@ def stages(
     prompt: Prompt = None,
     tokens: Annotated[int | None, Option(min=1, help="By default 48.")] = None,
     prefill: Annotated[bool, Option("--prefill/--decode", help="The graphs that the tokens go through.")] = True,
-    json: o.Json = False,
-    **flags: Any,
-) -> None:
+    soc: o.Soc = None, model: o.Model = None, config: o.Config = None, weights: o.Weights = None,
+    revision: o.Revision = None, adapter: o.Adapter = None, trust_remote_code: o.Trust = False, json: o.Json = False,
+) -> None:  # fmt: skip
     """Compute chosen stages on any rung, and hash or dump them."""
-    result = call("stages", locals())
-    if plan:
+    result = api.stages(
+        bundle, stage=stage, plan=plan, hashes=hashes, dump=dump, format=format, layers=layers, input=input,
+        backend=backend, prompt=prompt, tokens=tokens, prefill=prefill, soc=soc,
+        **o.source(model, config, weights, revision, adapter, trust_remote_code),
+    )  # fmt: skip
+    from sparkport.api.debugging import StagePlan
+
+    if isinstance(result, StagePlan):
         return show(result, result.computed, json)
     lines = [
         f"{result.label()}: positions {result.first_position} to {len(result.tokens) - 1}, "
@@ -122,7 +132,7 @@ def stages(
 @command("diff-hashes", "Check")
 def diff_hashes(first: HashFile, second: HashFile, json: o.Json = False) -> None:
     """Find the first stage and position at which two runs of `stages --hashes` differ."""
-    result = call("diff_hashes", locals())
+    result = api.diff_hashes(first, second)
     if found := result.first_difference:
         lines = [
             f"First difference: {found.stage} at position {found.position} ({' against '.join(found.hashes)})",

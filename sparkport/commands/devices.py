@@ -1,27 +1,27 @@
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Exit, Option
 
+from sparkport import api
 from sparkport.commands import options as o
-from sparkport.commands.app import call, command
+from sparkport.commands.app import command
 from sparkport.commands.output import show, size
 
 _OPS_SHOWN = 5
 _PLACES = {"cpu": "the CPU, not an NPU", "emulated": "emulated: not a device's speed", "hardware": "hardware"}
 
 
-@command("bench", "Check", "backend soc")
+@command("bench", "Check")
 def bench(
     bundle: o.BundleFolder,
     runs: Annotated[int, Option(min=1, max=10_000, help="Timed runs of each graph, after one to warm up.")] = 20,
     prompt_tokens: Annotated[int | None, Option(min=1, help="By default one prefill chunk, at most 128.")] = None,
     ops: Annotated[bool, Option("--ops", help="Also profile each op.")] = False,
-    json: o.Json = False,
-    **flags: Any,
-) -> None:
+    backend: o.Backend = "cpu", soc: o.Soc = None, json: o.Json = False,
+) -> None:  # fmt: skip
     """Time a bundle: loading, the first token, prefill, decode and each slice."""
-    result = call("bench", locals())
+    result = api.bench(bundle, runs=runs, prompt_tokens=prompt_tokens, ops=ops, backend=backend, soc=soc)
     place = _PLACES[result.where]
     lines = [
         f"{result.model} {result.recipe}{' (random weights)' * result.random_weights} on {result.backend}"
@@ -48,14 +48,13 @@ def bench(
     show(result, lines, json)
 
 
-@command("doctor", "Check", "soc")
+@command("doctor", "Check")
 def doctor(
     backend: Annotated[str | None, Option(help="Check this back end, and not this machine.")] = None,
-    json: o.Json = False,
-    **flags: Any,
-) -> None:
+    soc: o.Soc = None, json: o.Json = False,
+) -> None:  # fmt: skip
     """Show what this machine or a back end can do, and how to fix what fails."""
-    result = call("doctor", locals())
+    result = api.doctor(backend=backend, soc=soc)
     versions = ", ".join(f"{name} {version}" for name, version in result.versions.items() if version)
     lines = [f"{check.status:<7}{check.name}: {check.detail}" for check in result.checks]
     show(result, [f"{result.platform}: {versions}", *lines], json)
@@ -63,14 +62,13 @@ def doctor(
         raise Exit(1)
 
 
-@command("examples", "Run", "backend")
+@command("examples", "Run")
 def examples(
     bundle: o.BundleFolder,
     out: Annotated[Path, Option(help="A new folder for the files.")] = Path("examples"),
     prompt: Annotated[str, Option(help="The question to ask.")] = "Hello",
-    json: o.Json = False,
-    **flags: Any,
-) -> None:
+    backend: o.Backend = "cpu", json: o.Json = False,
+) -> None:  # fmt: skip
     """Write every graph's inputs and outputs for a prompt, to check a port of the host against."""
-    result = call("examples", locals())
+    result = api.examples(bundle, out=out, prompt=prompt, backend=backend)
     show(result, [f"Wrote {len(result.calls)} graph calls ({result.where}); see {out / 'examples.json'}"], json)

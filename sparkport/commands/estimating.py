@@ -1,29 +1,33 @@
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Context
+from typer import Argument
 
+from sparkport import api
 from sparkport.commands import options as o
-from sparkport.commands.app import call, command
+from sparkport.commands.app import command
 from sparkport.commands.output import show, size
 
 if TYPE_CHECKING:
     from sparkport.runtime.npu.estimate import Cost, Estimate
 
 
-@command(
-    "estimate", "Check", "layers lm_head context cache_layout gelu chunk draft recipe kv_bits without with_ source"
-)
+@command("estimate", "Check")
 def estimate(
-    line: Context,
     bundle: Annotated[Path | None, Argument(help="A bundle's folder; or pass --config.")] = None,
-    json: o.Json = False,
-    **flags: Any,
-) -> None:
+    layers: o.AnyLayers = None, lm_head: o.LmHead = None, context: o.AnyContext = None,
+    cache_layout: o.AnyLayout = None, gelu: o.AnyGelu = None, chunk: o.Chunk = None, draft: o.Draft = None,
+    recipe: o.AnyRecipe = None, kv_bits: o.KvBits = None, without: o.Without = None, with_: o.With = None,
+    model: o.Model = None, config: o.Config = None, weights: o.Weights = None, revision: o.Revision = None,
+    adapter: o.Adapter = None, trust_remote_code: o.Trust = False, json: o.Json = False,
+) -> None:  # fmt: skip
     """Estimate NPU cycles and memory traffic without a device; from a config alone, without weights either."""
-    given = {name: flags[name] for name in flags if getattr(line.get_parameter_source(name), "name", "") != "DEFAULT"}
-    result = call("estimate", {"bundle": bundle, **given})
+    result = api.estimate(
+        bundle, layers=layers, lm_head=lm_head, context=context, cache_layout=cache_layout, gelu=gelu, chunk=chunk,
+        draft=draft, recipe=recipe, kv_bits=kv_bits, without=without, with_=with_,
+        **o.source(model, config, weights, revision, adapter, trust_remote_code),
+    )  # fmt: skip
     show(result, _lines(result), json)
 
 

@@ -1,11 +1,12 @@
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
+from sparkport import api
 from sparkport.commands import options as o
-from sparkport.commands.app import call, command
+from sparkport.commands.app import command
 from sparkport.commands.output import show
 
 if TYPE_CHECKING:
@@ -19,22 +20,26 @@ _BINARIES = {
 }
 
 
-@command("gate", "Check", "text backend soc reference save_reference source")
+@command("gate", "Check")
 def gate(
     bundle: Annotated[Path, Argument(metavar="BUNDLE", help="A bundle, a package, or a packed checkpoint.")],
     source: Annotated[
         str | None, Option(help="The bundle of a package, or the original of a packed checkpoint.")
     ] = None,
     cases: Annotated[Path | None, Option(help="Chat cases in place of the built-in ones.")] = None,
-    windows: Annotated[int | None, Option(min=1, help="By default 8.")] = None,
-    window_tokens: Annotated[int | None, Option(min=3, help="By default 256, or the context if shorter.")] = None,
     max_kl: Annotated[float | None, Option(help="The most mean KL, in place of the recipe's.")] = None,
     min_top1: Annotated[float | None, Option(help="The least top-1 agreement, such as 0.95.")] = None,
-    json: o.Json = False,
-    **flags: Any,
-) -> None:
+    windows: o.Windows = None, window_tokens: o.WindowTokens = None, text: o.Text = None, backend: o.Backend = "cpu",
+    soc: o.Soc = None, reference: o.Reference = None, save_reference: o.SaveReference = None, model: o.Model = None,
+    config: o.Config = None, weights: o.Weights = None, revision: o.Revision = None, adapter: o.Adapter = None,
+    trust_remote_code: o.Trust = False, json: o.Json = False,
+) -> None:  # fmt: skip
     """Run the checks before publishing, and write validation.json into the folder."""
-    result = call("gate", locals())
+    result = api.gate(
+        bundle, source=source, cases=cases, max_kl=max_kl, min_top1=min_top1, windows=windows,
+        window_tokens=window_tokens, text=text, backend=backend, soc=soc, reference=reference,
+        save_reference=save_reference, **o.source(model, config, weights, revision, adapter, trust_remote_code),
+    )  # fmt: skip
     show(result, [*_lines(result), f"Wrote {bundle / 'validation.json'}"], json)
     if not result.complete:
         raise Exit(1)

@@ -1,13 +1,14 @@
 import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from sparkport import SparkportError, load
+from sparkport import SparkportError, api, load
 from sparkport.commands import options as o
-from sparkport.commands.app import call, command
+from sparkport.commands.app import command
 from sparkport.commands.output import show
 from sparkport.runtime.progress import note
 from sparkport.runtime.terminal import printable
@@ -27,7 +28,7 @@ def _sampling(help: str) -> Any:
     return Option(help=help, rich_help_panel="Sampling")
 
 
-@command("generate", "Run", "backend soc")
+@command("generate", "Run")
 def generate(
     bundle: o.BundleFolder,
     prompt: Annotated[str | None, Option(help="The question. Without it, an interactive chat.")] = None,
@@ -50,20 +51,25 @@ def generate(
     seed: Annotated[int | None, _sampling("Makes sampling repeatable.")] = None,
     generation_config: Annotated[bool, _sampling("Take the defaults from the model's generation_config.json.")] = False,
     speculate: Annotated[bool, Option(help="Check several guessed tokens in one pass.")] = True,
-    json: o.Json = False,
-    **flags: Any,
-) -> None:
+    backend: o.Backend = "cpu", soc: o.Soc = None, json: o.Json = False,
+) -> None:  # fmt: skip
     """Generate text, or chat."""
-    given = dict(locals())
+    ask = partial(
+        api.generate, bundle, max_tokens=max_tokens, system=system, thinking=thinking, raw=raw, stop=stop,
+        json_schema=json_schema, tools=tools, tool_choice=tool_choice, documents=documents, temperature=temperature,
+        top_k=top_k, top_p=top_p, min_p=min_p, repetition_penalty=repetition_penalty, presence_penalty=presence_penalty,
+        frequency_penalty=frequency_penalty, seed=seed, generation_config=generation_config, speculate=speculate,
+        backend=backend, soc=soc,
+    )  # fmt: skip
     if prompt is not None:
-        _conclude(call("generate", given | {"on_text": None if json else _write}), json)
+        _conclude(ask(prompt=prompt, on_text=None if json else _write), json)
         return
     if json or raw:
         raise SparkportError("--json and --raw are for one answer. Pass --prompt too.")
     from sparkport.api.generating import read_options
 
-    options = read_options(given)
-    with load(bundle, **flags) as model:
+    options = read_options(ask.keywords)
+    with load(bundle, backend, soc) as model:
         _converse(model, model.chat(system, **options))
 
 

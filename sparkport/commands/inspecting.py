@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
+from sparkport import api
 from sparkport.commands import options as o
-from sparkport.commands.app import call, command
+from sparkport.commands.app import command
 from sparkport.commands.output import show, size
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ def info(
     folder: Annotated[Path, Argument(metavar="BUNDLE", help="A bundle's or a package's folder.")], json: o.Json = False
 ) -> None:
     """Say what a bundle or a package is, how it was made, and whether it was gated."""
-    found = call("info", locals())
+    found = api.info(folder)
     facts = [*_origin(found), *_making(found), *_footprint(found), *_gate(found)]
     show(found, [f"{heading:<13}{text}" for heading, text in facts], json)
 

@@ -1,18 +1,19 @@
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
+from sparkport import api
 from sparkport.commands import options as o
-from sparkport.commands.app import call, command
+from sparkport.commands.app import command
 from sparkport.commands.output import show, size
 
 if TYPE_CHECKING:
     from sparkport.api.packaging import Packaged
 
 
-@command("package", "Make", "soc")
+@command("package", "Make")
 def package(
     bundle: o.BundleFolder,
     out: Annotated[Path, Option(help="A new folder, or an earlier package.")],
@@ -21,11 +22,13 @@ def package(
     context: Annotated[int | None, Option(min=1, help="One of the bundle's contexts; by default the longest.")] = None,
     embedding_bits: Annotated[Literal[8] | None, Option(help="Round the embedding table, and measure the KL.")] = None,
     share_weights: Annotated[bool, Option(help="Unshared, they are there twice, but the emulator loads them.")] = True,
-    json: o.Json = False,
-    **flags: Any,
-) -> None:
+    soc: o.Soc = None, json: o.Json = False,
+) -> None:  # fmt: skip
     """Write the folder that an app ships, for the chip of --soc or of the bundle."""
-    result = call("package", locals())
+    result = api.package(
+        bundle, out=out, format=format, cpu=cpu, context=context, embedding_bits=embedding_bits,
+        share_weights=share_weights, soc=soc,
+    )  # fmt: skip
     show(result, _lines(result), json)
 
 

@@ -1,28 +1,33 @@
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated
 
 from typer import Argument, Option
 
+from sparkport import api
 from sparkport.commands import options as o
-from sparkport.commands.app import call, command
+from sparkport.commands.app import command
 from sparkport.commands.output import fail_with, kv_line, show
 from sparkport.runtime.errors import SparkportError
 
 
-@command("eval", "Check", "text backend soc reference save_reference source")
+@command("eval", "Check")
 def evaluate(
     bundle: o.BundleFolder,
-    windows: Annotated[int | None, Option(min=1, help="By default 8.")] = None,
-    window_tokens: Annotated[int | None, Option(min=3, help="By default 256, or the context if shorter.")] = None,
     position: Annotated[int, Option(min=0, help="Score each window after this many tokens of the text before it.")] = 0,
     graph: Annotated[str | None, Option(help="The graphs to score: prefill (the default), decode or draft.")] = None,
     max_kl: Annotated[float | None, Option(help="Exit 1 above this mean KL.")] = None,
     min_snr: Annotated[float | None, Option(help="Exit 1 below this many dB.")] = None,
-    json: o.Json = False,
-    **flags: Any,
-) -> None:
+    windows: o.Windows = None, window_tokens: o.WindowTokens = None, text: o.Text = None, backend: o.Backend = "cpu",
+    soc: o.Soc = None, reference: o.Reference = None, save_reference: o.SaveReference = None, model: o.Model = None,
+    config: o.Config = None, weights: o.Weights = None, revision: o.Revision = None, adapter: o.Adapter = None,
+    trust_remote_code: o.Trust = False, json: o.Json = False,
+) -> None:  # fmt: skip
     """Score a bundle on held-out text against fp32 transformers: KL, top-1, perplexity and SNR."""
-    result = call("evaluate", locals())
+    result = api.evaluate(
+        bundle, position=position, graph=graph, max_kl=max_kl, min_snr=min_snr, windows=windows,
+        window_tokens=window_tokens, text=text, backend=backend, soc=soc, reference=reference,
+        save_reference=save_reference, **o.source(model, config, weights, revision, adapter, trust_remote_code),
+    )  # fmt: skip
     scored = f"{result.windows} window{'s' * (result.windows > 1)} of {result.window_tokens} tokens"
     place = f" from position {result.position}" * bool(result.position)
     error = "" if result.kl_stderr is None else f" ± {result.kl_stderr:.5f}"
@@ -40,24 +45,27 @@ def evaluate(
     fail_with(result.failure)
 
 
-@command("verify", "Check", "lm_head text backend soc reference save_reference source")
+@command("verify", "Check")
 def verify(
     folder: Annotated[Path | None, Argument(metavar="[BUNDLE]", help="The same as --bundle.")] = None,
     bundle: Annotated[Path | None, Option(help="A bundle. Without it, a float export of the model is checked.")] = None,
-    layers: Annotated[str | None, Option(help="all (the default), A:B, sliding or full.")] = None,
     context: Annotated[int | None, Option(min=1, help="The prompt's length; by default 1024.")] = None,
-    cache_layout: Annotated[Literal["auto", "ring", "roll"] | None, Option(help="By default auto.")] = None,
-    gelu: Annotated[Literal["exact", "tanh", "sigmoid"] | None, Option(help="By default exact.")] = None,
     min_snr: Annotated[float | None, Option(help="Exit 1 below this many dB.")] = None,
     out: Annotated[Path, Option(help="The JSON report.")] = Path("export_parity.json"),
-    json: o.Json = False,
-    **flags: Any,
-) -> None:
+    layers: o.AnyLayers = None, cache_layout: o.AnyLayout = None, gelu: o.AnyGelu = None, lm_head: o.LmHead = None,
+    text: o.Text = None, backend: o.Backend = "cpu", soc: o.Soc = None, reference: o.Reference = None,
+    save_reference: o.SaveReference = None, model: o.Model = None, config: o.Config = None, weights: o.Weights = None,
+    revision: o.Revision = None, adapter: o.Adapter = None, trust_remote_code: o.Trust = False, json: o.Json = False,
+) -> None:  # fmt: skip
     """Compare the next token's logits with fp32 transformers, on the reference's KV cache."""
     if folder and bundle and folder.expanduser().resolve() != bundle.expanduser().resolve():
         raise SparkportError(f"Two bundles were named, {folder} and --bundle {bundle}. Pass one; a model is --model.")
     bundle = bundle or folder
-    result = call("verify", locals(), "folder")
+    result = api.verify(
+        bundle, context=context, min_snr=min_snr, out=out, layers=layers, cache_layout=cache_layout, gelu=gelu,
+        lm_head=lm_head, text=text, backend=backend, soc=soc, reference=reference, save_reference=save_reference,
+        **o.source(model, config, weights, revision, adapter, trust_remote_code),
+    )  # fmt: skip
     lines = [
         f"{result.label()}, after {result.context} tokens",
         f"Logits SNR {result.logits_snr_db:.1f} dB, largest difference {result.max_abs_diff:.3g}",

@@ -1,9 +1,10 @@
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from sparkport import api
 from sparkport.commands import options as o
-from sparkport.commands.app import call, command
+from sparkport.commands.app import command
 from sparkport.commands.output import show
 from sparkport.runtime.progress import note
 
@@ -11,7 +12,7 @@ if TYPE_CHECKING:
     from sparkport.runtime.serve.server import Server
 
 
-@command("serve", "Run", "backend soc")
+@command("serve", "Run")
 def serve(
     bundle: o.BundleFolder,
     host: Annotated[str, Option(help="The address to listen on. Any but loopback needs --api-key.")] = "127.0.0.1",
@@ -21,11 +22,13 @@ def serve(
         list[str] | None, Option(metavar="ORIGIN", help="Let the web pages of this origin call. It may be repeated.")
     ] = None,
     queue: Annotated[int, Option(min=0, help="The requests that may wait; more get status 429.")] = 32,
-    json: o.Json = False,
-    **flags: Any,
-) -> None:
+    backend: o.Backend = "cpu", soc: o.Soc = None, json: o.Json = False,
+) -> None:  # fmt: skip
     """Serve OpenAI's HTTP API, until Ctrl-C."""
-    served = call("serve", locals() | {"on_ready": _announce})
+    served = api.serve(
+        bundle, host=host, port=port, api_key=api_key, allow_origin=allow_origin, queue=queue, backend=backend, soc=soc,
+        on_ready=_announce,
+    )  # fmt: skip
     show(served, [f"Stopped after {served.requests} requests."], json)
 
 

@@ -24,6 +24,8 @@ def test_every_flag_is_a_keyword_with_the_same_default(name):
         if flag.name in ONLY_FOR_A_TERMINAL or (takes_a_source and flag.name in SourceFlags.__annotations__):
             continue
         default = keywords[flag.name].default
+        if name == "compare" and flag.default is None:  # it is left to build
+            continue
         assert default in (None, inspect.Parameter.empty) or str(default) == str(flag.default), flag.name
 
 
