@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, ConfigDict
 
 from sparkport.runtime.backends.base import Device, Where
 from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.bundle.manifest import Provenance
 from sparkport.runtime.files import write_text
 from sparkport.runtime.schema import Record, check_version
 from sparkport.runtime.text import read_json
@@ -34,10 +35,13 @@ class Result(Measured):
 
     @staticmethod
     def origin(bundle: Bundle, device: Device) -> dict[str, Any]:
-        source = bundle.manifest.source
+        return Result.made_from(bundle.manifest.source, bundle.settings.recipe, device)
+
+    @staticmethod
+    def made_from(source: Provenance, recipe: str, device: Device) -> dict[str, Any]:
         return {
             "model": source.name,
-            "recipe": bundle.settings.recipe,
+            "recipe": recipe,
             "random_weights": source.random,
             "quantised_source": source.quantised,
             **device.model_dump(include={"backend", "where", "soc", "qnn_version"}),

@@ -5,7 +5,15 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Literal
 
 from sparkport.runtime.bundle.bundle import Bundle
-from sparkport.runtime.bundle.manifest import Calibration, FileName, FileRecord, Provenance, SecondTokens, Settings
+from sparkport.runtime.bundle.manifest import (
+    Calibration,
+    FileName,
+    FileRecord,
+    Manifest,
+    Provenance,
+    SecondTokens,
+    Settings,
+)
 from sparkport.runtime.bundle.spec import Spec
 from sparkport.runtime.files import cache_entry, file_sha256, key_of, write_text
 from sparkport.runtime.language.tokenizer import ChatFormat
@@ -86,7 +94,7 @@ def read_record(folder: Path) -> PackageRecord:
     return PackageRecord.parse(data, str(folder / RECORD), "Copy the package again, or make it again.")
 
 
-def changed_files(folder: Path, record: PackageRecord) -> list[str]:
+def changed_files(folder: Path, record: PackageRecord | Manifest) -> list[str]:
     """A sentence for each."""
     return [
         f"{name} {'does not have its recorded hash' if (folder / name).is_file() else 'is missing'}."

@@ -1,24 +1,35 @@
 """The checks before publishing."""
 
 from functools import partial
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Annotated, Unpack
 
 from pydantic import Field
 
 from sparkport.api.arguments import Count, File, Files, SourceFlags, path, paths, public, source_of
 from sparkport.api.outputs import guard_outputs
+from sparkport.api.packaging import gate_summary
 from sparkport.api.scoring import Limit
-from sparkport.export.genai.record import is_genai_package
+from sparkport.export.genai.readme import TESTED_WITH, write_readme
+from sparkport.export.genai.record import PackageRecord, graphs_key, is_genai_package, read_record, remembered_bundle
+from sparkport.runtime.backends import open_backend
 from sparkport.runtime.backends.choice import backend_for
-from sparkport.runtime.bundle.bundle import MANIFEST, Bundle
+from sparkport.runtime.bundle.bundle import MANIFEST, Bundle, is_bundle
 from sparkport.runtime.errors import DamagedBundle, SparkportError
-from sparkport.runtime.files import check_writable
-from sparkport.validate.gate.bundles import BundleGate, damaged_bundle
-from sparkport.validate.gate.cases import read_cases
-from sparkport.validate.gate.checkpoints import gate_packed
+from sparkport.runtime.files import check_writable, file_sha256
+from sparkport.runtime.npu.chips import find_chip
+from sparkport.validate.gate.cases import Case, built_in_cases, check_cases, read_cases
+from sparkport.validate.gate.checks.genai_logits import known_sequences
 from sparkport.validate.gate.expected import Expected
+from sparkport.validate.gate.genai.running import runs_binaries
 from sparkport.validate.gate.limits import limits_for
-from sparkport.validate.gate.record import VALIDATION, Validation
+from sparkport.validate.gate.packed.packing import Packing
+from sparkport.validate.gate.packed.runners import runners_for
+from sparkport.validate.gate.record import VALIDATION, Check, Validation
+from sparkport.validate.gate.runner import run_gate
+from sparkport.validate.gate.subjects import BundleSubject, CheckpointSubject, PackageSubject
 from sparkport.validate.held_out import hold_out
 from sparkport.validate.result import write_result
 from sparkport.validate.saved_reference import SavedReference
@@ -44,8 +55,8 @@ def gate(
 ) -> Validation:
     """Check a bundle, a package or a packed checkpoint, and write validation.json into its folder."""
     folder, given = path(bundle), source_of(flags)
-    out, asked = folder / VALIDATION, read_cases(path(cases)) if cases else None
-    check_writable(out)
+    asked = read_cases(path(cases)) if cases else None
+    check_writable(folder / VALIDATION)
     guard_outputs(save_reference, inputs=[bundle, source, flags, text, cases, reference])
     if min_top1 is not None and min_top1 > 1:
         raise SparkportError(f"--min-top1 is a share between 0 and 1, not {min_top1:g}. For 95% write 0.95.")
@@ -59,39 +70,109 @@ def gate(
                 "A package is gated against its bundle or a saved reference. "
                 "Pass only --source, --reference, --backend, --soc, --max-kl, --min-top1."
             )
-        from sparkport.api.packaging import gate_package
-
-        return gate_package(
-            folder, source=source, backend=backend, soc=soc, reference=reference, max_kl=max_kl, min_top1=min_top1
-        )
-
-    def of_checkpoint() -> Validation:
+        return _gate_package(folder, path(source), backend, soc, path(reference), max_kl=max_kl, min_top1=min_top1)
+    if (folder / "config.json").exists() and not (folder / MANIFEST).exists():
         if source is None:
             raise SparkportError(f"{folder} is a checkpoint, not a bundle. Name its original with --source.")
         if backend != "cpu" or any((soc, reference, *for_bundles)) or (max_kl, min_top1) != (None, None):
             raise SparkportError("A checkpoint is gated on the CPU, against its original. Pass only --source, --cases.")
-        return gate_packed(folder, str(source), asked)
+        return _recorded(folder, run_gate(_checkpoint(folder, str(source), asked)))
 
-    def of_bundle() -> Validation:
-        try:
-            opened = Bundle(folder)
-        except DamagedBundle as error:
-            return damaged_bundle(folder, backend, str(error))
-        opened.require_whole()
-        opened.require_weights()
-        if source and given.model:
-            raise SparkportError("For a bundle, --source is another name of --model. Pass one of them.")
-        saved = SavedReference.of(path(reference), opened) if reference else None
-        original = source_for(opened, given.replace(model=given.model or (source and str(source))))
-        if saved is None:
-            original.reference  # noqa: B018  # refused now, if it is missing
-        opened.check_fits(saved.windows.shape[1] if saved else window_tokens or 0, "A window")
-        expected = Expected(opened, original, saved, path(save_reference))
-        limits = limits_for(opened.settings.recipe, opened.manifest.format_version, max_kl, min_top1)
-        held_out = partial(hold_out, opened, paths(text), windows, window_tokens)
-        with backend_for(opened, backend, soc) as running:
-            return BundleGate(opened, running, backend, expected, limits, held_out, asked, windows).run()
+    try:
+        opened = Bundle(folder)
+    except DamagedBundle as error:
+        return _recorded(folder, _damaged(folder, backend, str(error)))
+    opened.require_whole()
+    opened.require_weights()
+    if source and given.model:
+        raise SparkportError("For a bundle, --source is another name of --model. Pass one of them.")
+    saved = SavedReference.of(path(reference), opened) if reference else None
+    original = source_for(opened, given.replace(model=given.model or (source and str(source))))
+    if saved is None:
+        original.reference  # noqa: B018  # refused now, if it is missing
+    opened.check_fits(saved.windows.shape[1] if saved else window_tokens or 0, "A window")
+    expected = Expected(opened, original, saved, saving=bool(save_reference))
+    limits = limits_for(opened.settings.recipe, opened.manifest.format_version, max_kl, min_top1)
+    held_out = partial(hold_out, opened, paths(text), windows, window_tokens)
+    with backend_for(opened, backend, soc) as running:
+        subject = BundleSubject(
+            folder, opened.manifest, running, opened, backend, expected, limits, held_out, asked, windows
+        )
+        result = run_gate(subject)
+    if save_reference and result.evaluation:
+        subject.reference.copy(path(save_reference), expected.learnt)
+    return _recorded(folder, result)
 
-    result = of_checkpoint() if (folder / "config.json").exists() and not (folder / MANIFEST).exists() else of_bundle()
-    write_result(out, result)
+
+def _recorded(folder: Path, result: Validation) -> Validation:
+    write_result(folder / VALIDATION, result)
     return result
+
+
+def _damaged(folder: Path, backend: str, problem: str) -> Validation:
+    """Return the result for a bundle that cannot even be opened."""
+    return Validation(
+        model=folder.name,
+        recipe="unknown",
+        random_weights=False,
+        backend=backend,
+        where="cpu",
+        complete=False,
+        bundle_sha256=file_sha256(folder / MANIFEST),
+        checks=[Check(name="files", passed=False, detail=problem)],
+        binaries="neither",
+    )
+
+
+def _checkpoint(folder: Path, source: str, cases: list[Case] | None) -> CheckpointSubject:
+    runners = runners_for(packing := Packing(folder, source))
+    if (tokenizer := runners.tokenizer) is None:
+        raise SparkportError(f"{folder} has no tokenizer.json, which the chat cases need. Copy the source's there.")
+    check_cases(tokenizer, cases := cases or built_in_cases(tokenizer, CheckpointSubject.context))
+    return CheckpointSubject(folder, source, packing, runners, tokenizer, cases)
+
+
+def _gate_package(
+    folder: Path, source: Path | None, backend: str, soc: str | None, reference: Path | None, **limits: float | None
+) -> Validation:
+    """`source` is the bundle that it was made from. This writes validation.json, and the verdict into the README."""
+    record = read_record(folder)
+    if backend not in ("cpu", "qnn"):
+        raise SparkportError(f"genai runs on this machine, not at {backend}. Use --backend cpu or qnn, on the device.")
+    if soc and record.soc and find_chip(soc).key != record.soc:
+        raise SparkportError(f"{folder} is for {record.soc}, not {soc}. Leave out --soc, or package for that chip.")
+    if limits["min_top1"] is not None and not reference:
+        raise SparkportError("Against the bundle, every token must be the same. --min-top1 goes with --reference.")
+    if find_spec("onnxruntime_genai") is None:
+        raise SparkportError("A package is gated in onnxruntime-genai. Run `pip install 'sparkport[genai]'`.")
+    saved = SavedReference(reference, record.source.sha256, record.settings.layers) if reference else None
+    if saved:
+        known_sequences(saved, record)  # refused now, if there are none
+    bundle = _bundle_of(record, source)
+    if bundle is None and saved is None:
+        raise SparkportError(
+            f"The bundle that {folder} was made from is not at hand. Name it with --source, or pass a --reference "
+            "that `sparkport gate BUNDLE --save-reference` wrote."
+        )
+    with open_backend(backend, soc or record.soc) as running:
+        if bundle is None and record.soc and not runs_binaries(record, running.device):
+            raise SparkportError(
+                f"This back end cannot load the binaries for {record.soc}, and needs the bundle's graphs in their "
+                "place. Name the bundle with --source, or gate on the chip with --backend qnn."
+            )
+        result = _recorded(folder, run_gate(PackageSubject(folder, record, running, bundle, saved, **limits)))
+    used = [name for name in TESTED_WITH if name != "onnxruntime-qnn" or backend == "qnn"]
+    write_readme(folder, record, gate_summary(folder, result.bundle_sha256), {name: version(name) for name in used})
+    return result
+
+
+def _bundle_of(record: PackageRecord, given: Path | None) -> Bundle | None:
+    place = given or remembered_bundle(record.bundle_sha256)
+    if place is None or not (given or is_bundle(place)):
+        return None
+    if graphs_key(bundle := Bundle(place)) == record.graphs_key:
+        bundle.require_weights()
+        return bundle
+    if given:
+        raise SparkportError(f"{given} is not the bundle that this package was made from. Pass that one as --source.")
+    return None

@@ -1,6 +1,5 @@
-"""Make the folder that an app ships, and gate it."""
+"""Make the folder that an app ships."""
 
-from importlib.metadata import version
 from pathlib import Path
 from typing import Literal
 
@@ -9,27 +8,18 @@ from sparkport.api.arguments import Count, File, path, public
 from sparkport.api.outputs import guard_outputs
 from sparkport.export.genai import record as records
 from sparkport.export.genai.layout import Layout
-from sparkport.export.genai.readme import TESTED_WITH, write_readme
 from sparkport.export.genai.record import Format, PackageRecord, Verdict
 from sparkport.export.genai.writer import PACKAGE, write_package
-from sparkport.runtime.backends import open_backend
 from sparkport.runtime.backends.qnn import require_qnn
-from sparkport.runtime.bundle.bundle import Bundle, is_bundle
+from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.errors import SparkportError
-from sparkport.runtime.files import check_writable
 from sparkport.runtime.npu.chips import Chip, find_chip
 from sparkport.runtime.npu.compiler import check_bundle_runs
 from sparkport.runtime.progress import note
 from sparkport.runtime.publishing import check_destination
-from sparkport.validate.gate.record import VALIDATION, Validation
+from sparkport.validate.gate.genai.rounding import embedding_kl
 from sparkport.validate.gate.verdict import read_verdict
-from sparkport.validate.package.gate import PackageGate
-from sparkport.validate.package.reference import known_sequences
-from sparkport.validate.package.rounding import embedding_kl
-from sparkport.validate.package.running import require_genai, runs_binaries
 from sparkport.validate.package.second_tokens import second_tokens
-from sparkport.validate.result import write_result
-from sparkport.validate.saved_reference import SavedReference
 
 
 class Packaged(PackageRecord):
@@ -73,7 +63,7 @@ def package(
         bundle_sha256=opened.sha256,
         bundle_format_version=manifest.format_version,
         graphs_key=records.graphs_key(opened),
-        bundle_verdict=_verdict(opened.folder, opened.sha256),
+        bundle_verdict=gate_summary(opened.folder, opened.sha256),
         soc=chip.key if chip else None,
         shared_weights=bool(chip and chip.shares_weights and share_weights and len(opened.keys) > 1),
         context=context or opened.settings.context,
@@ -90,47 +80,6 @@ def package(
     return Packaged(**dict(record), package=str(folder))
 
 
-def gate_package(
-    folder: Path,
-    *,
-    source: File | None,
-    backend: str,
-    soc: str | None,
-    reference: File | None,
-    max_kl: float | None = None,
-    min_top1: float | None = None,
-) -> Validation:
-    """`source` is the bundle that it was made from. This writes validation.json, and the verdict into the README."""
-    record = records.read_record(folder)
-    if backend not in ("cpu", "qnn"):
-        raise SparkportError(f"genai runs on this machine, not at {backend}. Use --backend cpu or qnn, on the device.")
-    if soc and record.soc and find_chip(soc).key != record.soc:
-        raise SparkportError(f"{folder} is for {record.soc}, not {soc}. Leave out --soc, or package for that chip.")
-    if min_top1 is not None and not reference:
-        raise SparkportError("Against the bundle, every token must be the same. --min-top1 goes with --reference.")
-    require_genai()
-    check_writable(folder / VALIDATION)
-    saved = SavedReference(path(reference), record.source.sha256, record.settings.layers) if reference else None
-    known = known_sequences(saved, record) if saved else []
-    bundle = _bundle_of(record, path(source))
-    if bundle is None and saved is None:
-        raise SparkportError(
-            f"The bundle that {folder} was made from is not at hand. Name it with --source, or pass a --reference "
-            "that `sparkport gate BUNDLE --save-reference` wrote."
-        )
-    with open_backend(backend, soc or record.soc) as running:
-        if bundle is None and record.soc and not runs_binaries(record, running.device):
-            raise SparkportError(
-                f"This back end cannot load the binaries for {record.soc}, and needs the bundle's graphs in their "
-                "place. Name the bundle with --source, or gate on the chip with --backend qnn."
-            )
-        result = PackageGate(folder, record, running, bundle, known, max_kl, min_top1).run()
-    write_result(folder / VALIDATION, result)
-    used = [name for name in TESTED_WITH if name != "onnxruntime-qnn" or backend == "qnn"]
-    write_readme(folder, record, _verdict(folder, result.bundle_sha256), {name: version(name) for name in used})
-    return result
-
-
 def _chip(bundle: Bundle, soc: str | None, cpu: bool) -> Chip | None:
     if cpu and soc:
         raise SparkportError("--cpu and --soc ask for two different packages. Pass one or the other.")
@@ -143,21 +92,9 @@ def _chip(bundle: Bundle, soc: str | None, cpu: bool) -> Chip | None:
     return chip
 
 
-def _verdict(folder: Path, sha256: str) -> Verdict | None:
+def gate_summary(folder: Path, sha256: str) -> Verdict | None:
     found = read_verdict(folder, sha256)
     if found.status == "not gated":
         return None
     summary = f"{found.status.capitalize()}. {found.reason}"
     return Verdict(passed=found.status == "passed", summary=summary, not_checked=found.not_checked)
-
-
-def _bundle_of(record: PackageRecord, given: Path | None) -> Bundle | None:
-    place = given or records.remembered_bundle(record.bundle_sha256)
-    if place is None or not (given or is_bundle(place)):
-        return None
-    if records.graphs_key(bundle := Bundle(place)) == record.graphs_key:
-        bundle.require_weights()
-        return bundle
-    if given:
-        raise SparkportError(f"{given} is not the bundle that this package was made from. Pass that one as --source.")
-    return None

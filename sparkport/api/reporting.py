@@ -6,12 +6,12 @@ from typing import Unpack
 from sparkport.api.arguments import File, SourceFlags, path, public, source_of
 from sparkport.api.debugging import bisect
 from sparkport.api.outputs import guard_outputs
+from sparkport.export.genai.record import changed_files
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.files import write_text
 from sparkport.runtime.schema import Record
 from sparkport.validate.bisect.findings import Bisection
-from sparkport.validate.gate.contents import check_files
 from sparkport.validate.gate.expected import Expected
 from sparkport.validate.gate.verdict import read_validation, read_verdict
 from sparkport.validate.report.headline import headline, not_checked
@@ -51,8 +51,8 @@ def report(
     if found and found.bundle_sha256 != opened.sha256:
         raise SparkportError(f"{bisection} is of another bundle, or of this one before it changed. Run bisect again.")
 
-    files, cases = check_files(opened), current.cases if current else []
-    if files.passed:
+    damage, cases = changed_files(opened.folder, opened.manifest), current.cases if current else []
+    if not damage:
         expected = Expected(opened, source_for(opened, source_of(source)))
         if prompt is not None or not (current or found):
             cases = [*sample_text(opened, expected, prompt), *cases]
@@ -60,6 +60,6 @@ def report(
             found = found or bisect(bundle, backend=backend, soc=soc, narrow=False, **source)
     else:
         current, cases = None, []
-    said = headline(opened, verdict, current, None if files.passed else files.detail, found)
+    said = headline(opened, verdict, current, damage[0] if damage else None, found)
     write_text(out, render(opened, said, not_checked(verdict, current), current, found, cases))
     return Report(report=out, verdict=said.word, reason=said.reason, advice=said.advice)

@@ -6,7 +6,7 @@ import sparkport
 from sparkport import api
 from sparkport.export import mlp
 from sparkport.runtime.bundle.bundle import Bundle
-from sparkport.validate.gate.contents import check_quantised_weights
+from sparkport.validate.gate.checks.weights import check_quantised_weights
 from sparkport.validate.metrics import snr_db
 from tests.packages import forced, some_tokens
 from tests.tiny import write_checkpoint

@@ -138,7 +138,8 @@ def test_reading_needs_no_torch_and_the_reference_says_that_it_does(tmp_path):
 import sys
 sys.modules["torch"] = sys.modules["transformers"] = sys.modules["scipy"] = None
 from sparkport import models
-import sparkport.models.activations, sparkport.validate.gate.packed, sparkport.models.reference, sparkport.models.source
+import sparkport.models.activations, sparkport.models.reference, sparkport.models.source
+import sparkport.validate.gate.packed.packing
 checkpoint = models.source.open_checkpoint(sys.argv[1])
 print(checkpoint.embed([checkpoint.first_token]).shape[1])
 models.reference.Reference(checkpoint)

@@ -9,8 +9,8 @@ import pytest
 from sparkport.models.reference import Reference
 from sparkport.models.source import open_checkpoint
 from sparkport.runtime.errors import SparkportError
-from sparkport.validate.gate.packed import Packing
-from sparkport.validate.gate.runners import differing_settings, runners_for
+from sparkport.validate.gate.packed.packing import Packing
+from sparkport.validate.gate.packed.runners import differing_settings, runners_for
 from tests.families import write_model
 from tests.models.editing import IDS, edit_json, edit_tensors, snr, tensors_of
 from tests.models.writers import as_published, write_compressed, write_mlx

@@ -7,21 +7,19 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from sparkport.models.checkpoint import Source
 from sparkport.models.source import open_checkpoint
 from sparkport.runtime.backends.cpu.backend import CpuBackend
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.validate.gate.cases import Case, built_in_cases, case_tokens, final_answer, read_cases
-from sparkport.validate.gate.chat import Reply, chat_check, follow_on_device, judge, replies_on
-from sparkport.validate.gate.contents import check_quantised_weights
-from sparkport.validate.gate.expected import Expected
-from sparkport.validate.gate.graphs import check_graphs
-from sparkport.validate.gate.probe import check_probe, check_reload
+from sparkport.validate.gate.checks.chat import chat_check
+from sparkport.validate.gate.checks.graphs import check_graphs
+from sparkport.validate.gate.checks.probe import check_probe, check_reload
+from sparkport.validate.gate.checks.source_tensors import check_source_tensors, source_digests
+from sparkport.validate.gate.checks.weights import check_quantised_weights
 from sparkport.validate.gate.record import GraphRow
-from sparkport.validate.gate.untouched import check_source_tensors
+from sparkport.validate.gate.replies import Reply, follow_on_device, judge, replies_on
 from sparkport.validate.gate.verdict import read_verdict
 from sparkport.validate.scores import Band
-from sparkport.validate.source import LazySource
 from tests.families import write_model
 from tests.models.editing import edit_json
 from tests.tiny import SHARED, SMOL, needs_shared, write_checkpoint
@@ -179,8 +177,7 @@ def test_random_weights_never_pass(cli, make, talker):
 
 def test_changes_that_the_hashes_were_made_to_fit(gated, fp32_bundle, talker, checkpoint, tmp_path):
     def source_check(folder, source):
-        expected = Expected(Bundle(folder), LazySource(Source(), lambda: open_checkpoint(source)))
-        return check_source_tensors(Bundle(folder), expected.digests())
+        return check_source_tensors(Bundle(folder), list(source_digests(Bundle(folder), open_checkpoint(source))))
 
     bundle = copy(gated, tmp_path)
     flip_byte(bundle / "embedding.bin")

@@ -6,13 +6,9 @@ import pytest
 
 from sparkport import api
 from sparkport.api import choices
-from sparkport.models.checkpoint import Source
 from sparkport.models.source import open_checkpoint
 from sparkport.runtime.bundle.bundle import Bundle
-from sparkport.validate.gate.expected import Expected
-from sparkport.validate.gate.tables import check_tables
-from sparkport.validate.gate.untouched import check_source_tensors, source_digests
-from sparkport.validate.source import source_for
+from sparkport.validate.gate.checks.source_tensors import check_source_tensors, source_digests
 from tests.families import FAMILIES, write_model
 from tests.tiny import write_checkpoint
 from tests.validate.faults import copy, edit_graphs, edit_table, flip_byte, garble, reseal
@@ -75,8 +71,7 @@ def test_an_embedding_table_of_8_bits(short_bundle, short_checkpoint, tmp_path):
 
 
 @pytest.mark.parametrize(("family", "flags"), [("spark", {"gelu": "sigmoid", **QUICK}), ("gemma4_e2b", QUICK)])
-def test_healthy_tables_pass(tmp_path, family, flags):
+def test_healthy_tables_pass(gate, tmp_path, family, flags):
     source = (write_model if family in FAMILIES else write_checkpoint)(tmp_path / "model", family)
-    bundle = Bundle(api.build(model=source, out=tmp_path / "made", context=16, chunk=8, draft=0, **flags).bundle)
-    check, lacking = check_tables(bundle, Expected(bundle, source_for(bundle, Source())))
-    assert check.passed and not lacking, check.detail
+    result = gate(api.build(model=source, out=tmp_path / "made", context=16, chunk=8, draft=0, **flags).bundle)
+    assert "tables" not in failures(result) and not result.not_checked

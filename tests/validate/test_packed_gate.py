@@ -6,8 +6,8 @@ import shutil
 import numpy as np
 import pytest
 
-from sparkport.validate.gate.packed import Packing
-from sparkport.validate.gate.runners import differing_settings, runners_for
+from sparkport.validate.gate.packed.packing import Packing
+from sparkport.validate.gate.packed.runners import differing_settings, runners_for
 from tests.models.editing import IDS, edit_json, edit_tensors, snr, tensors_of
 from tests.models.writers import write_compressed, write_mlx
 from tests.tiny import write_tokenizer

@@ -9,7 +9,7 @@ import pytest
 from sparkport import api
 from sparkport.runtime.backends.cpu.backend import CpuBackend
 from sparkport.runtime.bundle.bundle import Bundle
-from sparkport.validate.gate.graphs import Allowance, sampled_positions
+from sparkport.validate.gate.checks.graphs import Allowance, sampled_positions
 from tests.validate.faults import copy, edit_graphs, edit_table, edit_tokenizer, garble, reseal
 
 

@@ -1,6 +1,6 @@
 """validation.json: what was checked, where, and of exactly which files."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from sparkport.runtime.files import VALIDATION as VALIDATION
@@ -11,6 +11,7 @@ from sparkport.validate.scores import Band, Evaluation
 
 _SHOWN_PROBLEMS = 3
 
+Status = Literal["passed", "failed", "reference_wrong"]
 Evidence = Literal["run", "inspected", "neither", "none"]
 """What was done with the context binaries that ship; `none` where none do."""
 
@@ -25,6 +26,21 @@ class Check(Record):
         more = len(problems) - _SHOWN_PROBLEMS
         detail = " ".join(problems[:_SHOWN_PROBLEMS]) + f" And {more} more." * (more > 0)
         return cls(name=name, passed=not problems, detail=detail or otherwise)
+
+    @classmethod
+    def merged(cls, checks: Sequence["Check"]) -> list["Check"]:
+        """Join the checks that have one name. Where a part fails, only the failures are told."""
+        merged = []
+        for name in dict.fromkeys(check.name for check in checks):
+            parts = [check for check in checks if check.name == name]
+            passed = all(part.passed for part in parts)
+            detail = " ".join(part.detail for part in parts if part.passed == passed).strip()
+            merged.append(cls(name=name, passed=passed, detail=detail))
+        return merged
+
+
+class NotChecked(str):
+    """A sentence on something that the gate could not check."""
 
 
 class Limits(Record):
@@ -71,8 +87,12 @@ class CaseRow(Record):
     reference_output: str | None = None
     reference_matched: bool | None = None
     """Null where the fp32 model was not followed to its end."""
-    status: Literal["passed", "failed", "reference_wrong"]
+    status: Status
     detail: str
+
+
+Findings = Iterable[Check | NotChecked | Inspection | Evaluation | GraphRow | CaseRow]
+"""What a check yields. The runner files each under its own key of validation.json."""
 
 
 class Validation(Result):

@@ -1,1 +1,1 @@
-"""The gate for a package: stock onnxruntime-genai against the bundle, or against a saved reference."""
+"""Find the second tokens that a package must refuse."""

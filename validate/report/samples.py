@@ -3,9 +3,9 @@
 from sparkport.runtime.backends.cpu.backend import CpuBackend
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.validate.gate.cases import EASY_CASE, Case
-from sparkport.validate.gate.chat import judge, replies_on
 from sparkport.validate.gate.expected import Expected
 from sparkport.validate.gate.record import CaseRow
+from sparkport.validate.gate.replies import judge, replies_on
 
 _TOKENS = 96
 

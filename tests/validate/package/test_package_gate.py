@@ -11,9 +11,9 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 
 from sparkport.export.genai.tokenizer import write_tokenizer
 from sparkport.runtime.language import tokenizer as text
+from sparkport.validate.gate.checks.genai_tokenizer import check_tokenizer
+from sparkport.validate.gate.genai.running import start_genai
 from sparkport.validate.held_out import HELD_OUT_TEXTS
-from sparkport.validate.package.running import start_genai
-from sparkport.validate.package.tokenizing import check_tokenizer
 from tests.bundles import contents
 from tests.packages import record
 

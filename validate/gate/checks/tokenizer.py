@@ -8,7 +8,10 @@ import tokenizers
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.language.tokenizer import Tokenizer
-from sparkport.validate.gate.record import Check
+from sparkport.validate.gate.cases import check_cases
+from sparkport.validate.gate.expected import lacking
+from sparkport.validate.gate.record import Check, Findings
+from sparkport.validate.gate.subjects import BundleSubject
 
 # A saved reference holds hashes of what these give, so another text needs another name.
 _PLAIN = "The quick brown fox, in 1984, paid $12.50 for it.\nIt's QUITE a story: naïve, 你好, and print(x + 1)!"
@@ -17,8 +20,23 @@ _SPLITTING = "splitting of unusual text"
 _SINCE_FORMAT_2 = ("further chat templates", "names of special tokens", "generation config")
 
 
+def check(subject: BundleSubject) -> Findings:
+    source = subject.expected.source
+    hashes = subject.expected.text("tokenizer", lambda: json.dumps(tokenizer_hashes(source.checkpoint.tokenizer())))
+    if hashes is None:
+        yield lacking("The tokenizer, chat template and stop tokens")
+    else:
+        yield (result := check_tokenizer(subject.bundle, json.loads(hashes)))
+        if not result.passed:
+            return
+    # The user's text and cases are read as soon as the tokenizer is known to be sound, and refused before long work.
+    subject.text  # noqa: B018
+    if subject.cases:
+        check_cases(subject.bundle.require_tokenizer(), subject.cases)
+
+
 def tokenizer_hashes(tokenizer: Tokenizer | None) -> dict[str, str]:
-    """By what the user would call each part."""
+    """Return a hash of each part of the tokenizer, under the name that a user would give that part."""
     if tokenizer is None:
         return {}
     inner, chat = tokenizers.Tokenizer.from_str(tokenizer.tokenizer_json), tokenizer.chat

@@ -16,7 +16,7 @@ from sparkport.runtime.generate.model import Model
 from sparkport.runtime.language.tokenizer import Tokenizer
 from sparkport.runtime.progress import note, track
 from sparkport.validate.gate.cases import Case, FillingCase, case_tokens, final_answer
-from sparkport.validate.gate.record import CaseRow, Check
+from sparkport.validate.gate.record import CaseRow, Status
 from sparkport.validate.result import counted
 
 # A device may round two logits this close the other way.
@@ -78,7 +78,7 @@ def judge(reply: Reply, tokenizer: Tokenizer, context: int, answer: Answer) -> C
     theirs = None if tokens is None else _Reading(reply, tokens, tokenizer)
     ended = theirs and (theirs.stopped or len(tokens or ()) == case.max_tokens)
     excused = theirs is not None and not theirs.right and (not out_of_context or isinstance(case, FillingCase))
-    status = "failed"
+    status: Status = "failed"
     if reply.device_differs_at is not None:
         detail = f"The device does not choose the CPU's token {reply.device_differs_at + 1}."
     elif ours.right:
@@ -93,38 +93,25 @@ def judge(reply: Reply, tokenizer: Tokenizer, context: int, answer: Answer) -> C
     else:
         detail = "The answer does not match." if ours.stopped else f"No stop token within {case.max_tokens} tokens."
         detail += " The fp32 model gets it right." if theirs else " The fp32 model was not at hand to compare with."
-    return CaseRow.model_validate(
-        {
-            "name": case.name,
-            "prompt": case.question,
-            "expect": case.expect,
-            "prompt_tokens": len(reply.prompt),
-            "output_tokens": len(reply.tokens),
-            "output": ours.text,
-            "final_answer": ours.answer,
-            "matched_expected": ours.matched,
-            "finished_by_eos": ours.stopped,
-            "finish": "stop" if ours.stopped else "context" if out_of_context else "max_tokens",
-            "seconds": round(reply.seconds, 3),
-            "peak_memory_bytes": reply.peak_memory,
-            "generated_on": reply.generated_on,
-            "device_differs_at": reply.device_differs_at,
-            "reference_output": theirs and theirs.text,
-            "reference_matched": theirs.right if theirs and ended else None,
-            "status": status,
-            "detail": detail,
-        }
-    )
-
-
-def chat_check(rows: Sequence[CaseRow]) -> Check:
-    problems = [f"{row.name}: {row.detail}" for row in rows if row.status == "failed"]
-    passed = sum(row.status == "passed" for row in rows)
-    if not passed and not problems:
-        problems = ["No case counts: the fp32 model gets each one wrong too. Pass --cases that it can answer."]
-    excused = len(rows) - passed
-    return Check.of(
-        "chat", problems, f"{passed} right" + f", {excused} that the fp32 model fails too" * bool(excused) + "."
+    return CaseRow(
+        name=case.name,
+        prompt=case.question,
+        expect=case.expect,
+        prompt_tokens=len(reply.prompt),
+        output_tokens=len(reply.tokens),
+        output=ours.text,
+        final_answer=ours.answer,
+        matched_expected=ours.matched,
+        finished_by_eos=ours.stopped,
+        finish="stop" if ours.stopped else "context" if out_of_context else "max_tokens",
+        seconds=round(reply.seconds, 3),
+        peak_memory_bytes=reply.peak_memory,
+        generated_on=reply.generated_on,
+        device_differs_at=reply.device_differs_at,
+        reference_output=theirs.text if theirs else None,
+        reference_matched=theirs.right if theirs and ended else None,
+        status=status,
+        detail=detail,
     )
 
 

@@ -1,4 +1,4 @@
-"""Checks of what a bundle's files hold. Nothing is run."""
+"""The weights are a checkpoint's, and every graph holds them in the form that the manifest gives."""
 
 from collections.abc import Iterator
 from math import prod
@@ -10,21 +10,21 @@ from google.protobuf.message import DecodeError
 
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.manifest import Slice
-from sparkport.runtime.errors import DamagedBundle, SparkportError
-from sparkport.validate.gate.record import Check
+from sparkport.runtime.errors import DamagedBundle
+from sparkport.validate.gate.record import Check, Findings
+from sparkport.validate.gate.subjects import BundleSubject, ModelSubject
 
 _BITS = {onnx.TensorProto.INT4: 4, onnx.TensorProto.INT8: 8}
 _Form = tuple[int, int | None, int]
 
 
-def check_files(bundle: Bundle) -> Check:
-    problems = []
-    for name in bundle.manifest.files:
-        try:
-            bundle.path(name)
-        except SparkportError:
-            problems.append(f"{name} does not have the hash in the manifest.")
-    return Check.of("files", problems, f"All {len(bundle.manifest.files)} have their recorded hashes.")
+def check_real(subject: ModelSubject) -> Findings:
+    problems = ["The weights are random."] * subject.record.source.random
+    yield Check.of("real_weights", problems, "The weights are a checkpoint's.")
+
+
+def check_quantised(subject: BundleSubject) -> Findings:
+    yield check_quantised_weights(subject.bundle)
 
 
 def check_quantised_weights(bundle: Bundle) -> Check:

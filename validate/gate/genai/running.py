@@ -6,7 +6,6 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 
 from sparkport.export.genai.layout import Layout
@@ -16,14 +15,8 @@ from sparkport.export.genai.slices import BINARIES, write_graphs
 from sparkport.runtime.backends.base import Device
 from sparkport.runtime.backends.worker.connection import Connection
 from sparkport.runtime.bundle.bundle import Bundle
-from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.files import child_environment
 from sparkport.runtime.npu.chips import Chip, find_chip
-
-
-def require_genai() -> None:
-    if find_spec("onnxruntime_genai") is None:
-        raise SparkportError("A package is gated in onnxruntime-genai. Run `pip install 'sparkport[genai]'`.")
 
 
 def runs_binaries(record: PackageRecord, device: Device) -> bool:
@@ -34,7 +27,7 @@ def runs_binaries(record: PackageRecord, device: Device) -> bool:
 
 
 def start_genai(folder: Path, on_qnn: bool) -> Connection:
-    command = [sys.executable, "-P", "-m", "sparkport.validate.package.service"]
+    command = [sys.executable, "-P", "-m", "sparkport.validate.gate.genai.service"]
     genai = Connection(command, child_environment(), "genai")
     try:
         genai.call("load the package", "open", folder, on_qnn)

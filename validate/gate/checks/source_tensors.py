@@ -15,11 +15,21 @@ from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.bundle.manifest import Embedding
 from sparkport.runtime.bundle.side import SIDE_WEIGHTS
-from sparkport.validate.gate.record import Check
+from sparkport.runtime.files import key_of
+from sparkport.validate.gate.expected import lacking
+from sparkport.validate.gate.record import Check, Findings
+from sparkport.validate.gate.subjects import BundleSubject
 from sparkport.validate.result import counted
 
 _HEAD_TABLE, _HEAD_GAIN = "the head's table", "the head's gain"
 _SCALES = " (its scales)"
+
+
+def check(subject: BundleSubject) -> Findings:
+    bundle, expected = subject.bundle, subject.expected
+    key = f"digests.{key_of(untouched_names(bundle), bundle.settings.recipe == 'fp16')}"
+    digests = expected.text(key, lambda: " ".join(source_digests(bundle, expected.source.checkpoint)))
+    yield check_source_tensors(bundle, digests.split()) if digests else lacking("The tensors that must be bit-exact")
 
 
 def digest(tensor: Array) -> str:
@@ -59,7 +69,7 @@ def source_digests(bundle: Bundle, checkpoint: Checkpoint) -> Iterator[str]:
 
 
 def check_source_tensors(bundle: Bundle, digests: list[str]) -> Check:
-    """`digests` are the source's."""
+    """Compare the bundle's tensors with `digests`, the source's hashes in the order of `untouched_names`."""
     names = untouched_names(bundle)
     wrong = {name for name, _ in set(_bundle_digests(bundle)) ^ set(zip(names, digests, strict=True))}
     problems = [f"{name} differs from the source's." for name in names if name in wrong]

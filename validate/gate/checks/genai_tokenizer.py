@@ -7,9 +7,10 @@ from sparkport.runtime.backends.worker.connection import Connection
 from sparkport.runtime.errors import BackendError, SparkportError
 from sparkport.runtime.language.tokenizer import Tokenizer
 from sparkport.runtime.text import read_text
-from sparkport.validate.gate.record import Check
+from sparkport.validate.gate.genai.trials import QUESTIONS
+from sparkport.validate.gate.record import Check, Findings, NotChecked
+from sparkport.validate.gate.subjects import PackageSubject
 from sparkport.validate.held_out import HELD_OUT_TEXTS
-from sparkport.validate.package.trials import QUESTIONS
 
 _AWKWARD = (
     " A leading space, two  spaces,\ta tab and a trailing one ",
@@ -19,6 +20,13 @@ _AWKWARD = (
     "Привет, мир. مرحبا بالعالم. こんにちは。안녕하세요. 🙂👍🏽",
 )
 _SHOWN = 40
+
+
+def check(subject: PackageSubject) -> Findings:
+    if subject.tokenizer:
+        yield check_tokenizer(subject.genai, subject.tokenizer)
+    else:
+        yield NotChecked("genai's tokenizer, since the model has none.")
 
 
 def check_tokenizer(genai: Connection, tokenizer: Tokenizer) -> Check:

@@ -10,8 +10,8 @@ from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.bundle.manifest import Embedding
 from sparkport.runtime.engine.teacher_forcing import forced_logits
+from sparkport.validate.gate.genai.trials import held_out_text
 from sparkport.validate.metrics import divergence
-from sparkport.validate.package.trials import held_out_text
 
 _TOKENS = 256
 

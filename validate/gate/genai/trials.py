@@ -8,6 +8,7 @@ from sparkport.runtime.backends.worker.connection import Connection
 from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.errors import BackendError
 from sparkport.runtime.language.tokenizer import Tokenizer
+from sparkport.validate.gate.record import Check
 from sparkport.validate.held_out import held_out_corpus
 
 STEPS = 16
@@ -27,7 +28,7 @@ class Row:
 
 @dataclass
 class Trial:
-    """One generator."""
+    """One of genai's generators, with the tokens that it has run and the logits that it gave."""
 
     genai: Connection
     stop: Sequence[int]
@@ -62,13 +63,14 @@ class Trial:
             self._ran([token], self.genai.call("run a token", "logits"))
         return int(token)
 
-    def refuses(self, tokens: Sequence[int], words: str) -> bool:
-        """Whether the app gets an error that says `words`."""
+    def check_refuses(self, what: str, tokens: Sequence[int], words: str) -> Check:
+        """Check that appending `tokens` gives the app an error that says `words`."""
         try:
             self.genai.call("run a prompt", "append", list(tokens))
         except BackendError as error:
-            return words in str(error)
-        return False
+            if words in str(error):
+                return Check(name="refusals", passed=True, detail=f"genai gives an error for {what}.")
+        return Check(name="refusals", passed=False, detail=f"genai gives no clear error for {what}.")
 
     def _append(self, tokens: Sequence[int]) -> None:
         self._ran(tokens, self.genai.call("run a prompt", "append", list(tokens)))

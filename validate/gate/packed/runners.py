@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 from functools import partial
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
 import psutil
@@ -15,11 +15,10 @@ from sparkport.models.reference import Reference
 from sparkport.models.source import open_checkpoint
 from sparkport.models.tokenizer.reader import read_generation, read_tokenizer
 from sparkport.runtime.errors import SparkportError
-from sparkport.runtime.language.tokenizer import Tokenizer
 from sparkport.runtime.progress import track
-from sparkport.validate.gate.chat import Answer
 from sparkport.validate.gate.expected import reference_answer
-from sparkport.validate.gate.packed import Packing
+from sparkport.validate.gate.packed.packing import Packing
+from sparkport.validate.gate.replies import Answer
 
 if TYPE_CHECKING:
     from sparkport.models.modeling.whole_model import WholeModel
@@ -32,16 +31,8 @@ class Runner(Protocol):
     def generate(self, ids: Sequence[int], max_tokens: int, stop: Collection[int]) -> list[int]: ...
 
 
-class Runners(Protocol):
-    tokenizer: Tokenizer | None
-    settings: tuple[dict[str, Any], dict[str, Any]]
-    """What the two configs say of the maths: the packed one's, then the source's."""
-
-    def packed(self) -> tuple[Runner, list[str]]:
-        """With what it lacks in order to run."""
-
-    def answers(self, stop: tuple[int, ...]) -> Answer:
-        """The source's."""
+Runners: TypeAlias = "_ByLayer | _Whole"
+"""`settings` are what the two configs say of the maths: the packed one's, then the source's."""
 
 
 def runners_for(packing: Packing) -> Runners:
@@ -63,7 +54,7 @@ def differing_settings(runners: Runners) -> list[str]:
 
 
 class _ByLayer:
-    """For the families that sparkport exports, in the memory of one layer."""
+    """Runs the families that sparkport exports, in the memory of one layer."""
 
     def __init__(self, packing: Packing) -> None:
         self._packed, self._source = (
@@ -73,6 +64,7 @@ class _ByLayer:
         self.settings = self._packed.checkpoint.spec.model_dump(), self._source.checkpoint.spec.model_dump()
 
     def packed(self) -> tuple[Runner, list[str]]:
+        """Load the packed model, and list any tensors that are missing."""
         try:
             self._packed.checkpoint.require(self._packed.checkpoint.places)
         except SparkportError as error:
@@ -80,11 +72,12 @@ class _ByLayer:
         return self._packed, []
 
     def answers(self, stop: tuple[int, ...]) -> Answer:
+        """Return a function that answers a chat with the original checkpoint."""
         return partial(reference_answer, self._source, stop)
 
 
 class _Whole:
-    """For any other model. One of the two is in memory at a time."""
+    """Runs any other model. Only one of the two checkpoints is in memory at a time."""
 
     def __init__(self, packing: Packing) -> None:
         if not all(map(find_spec, ("torch", "transformers"))):

@@ -8,6 +8,7 @@ encodings, so a few tokens tell a fault from rounding, which they could not agai
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,13 @@ from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.bundle.manifest import GraphKey
 from sparkport.runtime.bundle.spec import Spec
-from sparkport.runtime.engine.opening import LONGEST, Opener
 from sparkport.runtime.engine.teacher_forcing import forced_blocks
-from sparkport.validate.gate.expected import LongChat
-from sparkport.validate.gate.record import Check, GraphRow
+from sparkport.runtime.progress import note
+from sparkport.validate.gate.expected import LongChat, lacking
+from sparkport.validate.gate.legacy import first_position
+from sparkport.validate.gate.record import Check, Findings, GraphRow
+from sparkport.validate.gate.subjects import BundleSubject
+from sparkport.validate.held_out import long_chat
 from sparkport.validate.metrics import divergence
 from sparkport.validate.result import counted
 from sparkport.validate.schedules import through, widest_graph
@@ -29,6 +33,7 @@ from sparkport.validate.scores import Band, by_position
 FP32 = "fp32"
 _MOST_PLACES = 32
 _LEAST_PLACES = 4
+_FIRST_POSITIONS = 4
 _BANDS = 16
 # A step reads every weight, so this gives a small model more of them.
 _WEIGHTS_READ = 6 << 30
@@ -54,6 +59,17 @@ class Allowance:
         return Band.of(positions[start:end], kl[start:end]) if end else None
 
 
+def check(subject: BundleSubject) -> Findings:
+    note("Running every graph to the end of its context")
+    bundle, text = subject.bundle, subject.text
+    chat = subject.expected.long_chat(long_chat(bundle, text.running if text else ()))
+    yield from (rows := run_graphs(bundle, subject.backend, chat, subject.limits.max_kl))
+    if (known := int(chat.positions.max(initial=subject.reference.windows.shape[1] - 1)) + 1) < bundle.settings.context:
+        yield lacking(f"Positions from {known} on against fp32 (the graphs were only compared with each other)")
+    if rows:
+        yield check_graphs(rows, bundle.spec)
+
+
 def run_graphs(bundle: Bundle, backend: Backend, chat: LongChat, max_kl: float) -> list[GraphRow]:
     widest = widest_graph(bundle, bundle.settings.context)
     taken = {key: sampled_positions(bundle, backend, key, widest) for key in bundle.keys.values() if key != widest}
@@ -62,10 +78,10 @@ def run_graphs(bundle: Bundle, backend: Backend, chat: LongChat, max_kl: float) 
     if len(chat.positions):
         rows.append(_row(widest, FP32, chat.positions, exact, Allowance(max_kl, 64)))
         sound = rows[0].fault.first if rows[0].fault else sound
-    opening, alike = Opener(bundle)(chat.tokens).tokens, Allowance(max_kl / 2, 8)
+    first, alike = first_position(bundle, chat.tokens), Allowance(max_kl / 2, 8)
     for key, kl in apart.items():
         # From the widest graph's fault on, there is nothing sound to compare with.
-        positions = np.arange(opening, min(key.context, sound))
+        positions = np.arange(first, min(key.context, sound))
         if len(own := positions[taken[key][positions]]):
             row = _row(key, widest.name, own, kl[own], alike)
             # Wrong entries in the cache show only in the tokens that follow.
@@ -78,7 +94,7 @@ def token_divergences(
 ) -> tuple[Array, dict[GraphKey, Array]]:
     """KL of the widest graphs from fp32 at the chat's `positions`, and of each other run from them at all its own."""
     exact, apart = [], {key: np.empty(key.context) for key in taken}
-    expected, scored = chat.rows(), set(chat.positions.tolist())
+    expected, scored = chain.from_iterable(chat.blocks()), set(chat.positions.tolist())
     with ExitStack() as stack:
 
         def run(key: GraphKey, positions: Array) -> Iterator[Array]:
@@ -108,7 +124,7 @@ def sampled_positions(bundle: Bundle, backend: Backend, key: GraphKey, widest: G
     length = max(2, steps // (places + 1)) * key.tokens
     for start in np.linspace(0, max(0, key.context - length), places + 1).astype(int):
         taken[start : start + length] = True
-    taken[: LONGEST + 2 * key.tokens] = True  # an opening on the CPU may take the first few
+    taken[: _FIRST_POSITIONS + 2 * key.tokens] = True
     if bundle.spec.window and "sw" in bundle.spec.kinds:
         reach = max(3, length // 2)
         taken[max(0, bundle.spec.window - reach) : bundle.spec.window + reach] = True

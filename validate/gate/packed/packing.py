@@ -16,7 +16,7 @@ from sparkport.models.formats.safetensors import Safetensors
 from sparkport.models.source import config_of, reader_of
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.progress import track
-from sparkport.validate.gate.counterparts import EMBEDDING, HEAD, Counterpart, find_counterparts, key_of
+from sparkport.validate.gate.packed.counterparts import EMBEDDING, HEAD, Counterpart, find_counterparts, key_of
 
 
 @dataclass(frozen=True)

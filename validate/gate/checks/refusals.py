@@ -1,0 +1,10 @@
+"""What a package cannot do must be an error in the app, and never a wrong answer."""
+
+from sparkport.validate.gate.record import Findings
+from sparkport.validate.gate.subjects import PackageSubject
+
+
+def check(subject: PackageSubject) -> Findings:
+    """It must be the first check to use `full`, whose generator ends when another starts."""
+    what = f"token {subject.record.context + 1}, once the context is full"
+    yield subject.full.check_refuses(what, subject.full.tokens[-1:], "context")

@@ -1,0 +1,1 @@
+"""Run a package in stock onnxruntime-genai, as an app does."""

@@ -1,0 +1,1 @@
+"""Read and run an MLX or compressed-tensors checkpoint beside its source."""
