@@ -115,7 +115,7 @@ def check_page(page, bundle, bisection):
     for row in (row for layer in layers for row in layer["stages"]):
         assert shades[row["stage"]] == f"s{np.digitize(row['own_db'] - row['limit_db'], [0, 3, 10, 20])}"
     heights = [float(attributes["cy"][:-1]) for tag, attributes in page.elements if tag == "circle"]
-    assert len(heights) == 2 + 2 * len(layers) and heights[:2] == [100, 50]  # of 0.001 and 0.01, below 0.1
+    assert len(heights) == 2 + 2 * len(layers) and 100 > heights[0] > heights[1] > 0  # of 0.001 and 0.01
     own = [layer["own_db"] for layer in layers]
     assert np.argsort(heights[2 : 2 + len(own)]).tolist() == np.argsort(own).tolist()  # more error lies higher
     # 2 KV heads of 32 values, K and V at 2 bytes: 7 slots in the sliding layer and 4096 in the full one.

@@ -52,13 +52,13 @@ def subject(rows: Sequence[Row]) -> str:
 
 
 def conclusions(rows: Sequence[Row]) -> list[str]:
-    """The rows that nothing beats, for each back end that has a choice."""
+    """Name the rows that no other beats, for each back end that has a choice."""
     backends, lines = dict.fromkeys(row.backend for row in rows), []
     for backend in backends:
         scored = [row for row in rows if row.backend == backend and row.scored]
         if len(scored) > 1:
-            best = "; ".join(f"{row.number} ({row.label})" for row in scored if row.unbeaten)
-            lines.append(f"Rows that nothing beats{f' on {backend}' * (len(backends) > 1)}: {best}.")
+            best = "; ".join(f"row {row.number} ({row.label})" for row in scored if row.unbeaten)
+            lines.append(f"Best trade-off{f' on {backend}' * (len(backends) > 1)}: {best}.")
     return lines
 
 

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import jinja2
-
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.npu.estimate import read_estimate
 from sparkport.validate.bisect.findings import Bisection
+from sparkport.validate.charts import templates
 from sparkport.validate.gate.limits import limits_for
 from sparkport.validate.gate.record import CaseRow, Validation
 from sparkport.validate.report import charts, sizes
@@ -26,8 +25,7 @@ def render(
     cases: Sequence[CaseRow],
 ) -> str:
     """`validation` and `bisection` are of the bundle as it is."""
-    loader = jinja2.FileSystemLoader(Path(__file__).parent)
-    pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    pages = templates(Path(__file__).parent)
     pages.filters |= {"decibels": charts.decibels, "shade": charts.shade, "parted": _parted}
     pages.filters |= {"count": "{:,}".format, "counted": counted}
     limits = (validation and validation.limits) or limits_for(bundle.settings.recipe, bundle.manifest.format_version)

@@ -8,9 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import ttest_rel
 
-from sparkport.validate.compare.page import render
+from sparkport.validate.compare.page import plot, render
 from sparkport.validate.compare.paired import paired
-from sparkport.validate.compare.plot import plot
 from sparkport.validate.compare.table import Row, compared
 
 HARDNESS = np.array([1, 5, 2, 9, 3, 7, 4, 6]) / 5
@@ -87,13 +86,18 @@ ROWS = st.builds(row, st.sampled_from([0, -1e-12, 1e-4, 0.01, 0.0101, 9]), st.in
 @given(st.lists(ROWS, min_size=1, max_size=6))
 def test_some_row_is_unbeaten_and_all_lie_in_order_inside_the_plot(rows):
     rows = ranked(*rows)
-    drawn = plot(rows)
+    drawn, _ = plot(rows)
     assert any(found.unbeaten for found in rows) and len(drawn.x_ticks) >= 2 and len(drawn.y_ticks) >= 2
-    assert all(0 < point.x < 100 and 0 < point.top <= point.y <= point.bottom < 100 for point in drawn.points)
-    for one in drawn.points:
-        assert all(one.x <= other.x for other in drawn.points if one.row.decode_cycles < other.row.decode_cycles)
-        assert all(one.y >= other.y for other in drawn.points if one.row.kl < other.row.kl)
-    assert sorted(point.row.number for crowd in drawn.crowds for point in crowd) == [found.number for found in rows]
+    places = {}
+    for point in drawn.points:
+        top, y, bottom = (drawn.y(point.y + side * point.error) for side in (1, 0, -1))
+        assert 0 < drawn.x(point.x) < 100 and 0 < top <= y <= bottom < 100
+        places[point.number] = drawn.x(point.x), y
+    for one in rows:
+        x, y = places[one.number]
+        assert all(x <= places[other.number][0] for other in rows if one.decode_cycles < other.decode_cycles)
+        assert all(y >= places[other.number][1] for other in rows if one.kl < other.kl)
+    assert sorted(point.number for crowd in drawn.crowds() for point in crowd) == [found.number for found in rows]
 
 
 def test_the_page_fetches_nothing_and_names_stay_text():
