@@ -9,14 +9,11 @@ from sparkport.calibration.data.spool import Spool
 from sparkport.calibration.methods.hessian import Hessian
 from sparkport.calibration.methods.rotate import read_through
 from sparkport.calibration.qdq.ranges import Ranges
-from sparkport.calibration.segments import Segment
 from sparkport.calibration.sweep import Round
-from sparkport.export.graph import head_pieces, slice_graph
-from sparkport.export.ops import Form
+from sparkport.export.graph import head_pieces
 from sparkport.export.weights import Weights
 from sparkport.runtime.bundle.basis import Basis
 from sparkport.runtime.bundle.encoding import Array
-from sparkport.runtime.bundle.signature import Signature
 from sparkport.runtime.progress import track
 
 _ROWS_FOR_THE_RANGE = 512
@@ -25,9 +22,6 @@ _ROWS_FOR_THE_RANGE = 512
 class HeadSweep:
     def __init__(self, weights: Weights, samples: Samples, spool: Spool) -> None:
         self._weights, self._samples, self._spool = weights, samples, spool
-        graph = slice_graph(Signature(samples.geometry, range(0), head=True), Form())
-        graph.inputs[0].shape = None
-        self._norm = Segment(graph, list(graph)[:1])
 
     def run(
         self, gain: Array, basis: Basis, plain: Array, methods: Collection[str], ranges: Ranges, round_matrix: Round
@@ -54,4 +48,4 @@ class HeadSweep:
         return np.concatenate(logits, axis=1)
 
     def _normed(self, x: Array, gain: Array) -> Array:
-        return self._norm.run({"x": x, "final_norm.weight": gain}.__getitem__)["final_norm"][0]
+        return np.asarray(x[0] / self._weights.spec.rms(x[0]) * gain)

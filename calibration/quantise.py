@@ -6,8 +6,9 @@ from pathlib import Path
 from sparkport.calibration.data.captured_samples import CapturedSamples
 from sparkport.calibration.data.samples import Samples, TextSamples
 from sparkport.calibration.data.spool import Spool
+from sparkport.calibration.methods.first_token import huge_channel
 from sparkport.calibration.methods.raise_bits import raise_bits
-from sparkport.calibration.methods.rotate import residual_basis
+from sparkport.calibration.methods.rotate import residual_basis, spread_evenly
 from sparkport.calibration.methods.statistics import plain_stream
 from sparkport.calibration.methods.weigh_outputs import weigh_outputs
 from sparkport.calibration.qdq.weights import matrix_stage
@@ -45,15 +46,18 @@ def quantise_bundle(
     if "fit_outputs" in settings.methods:
         streams["exact"] = samples.fitted
     waiting = [(stream, sample) for stream, members in streams.items() for sample in members]
-    residual = residual_basis(weights, settings.layer_range, settings.methods)
+    residual, form = residual_basis(weights, settings.layer_range, settings.methods), Form(settings.gelu)
 
     with staging(out, weights.source, settings, recipe, samples.key, rank) as stage:
         spool = Spool(stage.scratch)
         samples.start(spool, settings.layers[0])
         for message in notes:
             note(message)
+        if samples.openings is not None and residual.scale is not None:
+            x = spool["start", samples.openings]
+            residual = spread_evenly(residual, huge_channel(weights, samples, settings.layer_range, x, form))
         if set(FROM_GRADIENTS) & set(settings.methods):
-            harm = weigh_outputs(weights, samples, spool, Form(settings.gelu))
+            harm = weigh_outputs(weights, samples, spool, form)
             recipe = raise_bits(recipe, harm, weights.spec) if "raise_bits" in settings.methods else recipe
         slices: list[Slice] = []
         for number, planned in enumerate(track(plan, "Slices")):
@@ -70,12 +74,12 @@ def quantise_bundle(
                 if stage.startswith("layer")
             }
             writer = SliceWriter(stage.folder, weights.spec, settings, planned)
-            part = SliceQuantiser(weights, recipe, samples, spool, writer, rank).run(earlier)
+            part = SliceQuantiser(weights, recipe, samples, spool, writer, residual, rank).run(earlier)
             for stream, sample in waiting:  # kept apart, so that an interrupted run can go on from here
                 spool[stream, number + 1, sample] = spool[stream, "x", sample]
             slices.append(stage.finish(part, writer.data.record()))
         calibration = samples.record.replace(notes=tuple(notes), quick=recipe.hasty)
-        stage.assemble(weights, settings, slices, first_token=samples.first_token, calibration=calibration)
+        stage.assemble(weights, settings, slices, calibration=calibration)
         add_tables(stage.folder, weights)
         return stage.publish(finisher)
 
@@ -83,9 +87,9 @@ def quantise_bundle(
 def _possible(settings: Settings, spec: Spec, samples: Samples) -> tuple[Settings, list[str]]:
     """The settings without the methods that these samples cannot serve, and the reasons."""
     methods, notes = settings.methods, []
-    if "first_token" in methods and samples.first_token is None:
+    if "first_token" in methods and samples.openings is None:
         methods = tuple(method for method in methods if method != "first_token")
-        notes.append("Left out first_token: it needs text, the source model and a BOS token or a chat template.")
+        notes.append("Left out first_token: captured samples do not show how a sequence opens.")
     fitted = [method for method in methods if method in FITTED]
     if fitted and samples.record.tokens < MIN_FITTING_TOKENS:
         methods = tuple(method for method in methods if method not in FITTED)

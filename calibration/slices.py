@@ -12,7 +12,7 @@ from sparkport.calibration.data.spool import Spool
 from sparkport.calibration.head import HeadSweep
 from sparkport.calibration.methods.hessian import Hessian
 from sparkport.calibration.methods.rebase import Rebased
-from sparkport.calibration.methods.rotate import fold_norm, residual_basis
+from sparkport.calibration.methods.rotate import fold_norm
 from sparkport.calibration.methods.statistics import advance_plain
 from sparkport.calibration.methods.weigh_outputs import output_hessians
 from sparkport.calibration.qdq.graph import quantise_graph
@@ -42,12 +42,19 @@ class SliceQuantiser:
     """The spool holds the slice's input as (stream, "x", sample), and afterwards its output."""
 
     def __init__(
-        self, weights: Weights, recipe: Recipe, samples: Samples, spool: Spool, writer: SliceWriter, rank: bool
+        self,
+        weights: Weights,
+        recipe: Recipe,
+        samples: Samples,
+        spool: Spool,
+        writer: SliceWriter,
+        residual: Basis,
+        rank: bool,
     ) -> None:
         self._weights, self._recipe, self._samples, self._spool, self._writer = weights, recipe, samples, spool, writer
         self._spec, self._methods, self._form = weights.spec, writer.settings.methods, Form.of(writer.settings)
         self._layers, self._rank = writer.planned.layers, rank
-        self._residual = residual_basis(weights, writer.settings.layer_range, self._methods)
+        self._residual = residual
         self._bases = {input_stage(self._layers.start): self._residual}
         self._ranges, self._packer = Ranges(), WeightPacker(writer.data)
 
@@ -57,10 +64,11 @@ class SliceQuantiser:
         scored = samples.held_out[:_SCORED_SAMPLES]
         inputs = {sample: self._spool["plain", "x", sample] for sample in scored}
         for sample in samples.fitted if first not in earlier else ():
-            self._ranges.observe(first, self._spool["rounded", "x", sample])
+            self._ranges.observe(first, self._spool["rounded", "x", sample], samples.opening_rows(sample))
         for layer in track(self._layers, f"Calibrating {writer.planned.name}"):
             self._layer(layer)
-        exact = [self._spool["plain", "x", sample][0] for sample in scored]
+        # A huge first row would hide the error of all the others.
+        exact = [self._spool["plain", "x", sample][0, samples.opening_rows(sample) :] for sample in scored]
         if writer.planned.head:
             exact = self._head([hidden[-_SCORED_LOGITS:] for hidden in exact])
         if overflowed := [stage for stage, peak in self._ranges.peaks.items() if not np.isfinite(peak)]:
@@ -79,12 +87,11 @@ class SliceQuantiser:
     def _layer(self, layer: int) -> None:
         samples, spool, formats = self._samples, self._spool, self._packer.formats
         plain = self._weights.layer(layer)
-        self._writer.tables |= samples.enter(spool, layer, plain)
         statistics = advance_plain(samples, spool, layer, plain, self._form)
         graph = samples.layer_graph(layer, self._form.joined)
         outputs = output_hessians(spool, plain) if "weigh_outputs" in self._methods else {}
         rebased = Rebased(graph.stages, plain, folded_bases(self._spec, layer), outputs)
-        rebased.apply(self._methods, statistics, self._residual)
+        rebased.apply(self._methods, statistics, self._residual, self._recipe.four_bits)
         self._bases |= rebased.bases
         x = spool["rounded", "x", 0]
         sweep = Sweep(graph, layer, rebased, samples, spool)
@@ -101,21 +108,10 @@ class SliceQuantiser:
         self._packer.constant("final_norm.weight", gain)
         if self._recipe.fast:
             self._writer.tables["head_gain"] = self._weights.tensor("final_norm.weight") * self._spec.logit_scale
-        fixed = self._samples.first_token is not None
-        first = self._spool["first", self._layers.stop][0] if fixed else np.empty((0, self._spec.hidden), np.float32)
-        logits = HeadSweep(self._weights, self._samples, self._spool).run(
-            gain,
-            self._bases["final_norm"],
-            np.concatenate([first, *held_out]),
-            self._methods,
-            self._ranges,
-            self._round,
-        )
-        if fixed:
-            cap = self._spec.logit_cap
-            self._writer.tables["first_logits"] = cap * np.tanh(logits[0] / cap) if cap else logits[0]
-            self._ranges.observe("logits", logits[0])
-        return np.split(logits[len(first) :], len(held_out)) if held_out else []
+        rows = np.concatenate([np.empty((0, self._spec.hidden), np.float32), *held_out])
+        sweep = HeadSweep(self._weights, self._samples, self._spool)
+        logits = sweep.run(gain, self._bases["final_norm"], rows, self._methods, self._ranges, self._round)
+        return np.split(logits, len(held_out)) if held_out else []
 
     def _round(self, name: str, weight: Array, hessian: Hessian | None, outputs: Tensors | None = None) -> Array:
         if hessian:

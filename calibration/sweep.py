@@ -7,11 +7,13 @@ Two streams of activations wait in the spool: "rounded", through the weights as 
 from collections.abc import Callable, Collection, Iterator
 from functools import cache, partial
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from sparkport.calibration.data.samples import Samples, whole
 from sparkport.calibration.data.spool import Spool
+from sparkport.calibration.methods.first_token import RowWeights
 from sparkport.calibration.methods.hessian import Hessian
 from sparkport.calibration.methods.rebase import Rebased
 from sparkport.calibration.qdq.ranges import Ranges, is_observed
@@ -45,13 +47,16 @@ class Sweep:
             if fitting and group:
                 self._drain("exact", next(exact))  # a step ahead, since the fit aims at its result
             hessian = Hessian() if group and (fitting or "gptq" in methods) else None
+            weigh = RowWeights() if "first_token" in methods else lambda inputs: np.float32(1)
             for sample, tensors in self._advance("rounded", segment):
+                opening = self._samples.opening_rows(sample)
                 for value in segment.taps:
-                    ranges.observe_stage(stages[stage_of(value)], str(value.name), tensors[str(value.name)])
+                    ranges.observe_stage(stages[stage_of(value)], str(value.name), tensors[str(value.name)], opening)
                 if group is groups[0]:
                     self._observe_inputs(sample, ranges)
                 if hessian and group:
-                    self._accumulate(hessian, group, sample, tensors[group.input], fitting)
+                    inputs = tensors[group.input][0]
+                    self._accumulate(hessian, group, sample, inputs, weigh(inputs), fitting)
             for name in group.weights if group else ():
                 self._weights["rounded"][name] = round_matrix(name, self._weights["exact"][name], hessian)
 
@@ -108,14 +113,16 @@ class Sweep:
                 seen = feeds[name][:, :, self._samples.cached(feeds, self._layer)] if "_cache_" in name else feeds[name]
                 ranges.observe(stage.name, seen)
 
-    def _accumulate(self, hessian: Hessian, group: Group, sample: int, inputs: Array, fitting: bool) -> None:
-        def spooled(stream: str, name: str) -> Array:
-            return self._spool[self._key(stream, "x" if name == "hidden" else name, sample)][0]
+    def _accumulate(self, hessian: Hessian, group: Group, sample: int, inputs: Array, rows: Any, fitting: bool) -> None:
+        """Add a sample's `inputs` and what they should lead to, each row multiplied by its entry of `rows`."""
 
-        hessian.add(inputs[0])
+        def spooled(stream: str, name: str) -> Array:
+            return self._spool[self._key(stream, "x" if name == "hidden" else name, sample)][0] * rows
+
+        hessian.add(inputs := inputs * rows)
         if fitting and group.residual:
             # Aiming at the sum lets this matrix also take back some of the error already in the stream.
             before, after = group.residual
-            hessian.add_wanted_outputs(inputs[0], spooled("exact", after) - spooled("rounded", before))
+            hessian.add_wanted_outputs(inputs, spooled("exact", after) - spooled("rounded", before))
         elif fitting:
-            hessian.add_exact_inputs(inputs[0], spooled("exact", group.input))
+            hessian.add_exact_inputs(inputs, spooled("exact", group.input))

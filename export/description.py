@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 Range = Literal["observed", "unit", "rotary", "mask", "scores", "masked_scores", "logarithm", "cache"]
 """The rule for a stage's range: from data, [0, 1], [-1, 1], or one of attention's."""
-Space = Literal["stream", "queries", "keys", "values", "product"]
+Space = Literal["stream", "queries", "keys", "values", "product", "experts"]
 """The stages of one space can share a change of basis."""
 
 

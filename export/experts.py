@@ -45,11 +45,13 @@ def _routing(g: Ops, routed: Experts, h: ir.Value) -> ir.Value:
 def _wide_mlp(g: Ops, width: int, h: ir.Value, count: int, shares: ir.Value) -> ir.Value:
     hidden, wide = g.spec.hidden, count * width
     active = g.activate("expert_act", g.project("expert_gate", h, hidden, wide), g.spec.activation)
-    product = g.op("Mul", "expert_product", active, g.project("expert_up", h, hidden, wide))
+    up = g.within("experts", g.project("expert_up", h, hidden, wide))
+    product = g.within("experts", g.op("Mul", "expert_product", active, up))
     by_expert = g.reshape(product, 1, g.tokens, count, width), g.reshape(shares, 1, g.tokens, count, 1)
     weighted = g.op(
         "Reshape", "expert_weighted", g.op("Mul", "expert_weighted/each", *by_expert), g.constant([1, g.tokens, wide])
     )
     for value in (active, product, weighted):
         g.describe(value, heavy_tailed=True)
-    return g.op("MatMul", "experts_out/part", weighted, g.weight("experts_out.weight", wide, hidden, role="matrix"))
+    down = g.weight("experts_out.weight", wide, hidden, role="matrix")
+    return g.op("MatMul", "experts_out/part", g.within("experts", weighted), down)

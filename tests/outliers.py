@@ -44,6 +44,32 @@ def plant_outliers(folder, *, seed=0):
     return folder
 
 
+def plant_growing_rows(folder):
+    """As in real models: a neuron of each layer fires on the first token alone, and adds ever more to one channel."""
+    [file] = folder.glob("*.safetensors")
+    tensors, gemma = load_file(file), "gemma" in (folder / "config.json").read_text()
+    for name, tensor in tensors.items():
+        growth = 4.0 ** min(2, int(number[1])) if (number := re.search(r"layers\.(\d+)", name)) else 0
+        own = not re.search(r"experts\.[1-9]", name)
+        if "embed_tokens" in name:
+            tensor[:, _CONSTANT] = 0
+            tensor[0, _CONSTANT] = 20
+        elif name.endswith(("o_proj.weight", "down_proj.weight")):
+            tensor[_CONSTANT] = 0
+            if own and "down_proj" in name:
+                tensor[_CONSTANT, 3] = 0.2
+        elif own and name.endswith(("gate_proj.weight", "up_proj.weight")):
+            tensor[3] = 0
+            tensor[3, _CONSTANT] = 4 * growth**0.5
+        elif gemma and "post_feedforward" in name:
+            tensor[_CONSTANT] = 10 * growth
+        elif name == "model.norm.weight":  # a tied head would otherwise give that token a huge logit
+            tensor[_CONSTANT] = 0.02 - gemma
+    save_file(tensors, file, {"format": "pt"})
+    (folder / "chat_template.jinja").write_text(_TEMPLATE)
+    return folder
+
+
 def plant_uneven_gains(folder):
     """As in SmolLM2, but more so: where the stream is loud, the norms' gains are small."""
     [file] = folder.glob("*.safetensors")

@@ -8,7 +8,7 @@ import numpy as np
 
 from sparkport.calibration.data.capture import VERSION, VERSION_KEY, capture_key
 from sparkport.calibration.data.npz import Npz
-from sparkport.calibration.data.samples import Samples, whole
+from sparkport.calibration.data.samples import Samples
 from sparkport.calibration.data.spool import Spool
 from sparkport.export.ops import Form
 from sparkport.export.weights import Weights
@@ -107,8 +107,7 @@ class CapturedSamples(Samples):
     def _replay(self, file: Npz, sample: int) -> None:
         x = hidden = self._spool["start", sample]
         for layer in self._layers:
-            feeds = self._weights.layer(layer) | self.context_inputs(sample, layer) | {"x": hidden}
-            self.keep(sample, layer, outputs := whole(self.layer_graph(layer, Form())).run(feeds.__getitem__))
+            [(_, outputs)] = self.forward(layer, self._weights.layer(layer), Form(), [(sample, hidden)])
             hidden = outputs["hidden"]
         expected = self._spool["hidden_out", sample]
         # Against what the layers add: the residual stream alone would pass for any of them.

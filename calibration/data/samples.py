@@ -1,13 +1,13 @@
 """What calibration runs on: samples of a slice's input, with each layer's tables and cache."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import onnx_ir as ir
 
 from sparkport.calibration.data.spool import Spool
-from sparkport.calibration.data.windows import Windows
+from sparkport.calibration.data.windows import Windows, openings
 from sparkport.calibration.segments import Segment
 from sparkport.export.description import DescribedGraph
 from sparkport.export.graph import slice_graph
@@ -15,13 +15,11 @@ from sparkport.export.ops import Form
 from sparkport.export.weights import Weights
 from sparkport.runtime.bundle.encoding import Array, Tensors
 from sparkport.runtime.bundle.manifest import Calibration, Settings
-from sparkport.runtime.bundle.signature import Geometry, Signature, kv_owner, lends_kv
+from sparkport.runtime.bundle.signature import Geometry, Signature, lends_kv
 from sparkport.runtime.bundle.spec import Spec
-from sparkport.runtime.engine.cache import MASKED, position_tables, turned
+from sparkport.runtime.engine.cache import MASKED, ancestry, visible_keys
 from sparkport.runtime.engine.rotary import rotary_tables
 from sparkport.runtime.progress import track
-
-_FIRST = -1
 
 
 class Samples(ABC):
@@ -31,7 +29,8 @@ class Samples(ABC):
     tokens: int
     fitted: range
     held_out: range
-    first_token: int | None = None
+    openings: int | None = None
+    """The last fitted sample, if it holds many first tokens side by side and no running text."""
     record: Calibration
     key: object
 
@@ -43,9 +42,29 @@ class Samples(ABC):
     def context_inputs(self, sample: int, layer: int) -> Tensors:
         """The inputs of the layer's own graph, other than x."""
 
-    def enter(self, spool: Spool, layer: int, weights: Tensors) -> Tensors:
-        """Come to a layer; returns the fixed first token's K and V there, if there is one."""
-        return {}
+    @property
+    def ordinary(self) -> range:
+        """The fitted samples other than the openings."""
+        return self.fitted[: self.openings]
+
+    def opening_rows(self, sample: int) -> int:
+        """Return how many rows at the start of a sample are first tokens, whose activations may be huge."""
+        return 0 if self.openings is None else self.tokens if sample == self.openings else 1
+
+    def forward(
+        self,
+        layer: int,
+        weights: Tensors,
+        form: Form,
+        inputs: Iterable[tuple[int, Array]],
+        tapped: Callable[[ir.Value], bool] = lambda _: False,
+    ) -> Iterator[tuple[int, Tensors]]:
+        """Take each sample's input through one float layer, and yield the outputs with whatever `tapped` picks."""
+        segment = whole(self.layer_graph(layer, form), tapped)
+        for sample, x in inputs:
+            outputs = segment.run((weights | self.context_inputs(sample, layer) | {"x": x}).__getitem__)
+            self.keep(sample, layer, outputs)
+            yield sample, outputs
 
     def keep(self, sample: int, layer: int, outputs: Tensors) -> None:
         """Take note of a layer's new K and V, in case a later one reads them."""
@@ -65,50 +84,35 @@ def whole(graph: ir.Graph, tapped: Callable[[ir.Value], bool] = lambda _: False)
 
 
 class TextSamples(Samples):
-    """Each window is one pass of many tokens, with a cache of one slot for the fixed first token."""
+    """Each window is one pass of many tokens after an empty cache."""
 
     def __init__(self, windows: Windows, below: Weights, spec: Spec, settings: Settings) -> None:
         self._below, self._form = below, Form(settings.gelu)
-        self.first_token = windows.first if "first_token" in settings.methods else None
-        lead = [] if windows.first is None or self.first_token is not None else [windows.first]
+        lead = [] if windows.first is None else [windows.first]
         self._windows = [lead + window for window in windows.fitted + windows.held_out]
         self.geometry, self.tokens = Geometry(spec, context=1), len(self._windows[0])
-        self.fitted, self.held_out = range(len(windows.fitted)), range(len(windows.fitted), len(self._windows))
+        if "first_token" in settings.methods:
+            self.openings, (tokens, parents) = len(windows.fitted), openings(windows, self.tokens)
+            self._windows.insert(self.openings, tokens)
+            self._tree = ancestry(parents, self.tokens)
+        self.fitted = range(len(self._windows) - len(windows.held_out))
+        self.held_out = range(len(self.fitted), len(self._windows))
         count = sum(map(len, windows.fitted))
         self.record = Calibration(source=windows.source, tokens=count, passages=windows.passages)
         self.key = windows, below.source
-        # Moving a whole window along changes no score, and shows the keys at the angles of later positions.
-        room = max(0, settings.context - self.tokens - 1)
-        self._shifts = [room * (i * 5 % 8) // 7 for i in range(len(self._windows))]
+        self._room = max(0, settings.context - self.tokens)
 
     def start(self, spool: Spool, layer: int) -> None:
-        self._spool, firsts = spool, {} if self.first_token is None else {_FIRST: [self.first_token]}
-        for sample, tokens in (firsts | dict(enumerate(self._windows))).items():
-            spool[("first", 0) if sample == _FIRST else ("start", sample)] = self._below.embed(tokens)[None]
-            for number, side in enumerate(
-                self._below.side_inputs(tokens).swapaxes(0, 1) if self.geometry.spec.side else ()
-            ):
+        self._spool = spool
+        for sample, tokens in enumerate(self._windows):
+            spool["start", sample] = self._below.embed(tokens)[None]
+            sides = self._below.side_inputs(tokens).swapaxes(0, 1) if self.geometry.spec.side else ()
+            for number, side in enumerate(sides):
                 spool["side", number, sample] = side[None]
         for lower in track(range(layer), "Layers below the slice"):
-            weights = self._below.layer(lower)
-            self.enter(spool, lower, weights)
-            segment = whole(self.layer_graph(lower, self._form))
-            for sample in range(len(self._windows)):
-                feeds = weights | self.context_inputs(sample, lower) | {"x": spool["start", sample]}
-                self.keep(sample, lower, outputs := segment.run(feeds.__getitem__))
+            inputs = ((sample, spool["start", sample]) for sample in range(len(self._windows)))
+            for sample, outputs in self.forward(lower, self._below.layer(lower), self._form, inputs):
                 spool["start", sample] = outputs["hidden"]
-
-    def enter(self, spool: Spool, layer: int, weights: Tensors) -> Tensors:
-        if self.first_token is None:
-            return {}
-        graph = slice_graph(Signature(self.geometry, range(layer, layer + 1)), self._form)
-        tables = position_tables(self.geometry, self.geometry.spec.kinds[layer], 0, 1)
-        feeds = weights | tables | self._empty_cache(layer) | self._carried(_FIRST, layer)
-        outputs = whole(graph).run((feeds | {"x": spool["first", layer]}).__getitem__)
-        spool["first", layer + 1], owner = outputs["hidden"], kv_owner(self.geometry.spec, layer)
-        for side in "kv" if owner == layer else ():
-            spool["lent", layer, side, _FIRST] = outputs[f"{side}_new_0"]
-        return {f"layer{owner}.first_{side}": spool["lent", owner, side, _FIRST][0] for side in "kv"}
 
     def keep(self, sample: int, layer: int, outputs: Tensors) -> None:
         for side in "kv" if lends_kv(self.geometry.spec, layer) else ():
@@ -116,17 +120,14 @@ class TextSamples(Samples):
                 self._spool["lent", layer, side, sample] = outputs[f"{side}_new_0"]
 
     def context_inputs(self, sample: int, layer: int) -> Tensors:
-        spec, start, shift = self.geometry.spec, int(self.first_token is not None), self._shifts[sample]
-        kind, owner = spec.kinds[layer], kv_owner(spec, layer)
-        tables = position_tables(self.geometry, kind, start, self.tokens) | self._carried(sample, layer)
-        positions = shift + start + np.arange(self.tokens)
-        tables[f"cos_{kind}"], tables[f"sin_{kind}"] = rotary_tables(spec.rope[kind], positions)
-        if self.first_token is None:
-            return tables | self._empty_cache(layer)
-        keys, values = (self._spool["lent", owner, side, _FIRST] for side in "kv")
-        if spec.sizes(owner).rotary:
-            keys = turned(keys, *rotary_tables(spec.rope[kind].replace(amplitude=1.0), np.array([shift])))
-        return tables | {"k_cache_0": keys, "v_cache_0": values}
+        spec, tree = self.geometry.spec, self._tree if sample == self.openings else None
+        kind = spec.kinds[layer]
+        # Moving a whole window along changes no score, and shows the keys at the angles of later positions.
+        positions = self._room * (sample * 5 % 8) // 7 + np.arange(self.tokens) if tree is None else tree.sum(1) - 1
+        cos, sin = rotary_tables(spec.rope[kind], positions)
+        mask = np.where(visible_keys(self.geometry, kind, 0, self.tokens, tree), np.float32(0), MASKED)
+        tables = {f"cos_{kind}": cos, f"sin_{kind}": sin, f"mask_{kind}": mask}
+        return tables | self._carried(sample, layer) | self._empty_cache(layer)
 
     def _carried(self, sample: int, layer: int) -> Tensors:
         spec, owner = self.geometry.spec, self.geometry.spec.sizes(layer).kv_from

@@ -59,21 +59,27 @@ def cut_windows(
     return Windows(corpus.name, first, [opened(window) for window in fitted + extra], kept_back, passages)
 
 
-def after(first: int | None, window: list[int]) -> list[int]:
-    """The window as it follows `first`. One that starts with that token too, as a chat does, has it moved to the end:
-    twice in a row it would show the huge activations of position 0, which no prompt does.
+def openings(windows: Windows, length: int) -> tuple[list[int], list[int]]:
+    """Return `length` tokens that open sequences, as a tree: the tokens, and the row that each follows or -1.
+
+    Half come first themselves, a quarter follow the usual first token, and a quarter follow another.
     """
-    repeats = next((i for i, token in enumerate(window) if token != first), 0)
-    return window[repeats:] + window[:repeats]
+    first = windows.fitted[0][0] if windows.first is None else windows.first
+    seen = list(dict.fromkeys(token for window in windows.fitted for token in window))
+    tokens = [first, first, *(seen[i] for i in np.linspace(0, len(seen) - 1, length - 2).astype(int))]
+    return tokens, [(-1, 0, -1, row - 1)[row % 4] for row in range(length)]
 
 
 def _opened(first: int | None, line_break: list[int], window: list[int]) -> list[int]:
-    """A chat opens as it does. Any other window was cut from running text, and opens with a line break: right after
-    `first`, a stray word can take on the huge activations of position 0, and would then set the ranges for all.
+    """Return the window as it follows `first`, with nothing huge after position 0 that would pass for ordinary.
+
+    Right after `first`, a stray word or `first` again can be huge too. So running text opens with a line break, and a
+    chat has its own `first` moved to the end.
     """
-    if first is None or window[0] == first:
-        return after(first, window)
-    return (line_break + window)[: len(window)]
+    if first is not None and window[0] != first:
+        return (line_break + window)[: len(window)]
+    repeats = next((i for i, token in enumerate(window) if token != first), 0)
+    return window[repeats:] + window[:repeats]
 
 
 def _spread(tokens: list[int], length: int, count: int) -> list[list[int]]:

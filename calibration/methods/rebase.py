@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from sparkport.calibration.methods.balance_keys import query_and_key_bases
+from sparkport.calibration.methods.first_token import tame_neurons
 from sparkport.calibration.methods.rotate import dense, fold_norm, read_through, rotation, signs
 from sparkport.calibration.methods.smooth import channel_scale, value_scale
 from sparkport.calibration.methods.statistics import Statistics
@@ -20,11 +21,13 @@ class Rebased:
     def __init__(self, stages: Description, weights: Tensors, bases: dict[str, Basis], outputs: Tensors) -> None:
         self._stages, self.weights, self.bases, self.outputs = stages, weights, bases, outputs
 
-    def apply(self, methods: Collection[str], statistics: Statistics, residual: Basis) -> None:
+    def apply(self, methods: Collection[str], statistics: Statistics, residual: Basis, four_bits: bool = False) -> None:
         if "values" in statistics and ("rotate" in methods or "smooth" in methods):
             self._values(methods, statistics)
-        if "product" in statistics and ("mix_product" in methods or "smooth" in methods):
-            self._product(methods, statistics)
+        if "product" in statistics and not {"mix_product", "smooth", "first_token"}.isdisjoint(methods):
+            self._product(methods, statistics, four_bits)
+        if "experts" in statistics and "first_token" in methods:
+            self._experts(tame_neurons(np.ones(1, np.float32), statistics["experts"], four_bits=four_bits))
         self._stream(residual)
         if "smooth" in methods and not self._stages.stream_folds:
             self._norms(statistics)
@@ -46,14 +49,24 @@ class Rebased:
             spread = np.repeat(scale, (stage.heads or heads) // heads, axis=0)
             self._fold(stage, replace(turn, scale=spread if stage.heads else spread.ravel()))
 
-    def _product(self, methods: Collection[str], statistics: Statistics) -> None:
+    def _product(self, methods: Collection[str], statistics: Statistics, four_bits: bool) -> None:
         """A scale passes through the product by way of one factor. A rotation cannot, and is an op of its own."""
         scale = signs(len(statistics["product"].rms))
         if "smooth" in methods:
             scale *= channel_scale(statistics["product"].rms, self._reader("product"))
+        scale = tame_neurons(scale, statistics["product"], four_bits=four_bits)
         for stage in self._stages.space("product"):
             turn = self._mix(stage, rotation(stage.weights[0].shape[0])) if stage.applies else Basis()
             self._fold(stage, replace(turn, scale=scale))
+
+    def _experts(self, scale: Array) -> None:
+        """Each group of experts has its own matrices, and takes its own part of the scale."""
+        space = self._stages.space("experts")
+        self.bases |= {stage.name: Basis(scale=scale) for stage in space}
+        for up, down in zip(space[0].weights, self._matrices(space[-1]), strict=True):
+            part, scale = np.split(scale, [up.shape[1]])
+            self._into(up.name, Basis(scale=part))
+            self.weights[down] = read_through(Basis(scale=part), self.weights[down])
 
     def _stream(self, basis: Basis) -> None:
         self.bases |= {stream.name: basis for stream in self._stages.space("stream")}
@@ -97,11 +110,14 @@ class Rebased:
         """Put the basis into the matrix that makes the stage, if one does, and take it out in those that read it."""
         self.bases[stage.name] = basis
         for weight in stage.weights if stage.matrix else ():
-            self.weights[weight.name] = basis.to_graph(self.weights[weight.name])
-            if weight.name in self.outputs:
-                self.outputs[weight.name] = read_through(basis, read_through(basis, self.outputs[weight.name]).T)
+            self._into(weight.name, basis)
         for name in self._matrices(stage):
             self.weights[name] = read_through(basis, self.weights[name])
+
+    def _into(self, matrix: str, basis: Basis) -> None:
+        self.weights[matrix] = basis.to_graph(self.weights[matrix])
+        if matrix in self.outputs:
+            self.outputs[matrix] = read_through(basis, read_through(basis, self.outputs[matrix]).T)
 
     def _reader(self, space: Space) -> Array:
         return self.weights[self._matrices(self._stages.space(space)[-1])[0]]

@@ -26,6 +26,19 @@ def residual_basis(weights: Weights, layers: range, methods: Collection[str]) ->
     return replace(rotation(spec.hidden if order is None else GROUP), scale=signs(spec.hidden), order=order)
 
 
+def spread_evenly(basis: Basis, channel: int) -> Basis:
+    """Move a channel to the first row of its block of the rotation, whose entries are all equal.
+
+    A huge value there comes out with one sign and the least possible peak, and so needs half a range or less.
+    """
+    assert basis.scale is not None and basis.outer is not None and basis.inner is not None
+    order = np.arange(len(basis.scale), dtype=np.float32) if basis.order is None else basis.order.copy()
+    place = int(np.flatnonzero(order == channel)[0])
+    places = [place, place - place % (len(basis.outer) * len(basis.inner))]
+    order[places] = order[places[::-1]]
+    return replace(basis, order=order)
+
+
 def fold_norm(gain: Array, residual: Basis) -> tuple[Array, Basis]:
     """The norm's new weight and its output's basis. Only a norm without a gain commutes with a rotation."""
     if residual.scale is None:

@@ -5,7 +5,7 @@ from typing import get_args
 
 import numpy as np
 
-from sparkport.calibration.data.samples import Samples, whole
+from sparkport.calibration.data.samples import Samples
 from sparkport.calibration.data.spool import Spool
 from sparkport.export.description import Space
 from sparkport.export.ops import Form
@@ -15,19 +15,29 @@ _TOKENS = 1024
 _QUIET_CHANNEL = 0.1
 
 
+def _zero() -> Array:
+    return np.zeros((), np.float32)
+
+
 @dataclass
 class Moments:
-    """Sums over the tokens, for each channel of a stage before any change of basis."""
+    """Sums and peaks over the tokens, for each channel of a stage before any change of basis."""
 
     count: int = 0
-    total: Array = field(default_factory=lambda: np.zeros((), np.float32))
-    squares: Array = field(default_factory=lambda: np.zeros((), np.float32))
+    total: Array = field(default_factory=_zero)
+    squares: Array = field(default_factory=_zero)
+    peak: Array = field(default_factory=_zero)
+    opening_peak: Array = field(default_factory=_zero)
+    """The peak of a sequence's first tokens, which count in nothing else."""
 
-    def add(self, values: Array) -> None:
+    def add(self, values: Array, opening_rows: int = 0) -> None:
         """[tokens, width] gives [width], and [heads, tokens, size] gives [heads, 1, size]."""
+        (opening, values), keep = np.split(values, [opening_rows], axis=-2), values.ndim == 3
         self.count += values.shape[-2]
-        self.total = self.total + values.sum(-2, keepdims=values.ndim == 3)
-        self.squares = self.squares + (values**2).sum(-2, keepdims=values.ndim == 3)
+        self.total = self.total + values.sum(-2, keepdims=keep)
+        self.squares = self.squares + (values**2).sum(-2, keepdims=keep)
+        self.peak = np.maximum(self.peak, np.abs(values).max(-2, keepdims=keep, initial=0))
+        self.opening_peak = np.maximum(self.opening_peak, np.abs(opening).max(-2, keepdims=keep, initial=0))
 
     @property
     def mean(self) -> Array:
@@ -43,31 +53,40 @@ Statistics = dict[str, Moments]
 
 
 def plain_stream(samples: Samples) -> list[int]:
-    """The samples that go through the plain float layers: a few for statistics, and the held-out ones."""
-    count = min(len(samples.fitted), -(-_TOKENS // samples.tokens))
-    return [*np.linspace(0, len(samples.fitted) - 1, count).astype(int).tolist(), *samples.held_out]
+    """Return the samples that go through the plain float layers: a few for statistics, and the held-out ones."""
+    count = min(len(samples.ordinary), -(-_TOKENS // samples.tokens))
+    spread = np.linspace(0, len(samples.ordinary) - 1, count).astype(int).tolist()
+    return [*spread, *samples.fitted[len(samples.ordinary) :], *samples.held_out]
 
 
 def advance_plain(samples: Samples, spool: Spool, layer: int, weights: Tensors, form: Form) -> Statistics:
     """Take ("plain", "x", sample) through the layer."""
-    graph = samples.layer_graph(layer, Form(form.gelu))
-    stages, statistics = graph.stages, Statistics()
+    form = Form(form.gelu)
+    stages, statistics = samples.layer_graph(layer, form).stages, Statistics()
     watched = {space: stages.original(space).name for space in get_args(Space) if stages.space(space)}
     if "values" in watched:
         watched["values"] = stages.space("values")[0].name
+    if "experts" in watched:  # before the router's weights, which are zero for most
+        watched["experts"] = stages.space("experts")[1].name
     watched |= {norm.name: norm.name for norm in stages.stream_norms}
     del watched["stream"]
-    segment = whole(graph, lambda value: value.name in watched.values())
-    for sample in plain_stream(samples):
-        feeds = weights | samples.context_inputs(sample, layer) | {"x": spool["plain", "x", sample]}
-        samples.keep(sample, layer, tensors := segment.run(feeds.__getitem__))
+    inputs = ((sample, spool["plain", "x", sample]) for sample in plain_stream(samples))
+    for sample, tensors in samples.forward(
+        layer, weights, form, inputs, lambda value: _whole(value.name) in watched.values()
+    ):
         spool["plain", "x", sample] = tensors["hidden"]
         for name, stage in watched.items() if sample in samples.fitted else ():
-            values = tensors[stage][0]
+            values = np.concatenate([piece[0] for key, piece in tensors.items() if _whole(key) == stage], axis=-1)
             if name == "keys":  # a captured sample is one token, but brings a whole cache of keys
+                feeds = samples.context_inputs(sample, layer)
                 values = np.concatenate([values, feeds["k_cache_0"][0][:, samples.cached(feeds, layer)]], axis=1)
-            statistics.setdefault(name, Moments()).add(values)
+            statistics.setdefault(name, Moments()).add(values, samples.opening_rows(sample))
     return statistics
+
+
+def _whole(name: str | None) -> str:
+    """Return the name of the tensor that this one is a piece of, or else its own."""
+    return str(name).partition("/#")[0]
 
 
 def rms(values: Array, axis: int) -> Array:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import logsumexp
 
-from sparkport.calibration.data.samples import Samples, whole
+from sparkport.calibration.data.samples import Samples
 from sparkport.calibration.data.spool import Spool
 from sparkport.calibration.methods.hessian import Hessian
 from sparkport.calibration.segments import matrix_groups
@@ -32,17 +32,15 @@ def weigh_outputs(weights: Weights, samples: Samples, spool: Spool, form: Form) 
 
 
 def _measure(weights: Weights, samples: Samples, spool: Spool, form: Form) -> dict[str, float]:
-    count = min(len(samples.fitted), max(len(samples.fitted) // 2, -(-_FEWEST_TOKENS // samples.tokens)))
-    chosen = np.linspace(0, len(samples.fitted) - 1, count).astype(int).tolist()
+    available = len(samples.ordinary)
+    count = min(available, max(available // 2, -(-_FEWEST_TOKENS // samples.tokens)))
+    chosen = np.linspace(0, available - 1, count).astype(int).tolist()
     layers, harm = range(weights.spec.layers), dict[str, float]()
     for sample in chosen:
         spool["forward", 0, sample] = spool["start", sample]
     for layer in track(layers, "Weighing outputs, forwards"):
-        samples.enter(spool, layer, plain := weights.layer(layer))
-        segment = whole(samples.layer_graph(layer, form))
-        for sample in chosen:
-            feeds = plain | samples.context_inputs(sample, layer) | {"x": spool["forward", layer, sample]}
-            samples.keep(sample, layer, outputs := segment.run(feeds.__getitem__))
+        inputs = ((sample, spool["forward", layer, sample]) for sample in chosen)
+        for sample, outputs in samples.forward(layer, weights.layer(layer), form, inputs):
             spool["forward", layer + 1, sample] = outputs["hidden"]
     last = [spool.pop(("forward", layers.stop, sample)) for sample in chosen]
     for sample, gradient in zip(chosen, _probe_head(weights, last), strict=True):
@@ -98,7 +96,7 @@ def _back_through(
             squares = np.mean(gradient**2, 1)
             energy[name] += float(squares @ np.mean(x**2, 1)) / tokens
             if name == firsts[name] and _TOKENS_AN_OUTPUT * x.shape[1] <= tokens:
-                inputs[name].add(x)
+                inputs[name].add(x[samples.opening_rows(sample) :])
             if _TOKENS_AN_OUTPUT * gradient.shape[1] <= tokens:
                 # A few tokens have huge gradients. Tempered, they leave the others a say.
                 outputs[name].add(gradient / (squares[:, None] ** 0.25 + 1e-20))

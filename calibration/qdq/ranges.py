@@ -20,34 +20,74 @@ _MANY_TOKENS = 1024
 # exp(-16) is a hundredth of the probabilities' step.
 _MASK_MARGIN = 16.0
 _SMALLEST_PEAK = 1e-6
+# First tokens get the usual headroom up to this many ordinary ranges. Past that they are huge, and all much alike.
+_ROOMY_OPENING, _HUGE_HEADROOM = 4.0, 1.15
+# A stream that is wider than so many ordinary ranges lets its huge rows clip, while their direction holds this well.
+_WIDEST_STREAM, _DIRECTION_ERROR = 64.0, 0.01
 _UNIT = Encoding(dtype="uint16", scale=2.0**-16)
 
 
 @dataclass
 class Ranges:
-    """The largest magnitude that each stage has shown."""
+    """The largest magnitude that each stage has shown, with a sequence's first tokens kept apart."""
 
     peaks: dict[str, float] = field(default_factory=dict)
+    openings: dict[str, tuple[Array, Array]] = field(default_factory=dict)
+    """The two rows of first tokens that reach lowest and highest in a stage."""
     channels: dict[str, dict[str, tuple[Array, Array]]] = field(default_factory=dict)
     """For a biased stage's tensors, each channel's smallest and largest magnitude."""
 
     def reach(self, stage: str, headroom: float) -> float:
+        """Return the magnitude that a symmetric range must hold."""
+        low, high = self.limits(stage, headroom)
+        return max(-low, high)
+
+    def limits(self, stage: str, headroom: float) -> tuple[float, float]:
+        """Return the least and the most that a range must hold."""
+        usual, (lowest, highest) = self._usual(stage, headroom), self.openings.get(stage, np.zeros((2, 1)))
+        below, above = (
+            max(usual, peak * min(headroom, _HUGE_HEADROOM), min(peak * headroom, _ROOMY_OPENING * usual))
+            for peak in (-float(lowest.min()), float(highest.max()))
+        )
+        return -below, above
+
+    def stream_limits(self, stage: str, headroom: float) -> tuple[float, float]:
+        """Norms read only a row's direction, so an extreme row may clip where that spares all the others."""
+        (low, high), widest = self.limits(stage, headroom), _WIDEST_STREAM * self._usual(stage, headroom)
+        while (half := max(-low, high) / 2) > widest and stage in self.openings:
+            row = max(self.openings[stage], key=np.linalg.norm)
+            exact, clipped = (values / np.linalg.norm(values) for values in (row, row.clip(-half, half)))
+            if np.linalg.norm(clipped - exact) > _DIRECTION_ERROR:
+                break
+            low, high = max(low, -half), min(high, half)
+        return low, high
+
+    def _usual(self, stage: str, headroom: float) -> float:
         """A bias is the same for every text, so only what varies gets headroom."""
         varying = [(low + headroom * (high - low)).max() for low, high in self.channels.get(stage, {}).values()]
-        return float(max(varying)) if varying else self.peaks[stage] * headroom
+        return max(float(max(varying)) if varying else self.peaks[stage] * headroom, _SMALLEST_PEAK)
 
-    def observe_stage(self, stage: Stage, tensor: str, values: Array) -> None:
-        """Scores are read after the mask, which tells the ones that count."""
+    def observe_stage(self, stage: Stage, tensor: str, values: Array, opening_rows: int = 0) -> None:
+        """Scores are read after the mask, which tells the ones that count. A norm keeps attention's values modest."""
         if stage.range == "masked_scores":
             self.observe(stage.reads[0], values[values > MASKED / 2])
         else:
-            self.observe(stage.name, values)
+            self.observe(stage.name, values, 0 if stage.heads else opening_rows)
         if stage.biased and values.shape[-2] > 1:
             seen, sizes = self.channels.setdefault(stage.name, {}), np.abs(values)
             low, high = seen.get(tensor, (np.inf, 0))
             seen[tensor] = np.minimum(low, sizes.min(-2)), np.maximum(high, sizes.max(-2))
 
-    def observe(self, stage: str, values: Array) -> None:
+    def observe(self, stage: str, values: Array, opening_rows: int = 0) -> None:
+        """With `opening_rows`, `values` are [1, tokens, ...] and so many tokens open a sequence."""
+        if opening_rows:
+            rows, values = np.split(values.reshape(values.shape[1], -1), [opening_rows])
+            found = [
+                rows[rows.min(1).argmin()].copy(),
+                rows[rows.max(1).argmax()].copy(),
+                *self.openings.get(stage, ()),
+            ]
+            self.openings[stage] = min(found, key=np.min), max(found, key=np.max)
         if values.size:
             peak = float(np.maximum(values.max(), -values.min()))
             self.peaks[stage] = float(np.maximum(self.peaks.get(stage, 0.0), peak))
@@ -88,6 +128,9 @@ def choose_encodings(
                 return spanning(-reach(stage.reads[0]) - _MASK_MARGIN, reach(stage.reads[0]))
             case "logarithm":
                 return spanning(math.log(_UNIT.scale), 0.0)
+            case "observed" if stage.space == "stream":  # a huge row has one sign, see `spread_evenly`
+                low, high = ranges.stream_limits(stage.name, recipe.headroom(stage.name) or wide)
+                return symmetric(high) if low == -high else spanning(low, high)
             case "observed" if stage.summed_in_parts:  # a part of the sum can be as large as any value
                 return symmetric(
                     max(

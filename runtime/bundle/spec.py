@@ -4,8 +4,10 @@ import json
 import re
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 from pydantic import Field, PositiveFloat, model_validator
 
+from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.bundle.rope import LongScaling, Rope
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.schema import Record
@@ -140,6 +142,10 @@ class Spec(Record):
         return self.resized.get(layer) or Sizes(
             mlp=self.mlp, heads=self.heads, kv_heads=self.kv_heads, head_dim=self.head_dim, experts=self.experts
         )
+
+    def rms(self, x: Array) -> Array:
+        """Return what the model's norms divide each row by."""
+        return np.asarray(np.sqrt(np.mean(x**2, axis=-1, keepdims=True) + np.float32(self.eps)))
 
     def check_context(self, context: int) -> None:
         """Refuse a context in which no cache can give what transformers computes."""

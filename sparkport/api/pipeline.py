@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sparkport.calibration.anchors import add_anchors
 from sparkport.calibration.budget import meet_budget
 from sparkport.calibration.data.captured_samples import CapturedSamples
 from sparkport.calibration.data.corpus import load_corpus
@@ -61,8 +60,6 @@ class Job:
 
     def _finish(self, bundle: Bundle) -> None:
         if not self.recipe.hasty:
-            if self.recipe.four_bits:
-                add_anchors(bundle, self.weights)
             add_draft_table(bundle)
         if self.chip:
             compile_bundle(Bundle(bundle.folder), self.chip)

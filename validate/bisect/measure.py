@@ -13,12 +13,19 @@ from sparkport.validate.stages.graph_rung import GraphRung
 from sparkport.validate.stages.trace import Trace
 
 _TIE_STEPS, _TIE_SHARE = 4, 2.0**-10
+_LARGEST_ROW = 4
 
 
 def snr(expected: Array, found: Array) -> float:
-    """Minus infinity where values are not finite, so that it is below every limit."""
-    with np.errstate(invalid="ignore", over="ignore"):
-        value = snr_db(expected, found)
+    """Return decibels, or minus infinity where values are not finite, so that it is below every limit.
+
+    A first token's huge row is scaled down on both sides, or it would hide the error of all the others.
+    """
+    with np.errstate(all="ignore"):
+        sizes = np.sqrt(np.square(expected, dtype=np.float64).sum(-1, keepdims=True))
+        usual = np.quantile(sizes, 0.5, method="lower")
+        weights = np.fmin(1, _LARGEST_ROW * usual / sizes) if expected.ndim == 2 and usual else 1
+        value = snr_db(expected * weights, found * weights)
     return -math.inf if math.isnan(value) else value
 
 

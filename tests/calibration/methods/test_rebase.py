@@ -50,7 +50,6 @@ def test_each_change_of_basis_is_exact_in_float_at_every_stage(tmp_path, archite
     for sample in plain_stream(samples):
         spool["plain", "x", sample] = spool["start", sample]
     plain = weights.layer(layer)
-    samples.enter(spool, layer, plain)
     rebased = Rebased(
         samples.layer_graph(layer, Form.of(settings).joined).stages, dict(plain), folded_bases(weights.spec, layer), {}
     )

@@ -152,7 +152,6 @@ def test_a_rolled_window_and_the_other_cache_width(make, checkpoint, flags):
 @pytest.mark.parametrize(
     ("prompts", "words"),
     [
-        ([TOKENS[1:5]], "must start with token 0"),
         ([[*TOKENS, 5]], "context of 48 tokens is full"),
         ([TOKENS[:40], TOKENS[1:10]], "context of 48 tokens is full"),
         ([[0, -4]], "token id"),

@@ -66,7 +66,7 @@ def test_a_bundle_is_cut_down_to_one_chips_binaries(cli, make, w8_bundle, emulat
 
 
 @pytest.mark.slow
-def test_a_cut_bundle_runs_its_binaries_and_refuses_another_first_token(cli, make, checkpoint, emulator):
+def test_a_cut_bundle_runs_its_binaries_from_any_first_token(cli, make, checkpoint, emulator):
     shape = ("--context", 32, "--chunk", 16, "--draft", 0, "--calibration-tokens", 256)
     bundle = make("build", "--model", checkpoint, "--soc", "888", *shape)
     assert cli("compile", bundle, "--soc", "6490").status == 0
@@ -74,8 +74,7 @@ def test_a_cut_bundle_runs_its_binaries_and_refuses_another_first_token(cli, mak
     assert [folder.name for folder in (package / "binaries").iterdir()] == ["888"]
     with sparkport.load(package, "qnn") as cut, sparkport.load(bundle, "qnn", "888") as whole:
         np.testing.assert_array_equal(cut.logits(TOKENS), whole.logits(TOKENS))
-        with pytest.raises(sparkport.SparkportError, match="start with token 0"):
-            cut.logits(TOKENS[1:])
+        np.testing.assert_array_equal(cut.logits(TOKENS[1:]), whole.logits(TOKENS[1:]))
 
 
 def test_a_package_is_replaced_and_the_users_own_files_stay(cli, w8_bundle, tmp_path):

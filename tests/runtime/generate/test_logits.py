@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from safetensors.numpy import load_file, save_file
 
 import sparkport
 from sparkport.models.reference import Reference
@@ -10,7 +9,6 @@ from sparkport.models.source import open_checkpoint
 from sparkport.runtime.backends import open_backend
 from sparkport.runtime.backends.cpu.backend import CpuBackend
 from sparkport.runtime.bundle.bundle import Bundle
-from sparkport.runtime.engine.opening import Opener
 from sparkport.runtime.engine.session import Session
 from sparkport.runtime.engine.state import SliceState
 from sparkport.runtime.engine.steps import Step
@@ -61,20 +59,8 @@ def test_nothing_is_put_before_the_tokens(w8_bundle, checkpoint, first):
     model, tokens = sparkport.load(w8_bundle), [first, *TOKENS[:20]]
     expected, found = Reference(open_checkpoint(checkpoint)).logits(tokens), model.logits(tokens)
     assert found.dtype == np.float32 and min(map(snr_db, expected, found)) >= 25
-    assert (snr_db(expected[0], found[0]) >= 90) == (first == 0), "only the stored token is exact"
-    assert np.array_equal(model.logits([first]), found[:1]) and model.logits([]).shape == (0, 300)
-    assert np.array_equal(forced_logits(model.bundle, open_backend("cpu"), [[9, 8], tokens])[1][:17], found[:17])
-
-
-def test_a_token_that_would_clip_at_the_start_stays_in_float(make, tmp_path):
-    source = write_checkpoint(tmp_path, "llama", num_hidden_layers=2, tie_word_embeddings=False, vocab_size=320)
-    tensors = load_file(source / "model.safetensors")
-    tensors["model.embed_tokens.weight"][310] *= 30  # no text has this token
-    save_file(tensors, source / "model.safetensors")
-    model = sparkport.load(make("build", "--model", source, "--quick", "--calibration-tokens", 512, *SMALL))
-    for tokens, opening in (([0, 310, 5, 6], 2), ([310, 310, 310, 6], 3), ([0, 5, 6], 1)):
-        assert Opener(model.bundle)(tokens).tokens == opening
-        assert min(map(snr_db, Reference(open_checkpoint(source)).logits(tokens), model.logits(tokens))) >= 25
+    assert snr_db(found[:1], model.logits([first])) >= 50 and model.logits([]).shape == (0, 300)
+    assert np.array_equal(forced_logits(model.bundle, open_backend("cpu"), [[9, 8], tokens])[1][:16], found[:16])
 
 
 @pytest.mark.parametrize("layout", ["ring", "roll"])
