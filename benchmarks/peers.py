@@ -28,7 +28,7 @@ from sparkport.runtime.backends.cpu.session import cpu_session, run_session
 from sparkport.runtime.bundle.encoding import Tensors
 from sparkport.runtime.bundle.manifest import Settings
 from sparkport.runtime.bundle.signature import Geometry, Signature
-from sparkport.runtime.engine.cache import position_tables
+from sparkport.runtime.engine.masks import position_table
 from sparkport.validate.metrics import score_tokens
 
 WINDOW = 256
@@ -41,11 +41,9 @@ def signature_of(checkpoint: Checkpoint) -> Signature:
 
 def feeds_of(checkpoint: Checkpoint, window: list[int]) -> Tensors:
     signature = signature_of(checkpoint)
-    feeds = {name: np.zeros(port.shape, np.float32) for name, port in signature.inputs().items()}
-    for kind in signature.kinds:
-        feeds |= {
-            name: table.clip(MASK) for name, table in position_tables(signature.geometry, kind, 0, WINDOW).items()
-        }
+    feeds = {name: np.zeros(port.shape, np.float32) for name, port in signature.inputs.items()}
+    for port in signature.ports("cos", "sin", "mask"):
+        feeds[port.name] = position_table(signature.geometry, port, 0).clip(MASK)
     return feeds | {"x": checkpoint.embed(window)[None]}
 
 

@@ -13,7 +13,7 @@ from sparkport.runtime.bundle.signature import Geometry, Signature
 class DecodeStep(torch.nn.Module):
     def __init__(self, checkpoint: Checkpoint, signature: Signature) -> None:
         super().__init__()
-        self.spec, self.names, self.count = checkpoint.spec, list(signature.inputs()), len(signature.layers)
+        self.spec, self.names, self.count = checkpoint.spec, list(signature.inputs), len(signature.layers)
         for layer in signature.layers:
             for name in self.spec.layer_shapes(layer):
                 self.register_buffer(name.split(".")[1] + str(layer), torch.from_numpy(checkpoint.weight(name)))
@@ -53,5 +53,5 @@ if __name__ == "__main__":
     model, layers, exporter, out = sys.argv[1:]
     source = open_checkpoint(model)
     step = Signature(Geometry(source.spec, 1024), range(int(layers)))
-    example = tuple(torch.zeros(port.shape) for port in step.inputs().values())
+    example = tuple(torch.zeros(port.shape) for port in step.inputs.values())
     torch.onnx.export(DecodeStep(source, step).eval(), example, out, dynamo=exporter == "dynamo")

@@ -1,13 +1,13 @@
 """Quantise one slice: its layers in order, then its head, then its graphs."""
 
-import re
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
-from sparkport.calibration.data.samples import Samples
+from sparkport.calibration.data.samples import SampleHost, Samples
 from sparkport.calibration.data.spool import Spool
 from sparkport.calibration.head import HeadSweep
 from sparkport.calibration.methods.hessian import Hessian
@@ -21,7 +21,7 @@ from sparkport.calibration.qdq.rounding import round_both_ways, round_matrix
 from sparkport.calibration.qdq.weights import WeightPacker, matrix_stage
 from sparkport.calibration.recipe import Recipe
 from sparkport.calibration.sweep import Sweep
-from sparkport.export.builder import serialised, stage_of
+from sparkport.export.builder import serialised
 from sparkport.export.graph import slice_graph
 from sparkport.export.ops import Form
 from sparkport.export.weights import Weights, folded_bases
@@ -31,6 +31,7 @@ from sparkport.runtime.bundle.basis import Basis
 from sparkport.runtime.bundle.encoding import Array, Encoding, Tensors
 from sparkport.runtime.bundle.manifest import Slice
 from sparkport.runtime.bundle.signature import Signature, input_stage
+from sparkport.runtime.engine.driver import run_slice
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.progress import track
 
@@ -81,7 +82,11 @@ class SliceQuantiser:
             return quantise_graph(slice_graph(signature, form), encodings, writer.data.tensors)
 
         writer.add_bases(self._bases)
-        snr = self._held_out_snr(build(signature, self._form.joined), encodings, inputs, exact) if scored else None
+        snr = (
+            self._held_out_snr(signature, build(signature, self._form.joined), encodings, inputs, exact)
+            if scored
+            else None
+        )
         return writer.finish(build, encodings=encodings, quantised_weights=self._packer.formats, snr_db=snr)
 
     def _layer(self, layer: int) -> None:
@@ -125,22 +130,26 @@ class SliceQuantiser:
         return rounded.values()
 
     def _held_out_snr(
-        self, graph: ir.Graph, encodings: dict[str, Encoding], inputs: dict[int, Array], exact: list[Array]
+        self,
+        signature: Signature,
+        graph: ir.Graph,
+        encodings: dict[str, Encoding],
+        inputs: dict[int, Array],
+        exact: list[Array],
     ) -> float:
-        """Of the QDQ slice against the float one, both fed the float model's input."""
-        session, output = cpu_session(serialised(graph), self._writer.folder), graph.outputs[0]
+        """Return the SNR of the QDQ slice against the float one, both fed the float model's input."""
+        session, (output, *_) = cpu_session(serialised(graph), self._writer.folder), signature.outputs.values()
+        bases = defaultdict(Basis, self._bases)
+
+        def run(batch: list[Tensors]) -> list[Tensors]:
+            ports = signature.inputs.values()
+            codes = {p.name: encodings[p.stage].encode(bases[p.stage].to_graph(batch[0][p.name])) for p in ports}
+            values = encodings[output.stage].decode(run_session(session, codes)[output.name])
+            return [{output.name: bases[output.stage].to_checkpoint(values)}]
+
         signal = noise = 1e-30
         for (sample, x), expected in zip(inputs.items(), exact, strict=True):
-            feeds = {"x": x}
-            for index, layer in enumerate(self._layers):
-                inputs_of_layer = self._samples.context_inputs(sample, layer)
-                feeds |= {re.sub("_0$", f"_{index}", name): values for name, values in inputs_of_layer.items()}
-            feeds = {str(value.name): feeds[str(value.name)] for value in graph.inputs}
-            for value in graph.inputs:
-                name, stage = str(value.name), stage_of(value)
-                feeds[name] = encodings[stage].encode(self._bases.get(stage, Basis()).to_graph(feeds[name]))
-            result = encodings[stage_of(output)].decode(run_session(session, feeds)[str(output.name)])
-            result = self._bases.get(stage_of(output), Basis()).to_checkpoint(result)
+            result = run_slice([SampleHost(self._samples, sample, signature, x)], run)[0][output.name]
             signal += float(np.sum(expected**2, dtype=np.float64))
             noise += float(np.sum((result[..., -len(expected) :, :] - expected) ** 2, dtype=np.float64))
         return round(float(10 * np.log10(signal / noise)), 2)

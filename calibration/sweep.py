@@ -5,7 +5,7 @@ Two streams of activations wait in the spool: "rounded", through the weights as 
 """
 
 from collections.abc import Callable, Collection, Iterator
-from functools import cache, partial
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -22,6 +22,7 @@ from sparkport.export.builder import stage_of
 from sparkport.export.description import DescribedGraph
 from sparkport.runtime.bundle.basis import Basis
 from sparkport.runtime.bundle.encoding import Array, Tensors
+from sparkport.runtime.bundle.signature import Port
 
 Round = Callable[[str, Array, Hessian | None], Array]
 """Rounds and stores the named matrix, and returns the values that it then has."""
@@ -29,7 +30,7 @@ Round = Callable[[str, Array, Hessian | None], Array]
 
 class Sweep:
     def __init__(self, graph: DescribedGraph, layer: int, rebased: Rebased, samples: Samples, spool: Spool) -> None:
-        self._graph, self._layer, self._samples, self._spool = graph, layer, samples, spool
+        self._graph, self._signature, self._samples, self._spool = graph, graph.signature, samples, spool
         self._bases, self._prefix = rebased.bases, f"layer{layer}."
         self._weights = {"exact": rebased.weights, "rounded": dict(rebased.weights)}
 
@@ -62,7 +63,11 @@ class Sweep:
 
     def sensitivity(self, name: str, x: Array) -> float:
         """The relative squared error at the layer's output, for sample 0 with input `x`, from one rounded matrix."""
-        feeds = self._weights["exact"] | self._context_inputs(0) | {"x": x}
+        feeds = (
+            self._weights["exact"]
+            | {p.name: self._feed(0, p) for p in list(self._signature.inputs.values())[1:]}
+            | {"x": x}
+        )
         exact, rounded = (
             whole(self._graph).run((feeds | {name: weights[name]}).__getitem__)["hidden"]
             for weights in self._weights.values()
@@ -71,53 +76,48 @@ class Sweep:
 
     def _advance(self, stream: str, segment: Segment) -> Iterator[tuple[int, Tensors]]:
         for sample in self._samples.fitted:
-            tensors = segment.run(self._finder(stream, sample))
-            if stream == "rounded":
-                self._samples.keep(sample, self._layer, tensors)
+            tensors = segment.run(partial(self._find, stream, sample))
             for name in segment.live:
-                if "_new_" not in name:
-                    self._spool[self._key(stream, "x" if name == "hidden" else name, sample)] = tensors[name]
+                if (port := self._signature.outputs.get(name)) is None or port.role == "stream":
+                    self._spool[self._key(stream, name, sample)] = tensors[name]
+                elif stream == "rounded":
+                    self._samples.take(sample, port, tensors[name])
             yield sample, tensors
 
     def _drain(self, stream: str, segment: Segment) -> None:
         for _ in self._advance(stream, segment):
             pass
 
-    def _finder(self, stream: str, sample: int) -> Callable[[str], Array]:
-        weights, context_inputs = self._weights[stream], cache(lambda: self._context_inputs(sample))
-
-        def find(name: str) -> Array:
-            if name in weights:
-                return weights[name]
-            spooled = name == "x" or name.startswith(self._prefix) or "/" in name
-            return self._spool[self._key(stream, name, sample)] if spooled else context_inputs()[name]
-
-        return find
+    def _find(self, stream: str, sample: int, name: str) -> Array:
+        if name in self._weights[stream]:
+            return self._weights[stream][name]
+        port = self._signature.inputs.get(name)
+        return (
+            self._spool[self._key(stream, name, sample)]
+            if not port or port.role == "stream"
+            else self._feed(sample, port)
+        )
 
     def _key(self, stream: str, name: str, sample: int) -> tuple[object, ...]:
-        """The same for every layer, so that each writes over the one before."""
-        return stream, name.removeprefix(self._prefix), sample
+        """Every layer has the same keys, so that each writes over the one before, and its output over its input."""
+        return stream, "x" if name == "hidden" else name.removeprefix(self._prefix), sample
 
-    def _context_inputs(self, sample: int) -> Tensors:
-        feeds = self._samples.context_inputs(sample, self._layer)
-        for side in "kv":
-            basis = self._bases.get(f"{self._prefix}{side}_cache", Basis())
-            feeds[f"{side}_cache_0"] = basis.to_graph(feeds[f"{side}_cache_0"])
-        return feeds
+    def _feed(self, sample: int, port: Port) -> Array:
+        values = self._samples.feed(sample, port)
+        return self._bases.get(port.stage, Basis()).to_graph(values) if port.role == "cache" else values
 
     def _observe_inputs(self, sample: int, ranges: Ranges) -> None:
-        feeds = self._context_inputs(sample)
-        for port in self._graph.inputs:
-            name, stage = str(port.name), self._graph.stages.get(stage_of(port))
-            if name in feeds and stage and stage.range in ("observed", "cache"):
-                seen = feeds[name][:, :, self._samples.cached(feeds, self._layer)] if "_cache_" in name else feeds[name]
-                ranges.observe(stage.name, seen)
+        for port in self._signature.ports("cache", "shared", "side"):
+            values = self._feed(sample, port)
+            ranges.observe(
+                port.stage, values[:, :, self._samples.cached(sample, port)] if port.role == "cache" else values
+            )
 
     def _accumulate(self, hessian: Hessian, group: Group, sample: int, inputs: Array, rows: Any, fitting: bool) -> None:
         """Add a sample's `inputs` and what they should lead to, each row multiplied by its entry of `rows`."""
 
         def spooled(stream: str, name: str) -> Array:
-            return self._spool[self._key(stream, "x" if name == "hidden" else name, sample)][0] * rows
+            return self._spool[self._key(stream, name, sample)][0] * rows
 
         hessian.add(inputs := inputs * rows)
         if fitting and group.residual:

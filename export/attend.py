@@ -145,7 +145,7 @@ class Attend:
 
     def _cut_mask(self, kind: Kind, rows: int, sizes: tuple[int, ...]) -> Sequence[ir.Value]:
         """Repeated for each query head of a group, once a graph: cheaper than unfolding every layer's scores."""
-        mask, tokens = self.g.inputs[f"mask_{kind}"], self.g.tokens
+        [mask], tokens = self.g.ports("mask", kind=kind), self.g.tokens
         return [part if tokens == 1 else self._filled(part, tokens, rows) for part in self.g.split(mask, *sizes)]
 
     def _filled(self, x: ir.Value, rows: int, wanted: int) -> ir.Value:

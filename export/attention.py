@@ -7,7 +7,7 @@ import onnx_ir as ir
 from sparkport.export.attend import Attend
 from sparkport.export.builder import stage_of
 from sparkport.export.ops import Ops
-from sparkport.runtime.bundle.signature import lends_kv
+from sparkport.runtime.bundle.signature import kv_owner, shares_kv
 from sparkport.runtime.bundle.spec import Kind, Sizes
 
 Pieces = list[ir.Value]
@@ -18,24 +18,22 @@ class Attention:
 
     def __init__(self, g: Ops) -> None:
         self.g, self._attend = g, Attend(g)
-        turning = [kind for kind in g.signature.kinds if g.signature.turns(kind)]
-        for kind in g.signature.kinds:
-            for table in ("cos", "sin") if kind in turning else ():
-                g.describe(g.inputs[f"{table}_{kind}"], range="rotary", peak=g.spec.rope[kind].amplitude)
-            g.describe(g.inputs[f"mask_{kind}"], range="mask")
-        self._signed_sin = {kind: self._sign(kind) for kind in turning}
+        for port in g.signature.ports("cos", "sin", "mask"):
+            assert port.kind
+            rule = {"range": "rotary", "peak": g.spec.rope[port.kind].amplitude}
+            g.describe(g.inputs[port.name], **{"range": "mask"} if port.role == "mask" else rule)
+        self._signed_sin = {kind: self._sign(kind) for kind in g.signature.kinds if g.signature.rotates(kind)}
         self._entries: dict[int, list[Pieces]] = {}
 
     def __call__(self, layer: int, h: ir.Value) -> tuple[ir.Value, list[ir.Value]]:
         """The branch's output, and what the host stores of K and V."""
         g, spec, kind, sizes = self.g, self.g.spec, self.g.spec.kinds[layer], self.g.spec.sizes(layer)
-        heads, size, holder = sizes.heads, sizes.head_dim, g.signature.holder(layer)
+        heads, size, owner = sizes.heads, sizes.head_dim, kv_owner(spec, layer)
         # K and V that several layers read, or V that is normed, keep the checkpoint's basis.
-        alone = sizes.kv_from is None and not lends_kv(spec, layer)
+        alone = sizes.kv_from is None and not shares_kv(spec, layer)
         balanced, mark_values = alone and g.form.balance_keys, alone and not (spec.v_norm or sizes.k_as_v)
 
         q = g.each(partial(self._query, kind, sizes, balanced), self._project("q_proj", h, heads, size))
-        index = holder - g.signature.layers.start
         if sizes.kv_from is None:
             k = self._project("k_proj", h, sizes.kv_heads, size)
             v = k if sizes.k_as_v else self._project("v_proj", h, sizes.kv_heads, size)
@@ -45,9 +43,9 @@ class Attention:
                 g.each(partial(self._key, kind, sizes, alone), k),
                 g.each(partial(self._value, size), v),
             ]
-        elif holder == layer:
-            self._entries[layer] = [self._given(g.inputs[f"{side}_given_{index}"], sizes.kv_heads) for side in "kv"]
-        caches, (k, v) = [g.inputs[f"{side}_cache_{index}"] for side in "kv"], self._entries[holder]
+        elif owner not in self._entries:
+            self._entries[owner] = [self._shared(entries, sizes.kv_heads) for entries in g.ports("shared", layer=owner)]
+        caches, (k, v) = g.ports("cache", layer=owner), self._entries[owner]
         attended, state = self._attend(q, k, v, caches, kind, sizes, stores=sizes.kv_from is None)
         if mark_values:
             g.within("values", attended[0])
@@ -63,7 +61,7 @@ class Attention:
         spec = self.g.spec
         return self._to_heads(self.g.project(stage, h, spec.hidden, heads * size, bias=spec.qkv_bias), heads, size)
 
-    def _given(self, entries: ir.Value, heads: int) -> Pieces:
+    def _shared(self, entries: ir.Value, heads: int) -> Pieces:
         """The new K or V of a layer in another slice."""
         self.g.describe(entries, range="cache", heads=heads)
         return list(self.g.split(entries, *[1] * heads, axis=1)) if self._attend.heads_apart else [entries]
@@ -110,7 +108,7 @@ class Attention:
         if dims < size:
             x, *kept = g.split(x, dims, size - dims)
         swapped = g.move("Concat", *reversed(g.split(x, dims // 2, dims // 2)), axis=3)
-        along = g.op("Mul", f"{stage}/cos", x, g.inputs[f"cos_{kind}"])
+        along = g.op("Mul", f"{stage}/cos", x, *g.ports("cos", kind=kind))
         across = g.op("Mul", f"{stage}/sin", swapped, self._signed_sin[kind])
         g.describe(along, biased=g.stages[stage_of(x)].biased)
         if not kept:
@@ -136,4 +134,4 @@ class Attention:
     def _sign(self, kind: Kind) -> ir.Value:
         """Negating half of the table once spares every head a negation."""
         g, half = self.g, self.g.spec.rope[kind].dims // 2
-        return g.move("Mul", g.inputs[f"sin_{kind}"], g.constant([-1] * half + [1] * half, g.dtype))
+        return g.move("Mul", *g.ports("sin", kind=kind), g.constant([-1] * half + [1] * half, g.dtype))

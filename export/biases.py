@@ -5,8 +5,7 @@ import numpy as np
 from sparkport.export.weights import Weights
 from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.bundle.manifest import Settings
-from sparkport.runtime.engine.cache import turned
-from sparkport.runtime.engine.rotary import rotary_tables
+from sparkport.runtime.engine.rotary import rotary_tables, turned
 
 _LARGE_OFFSET, _LARGE_KEY = 32.0, 64.0
 _POSITIONS = 256

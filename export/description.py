@@ -5,6 +5,8 @@ from typing import Literal
 
 import onnx_ir as ir
 
+from sparkport.runtime.bundle.signature import Signature
+
 Range = Literal["observed", "unit", "rotary", "mask", "scores", "masked_scores", "logarithm", "cache"]
 """The rule for a stage's range: from data, [0, 1], [-1, 1], or one of attention's."""
 Space = Literal["stream", "queries", "keys", "values", "product", "experts"]
@@ -85,3 +87,4 @@ class Description(dict[str, Stage]):
 
 class DescribedGraph(ir.Graph):
     stages: Description
+    signature: Signature

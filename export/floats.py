@@ -19,7 +19,7 @@ from sparkport.export.writer import DataFile, SliceWriter, save_graph
 from sparkport.runtime.bundle.basis import Basis
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.manifest import Settings
-from sparkport.runtime.bundle.signature import Geometry, Signature
+from sparkport.runtime.bundle.signature import Geometry, Signature, cache_stages
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.files import check_writable
 from sparkport.runtime.progress import track
@@ -41,7 +41,9 @@ def export_bundle(
                     if settings.centre_keys:
                         centred = Basis(offset=key_mean(weights, layer, settings))
                         writer.data.add(f"layer{layer}.k_centred.mean", np.asarray(centred.offset, np.float16))
-                        writer.add_bases({f"layer{layer}.k_centred": centred, f"layer{layer}.k_cache": centred})
+                        writer.add_bases(
+                            {f"layer{layer}.k_centred": centred, cache_stages(weights.spec, layer)[0]: centred}
+                        )
                 written = writer.finish(partial(_graph, settings, writer.data, simplify))
                 part = stage.finish(written, writer.data.record())
             slices.append(part)

@@ -31,7 +31,7 @@ def slice_graph(signature: Signature, form: Form) -> DescribedGraph:
     if signature.head:
         g.scope = ""
         x = _head(g, g.norm("final_norm", x, g.spec.hidden))
-    return g.finish(signature.outputs(), [x, *states])
+    return g.finish(signature.outputs, [x, *states])
 
 
 def describe(spec: Spec, layer: int, form: Form) -> Description:

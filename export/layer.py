@@ -39,10 +39,10 @@ def _feed_forward(g: Ops, layer: int, x: ir.Value) -> ir.Value:
 
 def _side(g: Ops, layer: int, x: ir.Value, width: int) -> ir.Value:
     """The token's own input to this layer, gated by the stream."""
-    given, hidden = g.inputs[f"side_{layer - g.signature.layers.start}"], g.spec.hidden
-    g.describe(given)
+    [side], hidden = g.ports("side", layer=layer), g.spec.hidden
+    g.describe(side)
     gate = g.activate("side_act", g.project("side_gate", x, hidden, width), g.spec.activation)
-    product = g.op("Mul", "side_product", gate, given)
+    product = g.op("Mul", "side_product", gate, side)
     for value in (gate, product):
         g.describe(value, heavy_tailed=True)
     return g.norm("side_norm", g.project("side_up", product, width, hidden), hidden)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from sparkport.export.builder import Builder, stage_of
 from sparkport.export.description import Space
 from sparkport.runtime.bundle.manifest import Gelu, Settings
-from sparkport.runtime.bundle.signature import Signature
+from sparkport.runtime.bundle.signature import PortRole, Signature
 
 # Found by trial with QNN's performance model, at Spark-1.7B's size.
 _BANDS = {"w4a16": 4, "w4a16-fast": 2}
@@ -52,9 +52,14 @@ class Form:
 
 class Ops(Builder):
     def __init__(self, signature: Signature, form: Form) -> None:
-        super().__init__(signature.inputs(), ir.DataType.FLOAT16 if form.half else ir.DataType.FLOAT)
-        self.signature, self.form, self.tokens = signature, form, signature.tokens
+        super().__init__(signature.inputs, ir.DataType.FLOAT16 if form.half else ir.DataType.FLOAT)
+        self.signature = self.graph.signature = signature
+        self.form, self.tokens = form, signature.tokens
         self.geometry, self.spec = signature.geometry, signature.geometry.spec
+
+    def ports(self, role: PortRole, **facts: object) -> list[ir.Value]:
+        """Return the graph's inputs that `Signature.ports` finds."""
+        return [self.inputs[port.name] for port in self.signature.ports(role, **facts)]
 
     def within(self, space: Space, x: ir.Value) -> ir.Value:
         self.describe(x, space=space)

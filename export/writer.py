@@ -93,7 +93,7 @@ class SliceWriter:
                 continue
             signature, file = self._signature(key), planned.graph_file(name)
             save_graph(build(signature), self.folder / file)
-            graphs[name] = GraphEntry(file=file, inputs=signature.inputs(), outputs=signature.outputs())
+            graphs[name] = GraphEntry.of(file, signature)
         tables = f"{planned.name}.safetensors" if self.tables else None
         if tables:
             arrays = {name: np.ascontiguousarray(array, np.float32) for name, array in self.tables.items()}

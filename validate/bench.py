@@ -64,8 +64,7 @@ class _Rates(NamedTuple):
 def time_bundle(
     bundle: Bundle, backend: Backend, runs: int, prompt_tokens: int | None = None, ops: bool = False
 ) -> Benchmark:
-    fixed, whole = int(bundle.manifest.first_token is not None), bundle.manifest.whole
-    room = bundle.settings.context - fixed - 1
+    whole, room = bundle.manifest.whole, bundle.settings.context - 1
     if prompt_tokens is not None:
         bundle.require_whole()
         if not 1 <= prompt_tokens <= room:

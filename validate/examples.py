@@ -8,7 +8,7 @@ from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Tensors
 from sparkport.runtime.bundle.graph import Graph
 from sparkport.runtime.engine.engine import Engine
-from sparkport.runtime.engine.session import Session
+from sparkport.runtime.engine.session import open_session
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.publishing import publishing
 from sparkport.runtime.schema import Record
@@ -54,7 +54,7 @@ def write_examples(bundle: Bundle, backend: Backend, prompt: Sequence[int], out:
             calls.append(Call(graph=graph.path.name, inputs=write(batch[0], "in"), outputs=write(outputs, "out")))
             return [outputs]
 
-        session = Session(bundle, Engine(bundle, recording))
+        session = open_session(bundle, Engine(bundle, recording))
         answer = int(session.extend(tokens).argmax())
         answers = [answer, int(session.extend([answer]).argmax())]
         examples = Examples(**backend.device.model_dump(), prompt=tokens, answer=answers, calls=calls)

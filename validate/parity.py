@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -13,14 +14,15 @@ from sparkport.models.reference import LayerOutput, Reference
 from sparkport.runtime.backends.base import Backend
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array
-from sparkport.runtime.bundle.signature import kv_owner
-from sparkport.runtime.engine.carried import Carried
-from sparkport.runtime.engine.rescoring import head_logits
-from sparkport.runtime.engine.state import SliceState
+from sparkport.runtime.bundle.signature import cache_stages, input_stage, kv_owner
+from sparkport.runtime.engine.driver import Pass, run_slice
+from sparkport.runtime.engine.head import head_logits
 from sparkport.runtime.engine.steps import Step
 from sparkport.runtime.engine.teacher_forcing import forced_blocks
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.progress import track
+from sparkport.runtime.state.extra_inputs import ExtraInputs
+from sparkport.runtime.state.slice_state import SliceState
 from sparkport.validate.held_out import added_tokens, held_out_corpus, opened
 from sparkport.validate.metrics import snr_db, top_tokens
 from sparkport.validate.result import Result
@@ -105,20 +107,20 @@ def verify_step(bundle: Bundle, backend: Backend, prompted: Prompted, reference:
         raise SparkportError(
             f"The reference was saved at context {cached}, and the bundle's is {settings.context}. Save it again."
         )
-    codes = bundle.to_graph(slices[0], slices[0].graphs["decode"].inputs["x"].stage, arrays["x"])
-    carried = _carried(bundle, arrays)
+    codes = bundle.to_graph(slices[0], input_stage(settings.layers[0]), arrays["x"])
+    extras = _extras(bundle, arrays)
     for part in track(slices, "Running slices"):
-        state, graph = SliceState(bundle, part, carried=carried), bundle.graph(part, step.key)
+        state, graph = SliceState(bundle, part, extras), bundle.graph(part, step.key)
         for layer in part.layer_range:
-            state.load(layer, arrays[f"keys.{layer}"], arrays[f"values.{layer}"])
-        [outputs] = backend.run(graph, [state.feeds(step, codes)])
-        state.lend(step, outputs, 1)
+            keys, values = cache_stages(bundle.spec, layer)
+            state.load({keys: arrays[f"keys.{layer}"], values: arrays[f"values.{layer}"]})
+        run_slice([latest := Pass(state, step, codes)], partial(backend.run, graph))
         backend.release(graph)
-        codes = outputs.get("hidden", codes)
+        codes = codes if part.head else latest.output
     if settings.head:
-        result = head_logits(bundle, outputs["logits"], codes[0])[0]
+        result = head_logits(bundle, latest.output, codes[0])[0]
     else:
-        result = bundle.to_checkpoint(slices[-1], slices[-1].graphs["decode"].outputs["hidden"].stage, codes)[0]
+        result = bundle.to_checkpoint(slices[-1], input_stage(settings.layers[1]), codes)[0]
     if settings.head and settings.layers[1] == bundle.spec.layers:
         return _compare(bundle, backend, arrays["logits"], result)
     if reference is None or prompted.before_last is None:
@@ -147,14 +149,14 @@ def _borrowers(bundle: Bundle) -> list[int]:
     return [layer for layer in layers if kv_owner(bundle.spec, layer) not in layers]
 
 
-def _carried(bundle: Bundle, arrays: SavedReference) -> Carried:
-    carried, position = Carried(), bundle.settings.context
+def _extras(bundle: Bundle, arrays: SavedReference) -> ExtraInputs:
+    extras, position = ExtraInputs(), bundle.settings.context
     if bundle.spec.side:
-        carried.put_sides(position, arrays["sides"])
+        extras.put_sides(position, arrays["sides"])
     for layer in _borrowers(bundle):
-        for side, entries in zip("kv", arrays[f"lent.{layer}"], strict=True):
-            carried.put(f"layer{kv_owner(bundle.spec, layer)}.{side}_cache", position, entries)
-    return carried
+        for stage, entries in zip(cache_stages(bundle.spec, layer), arrays[f"lent.{layer}"], strict=True):
+            extras.put(stage, position, entries)
+    return extras
 
 
 def _finish(reference: Reference, start: int, hidden: Array, carry: Carry) -> Array:

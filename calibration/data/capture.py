@@ -2,7 +2,7 @@
 
 import zipfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -12,8 +12,8 @@ from sparkport.calibration.data.corpus import Corpus
 from sparkport.models.carry import Carry
 from sparkport.models.reference import Reference
 from sparkport.runtime.bundle.encoding import Array
-from sparkport.runtime.bundle.signature import Geometry, Signature
-from sparkport.runtime.engine.cache import position_tables, write_entries
+from sparkport.runtime.bundle.signature import Geometry, Port, Signature, input_stage, kv_owner
+from sparkport.runtime.engine.masks import position_table
 from sparkport.runtime.files import replacing
 from sparkport.runtime.progress import note, track
 
@@ -28,9 +28,14 @@ class Captured:
     max_abs: float
 
 
-def capture_key(name: str, signature: Signature) -> str:
-    """Files of one layer use the `_sw` names even for a full layer."""
-    return name.replace("_full", "_sw") if len(signature.layers) == 1 else name
+def capture_key(port: Port, signature: Signature) -> str:
+    """Return the name of a port's array. Files of one layer use the `_sw` names even for a full layer."""
+    return port.name.replace("_full", "_sw") if len(signature.layers) == 1 else port.name
+
+
+def result_port(signature: Signature) -> Port:
+    """Return the array that holds the reference's output, as a port."""
+    return replace(signature.inputs["x"], name="hidden_out", stage=input_stage(signature.layers.stop))
 
 
 def capture_positions(signature: Signature) -> list[int]:
@@ -49,8 +54,8 @@ def write_capture(
     points = [(i, position) for i in range(len(sequences)) for position in positions][:samples]
     written = {}
     with replacing(out) as scratch, zipfile.ZipFile(scratch, "w") as archive:
-        for name, arrays in _arrays(reference, signature, sequences, points):
-            key, stacked = capture_key(name, signature), np.stack(arrays).astype(np.float32, copy=False)
+        for port, arrays in _arrays(reference, signature, sequences, points):
+            key, stacked = capture_key(port, signature), np.stack(arrays).astype(np.float32, copy=False)
             with archive.open(zipfile.ZipInfo(f"{key}.npy"), "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, stacked)
             written[key] = Captured(stacked.shape, float(np.abs(stacked).max()))
@@ -73,30 +78,27 @@ def _sequences(corpus: Corpus, first: int | None, count: int, length: int) -> li
 
 def _arrays(
     reference: Reference, signature: Signature, sequences: Sequence[list[int]], points: Sequence[tuple[int, int]]
-) -> Iterator[tuple[str, list[Array]]]:
-    geometry = signature.geometry
-    carries, ports = [Carry(tokens) for tokens in sequences], signature.inputs()
+) -> Iterator[tuple[Port, list[Array]]]:
+    geometry, carries, written = signature.geometry, [Carry(tokens) for tokens in sequences], set()
     hidden = reference.hidden(sequences, signature.layers.start, carries)
-    yield "x", [hidden[i][None, None, position] for i, position in points]
-    for kind in signature.kinds:
-        tables = [position_tables(geometry, kind, position, 1) for _, position in points]
-        yield from ((name, [table[name] for table in tables]) for name in tables[0] if name in ports)
+    yield signature.inputs["x"], [hidden[i][None, None, position] for i, position in points]
+    for port in signature.ports("cos", "sin", "mask"):
+        yield port, [position_table(geometry, port, position) for _, position in points]
     sides = [reference.side_inputs(tokens) for tokens in sequences] if geometry.spec.side else []
-    for index, layer in enumerate(track(signature.layers, "Capturing layers")):
-        outputs = reference.layer(layer, hidden, carries)
+    for layer in track(signature.layers, "Capturing layers"):
+        outputs, owner = reference.layer(layer, hidden, carries), kv_owner(geometry.spec, layer)
         hidden = [output.hidden for output in outputs]
-        for side, entries in (("k", [output.keys for output in outputs]), ("v", [output.values for output in outputs])):
-            if f"{side}_cache_{index}" in ports:
-                yield f"{side}_cache_{index}", [_cache(geometry, layer, entries[i][:, :at]) for i, at in points]
-            if f"{side}_given_{index}" in ports:
-                yield f"{side}_given_{index}", [entries[i][None, :, at : at + 1] for i, at in points]
-        if sides:
-            yield f"side_{index}", [sides[i][None, None, at, layer] for i, at in points]
-    yield "hidden_out", [hidden[i][None, None, position] for i, position in points]
+        for port in signature.ports("cache", "shared", layer=owner) if owner not in written else ():
+            entries = [output.keys if port.tensor == "k" else output.values for output in outputs]
+            yield port, [_state(geometry, port, entries[i], at) for i, at in points]
+        written.add(owner)
+        for port in signature.ports("side", layer=layer):
+            yield port, [sides[i][None, None, at, layer] for i, at in points]
+    yield result_port(signature), [hidden[i][None, None, position] for i, position in points]
 
 
-def _cache(geometry: Geometry, layer: int, entries: Array) -> Array:
-    kind = geometry.spec.kinds[layer]
-    cache = np.zeros((1, len(entries), geometry.slots(kind), entries.shape[2]), np.float32)
-    write_entries(cache, entries[None], 0, roll=geometry.rolls(kind))
-    return cache
+def _state(geometry: Geometry, port: Port, entries: Array, position: int) -> Array:
+    """Return what the port holds at a position, from a layer's `entries` [heads, positions, size]."""
+    assert port.kind
+    held = geometry.positions(port.kind, position) if port.role == "cache" else np.array([position])
+    return np.where(held[:, None] >= 0, entries[None].take(held.clip(0), 2), np.float32(0))

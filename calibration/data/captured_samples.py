@@ -1,21 +1,20 @@
 """Captured activations as calibration samples."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from sparkport.calibration.data.capture import VERSION, VERSION_KEY, capture_key
+from sparkport.calibration.data.capture import VERSION, VERSION_KEY, capture_key, result_port
 from sparkport.calibration.data.npz import Npz
 from sparkport.calibration.data.samples import Samples
 from sparkport.calibration.data.spool import Spool
 from sparkport.export.ops import Form
 from sparkport.export.weights import Weights
-from sparkport.runtime.bundle.encoding import Array, Tensors
+from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.bundle.manifest import Calibration, Settings
-from sparkport.runtime.bundle.signature import Geometry, Signature, lends_kv
-from sparkport.runtime.engine.cache import MASKED
+from sparkport.runtime.bundle.signature import Geometry, Port, Signature
+from sparkport.runtime.engine.masks import MASKED
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.files import file_sha256
 from sparkport.runtime.schema import check_version
@@ -33,8 +32,7 @@ class CapturedSamples(Samples):
         self._weights, self._layers = weights, settings.layer_range
         self.geometry, self.tokens = Geometry(weights.spec, settings.context, "ring"), 1
         self._signature = Signature(self.geometry, self._layers)
-        self._shapes = {name: port.shape for name, port in self._signature.inputs().items()}
-        self._shapes["hidden_out"] = self._shapes["x"]
+        self._ports = [*self._signature.inputs.values(), result_port(self._signature)]
         self._files = [Npz(path.expanduser()) for path in paths]
         self._counts = [self._count(file) for file in self._files]
         total = sum(self._counts)
@@ -48,31 +46,20 @@ class CapturedSamples(Samples):
         self._spool, first = spool, 0
         for file, count in zip(self._files, self._counts, strict=True):
             numbers = self._order[first : first + count].tolist()
-            for name in self._shapes:
-                key = self._key(file, name)
-                stored = file.shape(key)[-len(self._shapes[name]) :]
-                for sample, values in zip(numbers, file.samples(key, stored), strict=True):
-                    spool["start" if name == "x" else name, sample] = self._checked(file, name, values)
+            for port in self._ports:
+                key = self._key(file, port)
+                place = ("start",) if port is self._ports[0] else (port.role, port.stage)
+                for sample, values in zip(numbers, file.samples(key, file.shape(key)[-len(port.shape) :]), strict=True):
+                    spool[*place, sample] = self._checked(file, port, values)
             self._replay(file, numbers[0])
             first += count
 
-    def context_inputs(self, sample: int, layer: int) -> Tensors:
-        index = self._signature.holder(layer) - self._layers.start
-        feeds = {}
-        for name, port in Signature(self.geometry, range(layer, layer + 1)).inputs().items():
-            stored = re.sub("_0$", f"_{layer - self._layers.start if name == 'side_0' else index}", name)
-            if name != "x":
-                feeds[name] = self._spool[stored if stored in self._shapes else port.stage, sample]
-        visible = self.cached(feeds, layer)[:, None]
-        return feeds | {f"{side}_cache_0": feeds[f"{side}_cache_0"] * visible for side in "kv"}
+    def feed(self, sample: int, port: Port) -> Array:
+        values = self._spool[port.role, port.stage, sample]
+        return values * self.cached(sample, port)[:, None] if port.role == "cache" else values
 
-    def keep(self, sample: int, layer: int, outputs: Tensors) -> None:
-        for side in "kv" if lends_kv(self.geometry.spec, layer) else ():
-            if f"{side}_new_0" in outputs:
-                self._spool[f"layer{layer}.{side}_cache", sample] = outputs[f"{side}_new_0"]
-
-    def _key(self, file: Npz, name: str) -> str:
-        key = name if name in file.keys else capture_key(name, self._signature)
+    def _key(self, file: Npz, port: Port) -> str:
+        key = port.name if port.name in file.keys else capture_key(port, self._signature)
         if key not in file.keys:
             raise self._foreign(file, f"it has no array {key}")
         return key
@@ -80,13 +67,15 @@ class CapturedSamples(Samples):
     def _count(self, file: Npz) -> int:
         if VERSION_KEY in file.keys:
             check_version(file.path, int(next(file.samples(VERSION_KEY, ()))), VERSION)
-        if f"k_cache_{len(self._layers)}" in file.keys:
+        longer = range(self._layers.start, min(self._layers.stop + 1, self.geometry.spec.layers))
+        more = Signature(self.geometry, longer).ports("cache", layer=self._layers.stop)
+        if any(port.name in file.keys for port in more):
             raise self._foreign(file, "it holds more layers")
         counts = set()
-        for name, shape in self._shapes.items():
-            key = self._key(file, name)
+        for port in self._ports:
+            key, shape = self._key(file, port), port.shape
             found = file.shape(key)
-            rolled = (*shape[:2], shape[2] + 1, *shape[3:]) if self._is_window(name) else shape
+            rolled = (*shape[:2], shape[2] + 1, *shape[3:]) if _is_window(port) else shape
             if found[-len(shape) :] not in (shape, rolled) or len(found) > len(shape) + 1:
                 raise self._foreign(file, f"{key} has shape {list(found)}, and one sample should be {list(shape)}")
             counts.add(found[0] if len(found) > len(shape) else 1)
@@ -94,22 +83,19 @@ class CapturedSamples(Samples):
             raise self._foreign(file, f"its arrays have {' or '.join(map(str, sorted(counts)))} samples")
         return counts.pop()
 
-    def _is_window(self, name: str) -> bool:
-        return "_cache_" in name and self.geometry.spec.kinds[self._layers[int(name.split("_")[-1])]] == "sw"
-
-    def _checked(self, file: Npz, name: str, values: Array) -> Array:
-        if name.startswith("mask_"):
+    def _checked(self, file: Npz, port: Port, values: Array) -> Array:
+        if port.role == "mask":
             values = np.where(values < _MASKING, MASKED, values)
         if not np.isfinite(values).all():
-            raise SparkportError(f"{self._key(file, name)} in {file.path} holds NaN or infinity. Capture it again.")
-        return values[:, :, -self._shapes[name][2] :] if self._is_window(name) else values
+            raise SparkportError(f"{self._key(file, port)} in {file.path} holds NaN or infinity. Capture it again.")
+        return values[:, :, -port.shape[2] :] if _is_window(port) else values
 
     def _replay(self, file: Npz, sample: int) -> None:
         x = hidden = self._spool["start", sample]
         for layer in self._layers:
             [(_, outputs)] = self.forward(layer, self._weights.layer(layer), Form(), [(sample, hidden)])
             hidden = outputs["hidden"]
-        expected = self._spool["hidden_out", sample]
+        expected = self.feed(sample, self._ports[-1])
         # Against what the layers add: the residual stream alone would pass for any of them.
         if not np.linalg.norm(hidden - expected) <= _REPLAY_ERROR * np.linalg.norm(expected - x):
             raise self._foreign(file, "running its inputs through them does not give its hidden_out")
@@ -121,3 +107,7 @@ class CapturedSamples(Samples):
             f"Export the layers and context that it was made for, or run "
             f"`sparkport capture --layers {layers} --context {context}` on the same model."
         )
+
+
+def _is_window(port: Port) -> bool:
+    return port.role == "cache" and port.kind == "sw"

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
@@ -15,10 +16,10 @@ from sparkport.export.ops import Form
 from sparkport.export.weights import Weights
 from sparkport.runtime.bundle.encoding import Array, Tensors
 from sparkport.runtime.bundle.manifest import Calibration, Settings
-from sparkport.runtime.bundle.signature import Geometry, Signature, lends_kv
+from sparkport.runtime.bundle.signature import Geometry, Port, Signature, shares_kv, side_stage
 from sparkport.runtime.bundle.spec import Spec
-from sparkport.runtime.engine.cache import MASKED, ancestry, visible_keys
-from sparkport.runtime.engine.rotary import rotary_tables
+from sparkport.runtime.engine.driver import run_slice
+from sparkport.runtime.engine.masks import MASKED, ancestry, position_table
 from sparkport.runtime.progress import track
 
 
@@ -33,14 +34,20 @@ class Samples(ABC):
     """The last fitted sample, if it holds many first tokens side by side and no running text."""
     record: Calibration
     key: object
+    _spool: Spool
 
     @abstractmethod
     def start(self, spool: Spool, layer: int) -> None:
         """Put each sample's input of `layer`, the bundle's first, in the spool as ("start", sample)."""
 
     @abstractmethod
-    def context_inputs(self, sample: int, layer: int) -> Tensors:
-        """The inputs of the layer's own graph, other than x."""
+    def feed(self, sample: int, port: Port) -> Array:
+        """Return a sample's values for any input of a graph other than the stream."""
+
+    def take(self, sample: int, port: Port, values: Array) -> None:
+        """Keep an output if a later layer reads it."""
+        if port.layer is not None and shares_kv(self.geometry.spec, port.layer):
+            self._spool["shared", port.stage, sample] = values
 
     @property
     def ordinary(self) -> range:
@@ -60,23 +67,35 @@ class Samples(ABC):
         tapped: Callable[[ir.Value], bool] = lambda _: False,
     ) -> Iterator[tuple[int, Tensors]]:
         """Take each sample's input through one float layer, and yield the outputs with whatever `tapped` picks."""
-        segment = whole(self.layer_graph(layer, form), tapped)
+        segment = whole(graph := self.layer_graph(layer, form), tapped)
         for sample, x in inputs:
-            outputs = segment.run((weights | self.context_inputs(sample, layer) | {"x": x}).__getitem__)
-            self.keep(sample, layer, outputs)
-            yield sample, outputs
+            host = SampleHost(self, sample, graph.signature, x)
+            yield sample, run_slice([host], lambda batch: [segment.run((weights | batch[0]).__getitem__)])[0]
 
-    def keep(self, sample: int, layer: int, outputs: Tensors) -> None:
-        """Take note of a layer's new K and V, in case a later one reads them."""
-        return
-
-    def cached(self, feeds: Tensors, layer: int) -> Array:
-        """Which slots of the cache in `feeds` some token sees."""
-        mask = feeds[f"mask_{self.geometry.spec.kinds[layer]}"][0, 0]
-        return (mask[:, : -self.tokens] > MASKED).any(0)
+    def cached(self, sample: int, cache: Port) -> Array:
+        """Return which slots of a cache some token of the sample sees."""
+        assert cache.layer is not None
+        [mask] = Signature(self.geometry, range(cache.layer, cache.layer + 1), tokens=self.tokens).ports("mask")
+        return np.asarray((self.feed(sample, mask)[0, 0, :, : -self.tokens] > MASKED).any(0))
 
     def layer_graph(self, layer: int, form: Form) -> DescribedGraph:
         return slice_graph(Signature(self.geometry, range(layer, layer + 1), tokens=self.tokens), form)
+
+
+@dataclass
+class SampleHost:
+    """A sample's side of a graph's ports, with the stream `x`."""
+
+    samples: Samples
+    sample: int
+    signature: Signature
+    x: Array
+
+    def feed(self, port: Port) -> Array:
+        return self.x if port.role == "stream" else self.samples.feed(self.sample, port)
+
+    def take(self, port: Port, values: Array) -> None:
+        self.samples.take(self.sample, port, values)
 
 
 def whole(graph: ir.Graph, tapped: Callable[[ir.Value], bool] = lambda _: False) -> Segment:
@@ -108,32 +127,18 @@ class TextSamples(Samples):
             spool["start", sample] = self._below.embed(tokens)[None]
             sides = self._below.side_inputs(tokens).swapaxes(0, 1) if self.geometry.spec.side else ()
             for number, side in enumerate(sides):
-                spool["side", number, sample] = side[None]
+                spool["side", side_stage(number), sample] = side[None]
         for lower in track(range(layer), "Layers below the slice"):
             inputs = ((sample, spool["start", sample]) for sample in range(len(self._windows)))
             for sample, outputs in self.forward(lower, self._below.layer(lower), self._form, inputs):
                 spool["start", sample] = outputs["hidden"]
 
-    def keep(self, sample: int, layer: int, outputs: Tensors) -> None:
-        for side in "kv" if lends_kv(self.geometry.spec, layer) else ():
-            if f"{side}_new_0" in outputs:
-                self._spool["lent", layer, side, sample] = outputs[f"{side}_new_0"]
-
-    def context_inputs(self, sample: int, layer: int) -> Tensors:
-        spec, tree = self.geometry.spec, self._tree if sample == self.openings else None
-        kind = spec.kinds[layer]
+    def feed(self, sample: int, port: Port) -> Array:
+        if port.role == "cache":
+            return np.zeros(port.shape, np.float32)
+        if port.role in ("side", "shared"):
+            return self._spool[port.role, port.stage, sample]
+        if sample == self.openings:
+            return position_table(self.geometry, port, 0, self._tree)
         # Moving a whole window along changes no score, and shows the keys at the angles of later positions.
-        positions = self._room * (sample * 5 % 8) // 7 + np.arange(self.tokens) if tree is None else tree.sum(1) - 1
-        cos, sin = rotary_tables(spec.rope[kind], positions)
-        mask = np.where(visible_keys(self.geometry, kind, 0, self.tokens, tree), np.float32(0), MASKED)
-        tables = {f"cos_{kind}": cos, f"sin_{kind}": sin, f"mask_{kind}": mask}
-        return tables | self._carried(sample, layer) | self._empty_cache(layer)
-
-    def _carried(self, sample: int, layer: int) -> Tensors:
-        spec, owner = self.geometry.spec, self.geometry.spec.sizes(layer).kv_from
-        given = {} if owner is None else {f"{side}_given_0": self._spool["lent", owner, side, sample] for side in "kv"}
-        return given | ({"side_0": self._spool["side", layer, sample]} if spec.side else {})
-
-    def _empty_cache(self, layer: int) -> Tensors:
-        sizes = self.geometry.spec.sizes(layer)
-        return dict.fromkeys(("k_cache_0", "v_cache_0"), np.zeros((1, sizes.kv_heads, 1, sizes.head_dim), np.float32))
+        return position_table(self.geometry, port, 0, shift=self._room * (sample * 5 % 8) // 7)

@@ -62,7 +62,8 @@ def plain_stream(samples: Samples) -> list[int]:
 def advance_plain(samples: Samples, spool: Spool, layer: int, weights: Tensors, form: Form) -> Statistics:
     """Take ("plain", "x", sample) through the layer."""
     form = Form(form.gelu)
-    stages, statistics = samples.layer_graph(layer, form).stages, Statistics()
+    graph = samples.layer_graph(layer, form)
+    stages, statistics, keys = graph.stages, Statistics(), graph.signature.ports("cache", tensor="k")
     watched = {space: stages.original(space).name for space in get_args(Space) if stages.space(space)}
     if "values" in watched:
         watched["values"] = stages.space("values")[0].name
@@ -78,8 +79,8 @@ def advance_plain(samples: Samples, spool: Spool, layer: int, weights: Tensors, 
         for name, stage in watched.items() if sample in samples.fitted else ():
             values = np.concatenate([piece[0] for key, piece in tensors.items() if _whole(key) == stage], axis=-1)
             if name == "keys":  # a captured sample is one token, but brings a whole cache of keys
-                feeds = samples.context_inputs(sample, layer)
-                values = np.concatenate([values, feeds["k_cache_0"][0][:, samples.cached(feeds, layer)]], axis=1)
+                cached = samples.feed(sample, keys[0])[0][:, samples.cached(sample, keys[0])]
+                values = np.concatenate([values, cached], axis=1)
             statistics.setdefault(name, Moments()).add(values, samples.opening_rows(sample))
     return statistics
 

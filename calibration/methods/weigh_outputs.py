@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import logsumexp
 
-from sparkport.calibration.data.samples import Samples
+from sparkport.calibration.data.samples import SampleHost, Samples
 from sparkport.calibration.data.spool import Spool
 from sparkport.calibration.methods.hessian import Hessian
 from sparkport.calibration.segments import matrix_groups
@@ -17,6 +17,7 @@ from sparkport.export.graph import head_pieces
 from sparkport.export.ops import Form
 from sparkport.export.weights import Weights
 from sparkport.runtime.bundle.encoding import Array, Tensors
+from sparkport.runtime.engine.driver import feeds
 from sparkport.runtime.progress import track
 
 _FEWEST_TOKENS = 6144
@@ -59,16 +60,14 @@ def _probe_head(weights: Weights, streams: Sequence[Array]) -> list[Array]:
     """The gradient at the last layer's output. The softmax is a running one, so that the head is read once."""
     spec, random, gain = weights.spec, np.random.default_rng(0), weights.tensor("final_norm.weight")
     x = np.concatenate(streams)
-    size = np.sqrt(np.mean(x**2, -1, keepdims=True) + np.float32(spec.eps))
+    size = spec.rms(x)
     x /= size
     total, noise = np.full_like(size, -np.inf), np.zeros_like(size)
     probed, expected = np.zeros_like(x), np.zeros_like(x)
     for name in head_pieces(spec):
         piece = gain[:, None] * weights.tensor(name)
         for i in range(len(x)):
-            logits = x[i] @ piece
-            if cap := spec.logit_cap:
-                logits = cap * np.tanh(logits / cap)
+            logits = spec.capped(x[i] @ piece)
             grown = np.logaddexp(total[i], logsumexp(logits, -1, keepdims=True))
             kept, total[i] = np.exp((total[i] - grown) / 2), grown
             roots = np.exp((logits - grown) / 2)
@@ -90,8 +89,8 @@ def _back_through(
     energy = defaultdict[str, float](float)
     firsts = {name: group.weights[0] for group in matrix_groups(graph) for name in group.weights}
     for sample in chosen:
-        feeds = plain | samples.context_inputs(sample, layer) | {"x": spool.pop(("forward", layer, sample))}
-        spool["gradient", sample], matrices = backward(graph, feeds, spool["gradient", sample])
+        host = SampleHost(samples, sample, graph.signature, spool.pop(("forward", layer, sample)))
+        spool["gradient", sample], matrices = backward(graph, plain | feeds(host), spool["gradient", sample])
         for name, (x, gradient) in matrices.items():
             squares = np.mean(gradient**2, 1)
             energy[name] += float(squares @ np.mean(x**2, 1)) / tokens

@@ -11,7 +11,7 @@ from sparkport.calibration.recipe import Recipe
 from sparkport.export.builder import MOVING_OPS, stage_of
 from sparkport.export.description import Description, Stage
 from sparkport.runtime.bundle.encoding import Array, Encoding
-from sparkport.runtime.engine.cache import MASKED
+from sparkport.runtime.engine.masks import MASKED
 
 # How many times the largest value seen a range holds, at 16 bits and at 8, where a bit is dearer.
 _HEADROOM = 2.0, 1.0

@@ -31,7 +31,7 @@ def store(layout: Layout, key: GraphKey, data: DataFile) -> Stage:
 def lend(layout: Layout, part: Slice, key: GraphKey, data: DataFile) -> Iterator[Stage]:
     """Where the slice reads an earlier one's new entry, and that comes in a whole window, a stage that cuts it out."""
     g, names = HostGraph(f"lend_{part.name}_{key.role}", data), layout.names(part, key)
-    given = {name: port for name, port in layout.ports(part, key).items() if "_given_" in name}
+    given = {name: port for name, port in layout.ports(part, key).items() if port.role == "shared"}
     if rolled := {name: port for name, port in given.items() if layout.comes_rolled(port, key)}:
         for name, port in rolled.items():
             [cache] = (cache for cache in layout.caches if cache.stage == port.stage)

@@ -14,7 +14,7 @@ from sparkport.export.writer import DataFile
 from sparkport.runtime.bundle.manifest import GraphKey, Manifest, Slice
 from sparkport.runtime.bundle.side import SIDE_WEIGHTS
 from sparkport.runtime.bundle.spec import Kind
-from sparkport.runtime.engine.cache import MASKED
+from sparkport.runtime.engine.masks import MASKED
 from sparkport.runtime.engine.rotary import rotary_tables
 
 # A refused input leaves its mark in the position, so that a generator cannot go on as if nothing was lost.

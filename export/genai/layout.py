@@ -65,26 +65,26 @@ class Layout:
 
     def comes_rolled(self, port: Port, key: GraphKey) -> bool:
         """Whether a cache's new entry comes as the last of a whole window."""
-        return self.bundle.geometry.drops_oldest(self.spec.kinds[_layer(port)], key.tokens)
+        return port.kind is not None and self.bundle.geometry.drops_oldest(port.kind, key.tokens)
 
     def keys_of(self, part: Slice) -> tuple[GraphKey, ...]:
         """The head only ever takes the last token."""
         return self.keys if part.layer_range else (self.token,)
 
     def ports(self, part: Slice, key: GraphKey) -> dict[str, Port]:
-        graph = part.graphs[key.name]
-        return graph.inputs | graph.outputs
+        signature = self.bundle.signature(part, key)
+        return signature.inputs | signature.outputs
 
     def names(self, part: Slice, key: GraphKey) -> dict[str, str]:
         """The package's name for each port. The bundle numbers layers within a slice, and genai across the model."""
         names, caches = {}, {cache.stage: cache for cache in self.caches}
         for name, port in self.ports(part, key).items():
-            if "_cache_" in name:
+            if port.role == "cache":
                 names[name] = caches[port.stage].past
-            elif "_given_" in name and self.comes_rolled(port, key):
+            elif port.role == "shared" and self.comes_rolled(port, key):
                 names[name] = f"last.{port.stage}"
             else:
-                names[name] = of_step(port.stage) if name[-1].isdigit() else name
+                names[name] = name if port.layer is None else of_step(port.stage)
         return names
 
     def _caches(self) -> Iterator[Cache]:
@@ -92,19 +92,16 @@ class Layout:
         owned = [
             (part, port)
             for part in self.slices
-            for name, port in part.graphs[self.token.name].inputs.items()
-            if "_cache_" in name and _layer(port) in part.layer_range
+            for port in self.bundle.signature(part, self.token).ports("cache")
+            if port.layer in part.layer_range
         ]
         recurrent, states = _recurrent_shape({port.shape for _, port in owned}), count()
         for part, port in owned:
-            side = "key" if port.stage.endswith("k_cache") else "value"
-            name = f"{next(states)}.recurrent_state" if port.shape == recurrent else f"{_layer(port)}.{side}"
+            assert port.kind
+            side = "key" if port.tensor == "k" else "value"
+            name = f"{next(states)}.recurrent_state" if port.shape == recurrent else f"{port.layer}.{side}"
             dtype = self.bundle.encoding(part, port.stage).dtype
-            yield Cache(name, port.stage, self.spec.kinds[_layer(port)], port.shape, dtype, part)
-
-
-def _layer(port: Port) -> int:
-    return int(port.stage.removeprefix("layer").partition(".")[0])
+            yield Cache(name, port.stage, port.kind, port.shape, dtype, part)
 
 
 def _recurrent_shape(shapes: set[tuple[int, ...]]) -> tuple[int, ...] | None:

@@ -13,8 +13,7 @@ from sparkport.export.genai.layout import Layout
 from sparkport.export.genai.stage import HostGraph, Stage
 from sparkport.export.writer import DataFile
 from sparkport.runtime.bundle.manifest import Manifest
-from sparkport.runtime.engine.opening import refused_opening
-from sparkport.runtime.engine.state import stored_entries
+from sparkport.runtime.legacy.opening import refused_opening, stored_entries
 
 _BAD_FIRST, _BAD_SECOND = -2, -3
 

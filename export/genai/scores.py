@@ -8,7 +8,7 @@ from sparkport.export.genai.stage import HostGraph, Stage
 from sparkport.export.genai.tables import look_up
 from sparkport.export.writer import DataFile
 from sparkport.runtime.bundle.manifest import Embedding, GraphKey, Manifest
-from sparkport.runtime.engine.rescoring import CANDIDATES
+from sparkport.runtime.engine.head import CANDIDATES
 
 SCORES = "scores"
 

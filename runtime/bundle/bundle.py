@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +13,7 @@ from sparkport.runtime.bundle.encoding import Array, Encoding, Tensors
 from sparkport.runtime.bundle.graph import Graph, Precompiled
 from sparkport.runtime.bundle.manifest import FORMAT, VERSION, Embedding, FileRecord, GraphKey, Manifest, Slice
 from sparkport.runtime.bundle.side import side_inputs
+from sparkport.runtime.bundle.signature import Signature
 from sparkport.runtime.errors import DamagedBundle, SparkportError
 from sparkport.runtime.files import file_sha256, key_of, write_text
 from sparkport.runtime.language.tokenizer import Tokenizer, first_token
@@ -49,6 +50,7 @@ class Bundle:
         self.geometry, self.keys = self.manifest.geometry, self.settings.graphs
         self._checked: set[str] = set()
         self._mapped = cache(self._map)
+        self._signatures = cache(partial(self.settings.signature, self.spec))
         self._tables: dict[str, Tensors] = {}
         self._graphs: dict[str, Graph] = {}
         for name, record in self.manifest.files.items():
@@ -92,11 +94,15 @@ class Bundle:
     def graphs(self, part: Slice) -> list[Graph]:
         return list(dict.fromkeys(self.graph(part, key) for key in self.keys.values() if key.name in part.graphs))
 
+    def signature(self, part: Slice, key: GraphKey | None = None) -> Signature:
+        """Return the ports of one of a slice's graphs, by default of its longest decode graph."""
+        return self._signatures(part.layer_range, part.head, key or self.keys["decode"])
+
     def encoding(self, part: Slice, stage: str) -> Encoding:
         return part.encodings.get(stage) or Encoding(dtype="float16" if self.settings.recipe == "fp16" else "float32")
 
     def tables(self, part: Slice) -> Tensors:
-        """The slice's arrays for the host: the parts of its bases, and the fixed first token's results."""
+        """The slice's arrays for the host: the parts of its bases, and a 4-bit head's gain."""
         if part.name not in self._tables:
             self._tables[part.name] = safetensors.numpy.load_file(self.path(part.tables)) if part.tables else {}
         return self._tables[part.name]
@@ -117,7 +123,7 @@ class Bundle:
 
     def to_checkpoint(self, part: Slice, stage: str, codes: Array) -> Array:
         values = self.basis(part, stage).to_checkpoint(self.encoding(part, stage).decode(codes))
-        return self.capped(values) if stage == "logits" else values
+        return self.spec.capped(values) if stage == "logits" else values
 
     def require_weights(self) -> None:
         if self.manifest.left_out:
@@ -192,14 +198,6 @@ class Bundle:
 
     def logits(self, codes: Array) -> Array:
         return self.to_checkpoint(self.manifest.slices[-1], "logits", codes)
-
-    def logit_codes(self, logits: Array) -> Array:
-        return self.to_graph(self.manifest.slices[-1], "logits", logits)
-
-    def capped(self, logits: Array) -> Array:
-        """A cap keeps the logits' order, so it is left to the host."""
-        cap = np.float32(self.spec.logit_cap or 0)
-        return cap * np.tanh(logits / cap) if cap else logits
 
     def check_fits(self, tokens: int, what: str = "The input") -> None:
         if tokens > self.settings.context:

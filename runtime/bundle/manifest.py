@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from sparkport.runtime.bundle.encoding import Encoding
-from sparkport.runtime.bundle.signature import Geometry, Layout, Port, Signature
+from sparkport.runtime.bundle.signature import Geometry, Layout, Signature
 from sparkport.runtime.bundle.spec import MAX_CONTEXT, Spec
 from sparkport.runtime.language.tokenizer import ChatFormat
 from sparkport.runtime.schema import Record
@@ -102,10 +102,25 @@ class Settings(Record):
         return Signature(Geometry(spec, key.context, self.cache_layout), layers, head, key.tokens)
 
 
+class PortEntry(Record):
+    stage: str
+    shape: tuple[int, ...]
+
+
 class GraphEntry(Record):
+    """A graph's file and ports, written out for other hosts. sparkport's own asks the `Signature`."""
+
     file: FileName
-    inputs: dict[str, Port]
-    outputs: dict[str, Port]
+    inputs: dict[str, PortEntry]
+    outputs: dict[str, PortEntry]
+
+    @classmethod
+    def of(cls, file: str, signature: Signature) -> Self:
+        inputs, outputs = (
+            {name: PortEntry(stage=port.stage, shape=port.shape) for name, port in ports.items()}
+            for ports in (signature.inputs, signature.outputs)
+        )
+        return cls(file=file, inputs=inputs, outputs=outputs)
 
 
 class WeightFormat(Record):
@@ -213,7 +228,7 @@ class Manifest(Record):
     side_weights: FileName | None = None
     first_token: int | None = None
     second_tokens: SecondTokens | None = None
-    """In a bundle that was cut down."""
+    """Only bundles of releases 0.1.0 and 0.2.0 have these two; see `runtime/legacy`."""
     calibration: Calibration | None = None
     binaries: tuple[Binary, ...] = ()
     files: dict[FileName, FileRecord]
@@ -258,7 +273,7 @@ class Manifest(Record):
             raise ValueError(f"slice {part.name} does not have the graphs that the settings call for")
         for name, graph in part.graphs.items():
             signature = self.settings.signature(self.spec, part.layer_range, part.head, self.settings.graphs[name])
-            if (graph.inputs, graph.outputs) != (signature.inputs(), signature.outputs()):
+            if graph != GraphEntry.of(graph.file, signature):
                 raise ValueError(f"the inputs and outputs of {graph.file} do not fit the settings")
             stages = {port.stage for port in (graph.inputs | graph.outputs).values()}
             if self.settings.kv_bits and (missing := stages - part.encodings.keys()):

@@ -15,5 +15,5 @@ def side_inputs(spec: Spec, rows: Array, embedded: Array, weights: Mapping[str, 
     matrix, gain = (weights[name] for name in SIDE_WEIGHTS)
     shape = len(rows), spec.layers, len(gain)
     projected = (embedded @ matrix).reshape(shape) * spec.hidden**-0.5
-    normed = projected / np.sqrt(np.mean(projected**2, axis=-1, keepdims=True) + spec.eps) * gain
+    normed = projected / spec.rms(projected) * gain
     return np.asarray((rows.reshape(shape) * len(gain) ** 0.5 + normed) * 0.5**0.5, np.float32)

@@ -1,17 +1,31 @@
 """The inputs and outputs of a slice's graphs. The exporter builds to this, and the host feeds to it."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
+import numpy as np
+
+from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.bundle.spec import Kind, Spec
-from sparkport.runtime.schema import Record
 
 Layout = Literal["auto", "ring", "roll"]
+PortRole = Literal["stream", "logits", "cos", "sin", "mask", "side", "cache", "new", "shared"]
+"""A layer reads its `cache` and gives `new` entries for it. A later slice may take those as its `shared` input."""
 
 
-class Port(Record):
+@dataclass(frozen=True)
+class Port:
+    """An input or output of a graph. Its name is for binding it and says nothing that the other fields do not."""
+
+    name: str
+    role: PortRole
     stage: str
     shape: tuple[int, ...]
+    layer: int | None = None
+    """The layer whose state or side input it carries."""
+    kind: Kind | None = None
+    tensor: Literal["k", "v"] | None = None
 
 
 @dataclass(frozen=True)
@@ -35,6 +49,15 @@ class Geometry:
             return self.context
         return min(self.context + 1, window) if self.rolls(kind) else min(self.context, window - 1)
 
+    def positions(self, kind: Kind, length: int) -> Array:
+        """Return the position in each slot after `length` tokens, which is negative where the slot is empty."""
+        slots, newest = self.slots(kind), length - 1
+        if self.rolls(kind):
+            return np.arange(length - slots, length)
+        positions = np.arange(slots) + (newest - newest % slots)
+        positions[newest % slots + 1 :] -= slots
+        return positions
+
     def drops_oldest(self, kind: Kind, tokens: int) -> bool:
         """Whether the graph itself shifts the window. With several tokens it cannot tell which are padding."""
         return self.rolls(kind) and tokens == 1
@@ -53,9 +76,18 @@ def kv_owner(spec: Spec, layer: int) -> int:
     return layer if owner is None else owner
 
 
-def lends_kv(spec: Spec, layer: int) -> bool:
+def shares_kv(spec: Spec, layer: int) -> bool:
     """Whether a later layer reads this one's K and V."""
     return any(sizes.kv_from == layer for sizes in spec.resized.values())
+
+
+def cache_stages(spec: Spec, layer: int) -> list[str]:
+    """Return the stages of the keys and of the values that a layer reads."""
+    return [f"layer{kv_owner(spec, layer)}.{tensor}_cache" for tensor in "kv"]
+
+
+def side_stage(layer: int) -> str:
+    return f"layer{layer}.side_input"
 
 
 def input_stage(layer: int) -> str:
@@ -74,48 +106,52 @@ class Signature:
     def kinds(self) -> list[Kind]:
         return list(dict.fromkeys(self.geometry.spec.kinds[layer] for layer in self.layers))
 
+    @cached_property
     def inputs(self) -> dict[str, Port]:
-        geometry, spec, tokens = self.geometry, self.geometry.spec, self.tokens
-        ports = {"x": Port(stage=input_stage(self.layers.start), shape=(1, tokens, spec.hidden))}
+        geometry, spec, tokens, owners = self.geometry, self.geometry.spec, self.tokens, set()
+        ports = [Port("x", "stream", input_stage(self.layers.start), (1, tokens, spec.hidden))]
         for kind in self.kinds:
-            keys = geometry.slots(kind) + tokens - geometry.drops_oldest(kind, tokens)
-            widths = dict.fromkeys(("cos", "sin"), spec.rope[kind].dims) if self.turns(kind) else {}
-            for table, width in (widths | {"mask": keys}).items():
-                ports[f"{table}_{kind}"] = Port(stage=f"{table}_{kind}", shape=(1, 1, tokens, width))
+            widths: dict[PortRole, int] = dict.fromkeys(
+                ("cos", "sin") if self.rotates(kind) else (), spec.rope[kind].dims
+            )
+            widths["mask"] = geometry.slots(kind) + tokens - geometry.drops_oldest(kind, tokens)
+            ports += [Port(f"{r}_{kind}", r, f"{r}_{kind}", (1, 1, tokens, n), kind=kind) for r, n in widths.items()]
         for index, layer in enumerate(self.layers):
-            owner = spec.sizes(layer).kv_from
-            for part in "kv" if self.holder(layer) == layer else ():
-                stage = f"layer{layer if owner is None else owner}.{part}_cache"
-                ports[f"{part}_cache_{index}"] = self._cache(stage, layer, geometry.slots(spec.kinds[layer]))
-                if owner is not None:
-                    ports[f"{part}_given_{index}"] = self._cache(stage, layer, tokens)
+            # Layers that read the same K and V share ports, which are numbered after the first of them.
+            if (owner := kv_owner(spec, layer)) not in owners:
+                owners.add(owner)
+                caches = self._kv(f"cache_{index}", "cache", layer, geometry.slots(spec.kinds[layer]))
+                shared = self._kv(f"given_{index}", "shared", layer, tokens) if owner != layer else []
+                ports += sorted(caches + shared, key=lambda port: port.stage)
             if spec.side:
-                ports[f"side_{index}"] = Port(stage=f"layer{layer}.side_input", shape=(1, tokens, spec.side))
-        return ports
+                ports.append(Port(f"side_{index}", "side", side_stage(layer), (1, tokens, spec.side), layer))
+        return {port.name: port for port in ports}
 
+    @cached_property
     def outputs(self) -> dict[str, Port]:
         geometry, spec, tokens = self.geometry, self.geometry.spec, self.tokens
         if self.head:
-            ports = {"logits": Port(stage="logits", shape=(tokens, spec.vocab))}
+            ports = [Port("logits", "logits", "logits", (tokens, spec.vocab))]
         else:
-            ports = {"hidden": Port(stage=input_stage(self.layers.stop), shape=(1, tokens, spec.hidden))}
+            ports = [Port("hidden", "stream", input_stage(self.layers.stop), (1, tokens, spec.hidden))]
         for index, layer in enumerate(self.layers):
             kind = spec.kinds[layer]
             entries = geometry.slots(kind) if geometry.drops_oldest(kind, tokens) else tokens
-            for part in "kv" if spec.sizes(layer).kv_from is None else ():
-                ports[f"{part}_new_{index}"] = self._cache(f"layer{layer}.{part}_cache", layer, entries)
-        return ports
+            ports += self._kv(f"new_{index}", "new", layer, entries) if kv_owner(spec, layer) == layer else []
+        return {port.name: port for port in ports}
 
-    def turns(self, kind: Kind) -> bool:
+    def ports(self, *roles: PortRole, **facts: object) -> list[Port]:
+        """Return the inputs and outputs that have one of these roles, and these values in their other fields."""
+        ports = (port for port in (*self.inputs.values(), *self.outputs.values()) if port.role in roles)
+        return [port for port in ports if all(getattr(port, field) == value for field, value in facts.items())]
+
+    def rotates(self, kind: Kind) -> bool:
         """Whether any of these layers of that kind has a rotary embedding."""
         spec = self.geometry.spec
         return any(spec.kinds[layer] == kind and spec.sizes(layer).rotary for layer in self.layers)
 
-    def holder(self, layer: int) -> int:
-        """The first of these layers that uses the same K and V. The cache's ports go by its number."""
-        owners = {other: kv_owner(self.geometry.spec, other) for other in self.layers}
-        return next(other for other, owner in owners.items() if owner == owners[layer])
-
-    def _cache(self, stage: str, layer: int, entries: int) -> Port:
-        sizes = self.geometry.spec.sizes(layer)
-        return Port(stage=stage, shape=(1, sizes.kv_heads, entries, sizes.head_dim))
+    def _kv(self, name: str, role: PortRole, layer: int, entries: int) -> list[Port]:
+        spec = self.geometry.spec
+        sizes, (keys, values) = spec.sizes(layer), cache_stages(spec, layer)
+        place = (1, sizes.kv_heads, entries, sizes.head_dim), kv_owner(spec, layer), spec.kinds[layer]
+        return [Port(f"k_{name}", role, keys, *place, "k"), Port(f"v_{name}", role, values, *place, "v")]

@@ -147,6 +147,11 @@ class Spec(Record):
         """Return what the model's norms divide each row by."""
         return np.asarray(np.sqrt(np.mean(x**2, axis=-1, keepdims=True) + np.float32(self.eps)))
 
+    def capped(self, logits: Array) -> Array:
+        """Apply the model's cap on logits, if it has one. A cap keeps their order, so it is left to the host."""
+        cap = np.float32(self.logit_cap or 0)
+        return cap * np.tanh(logits / cap) if cap else logits
+
     def check_context(self, context: int) -> None:
         """Refuse a context in which no cache can give what transformers computes."""
         for rope in self.rope.values():

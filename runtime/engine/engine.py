@@ -10,9 +10,12 @@ import numpy as np
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array, Tensors
 from sparkport.runtime.bundle.graph import Graph
-from sparkport.runtime.engine.carried import Carried
-from sparkport.runtime.engine.state import Allocate, SliceState, stored_entries
+from sparkport.runtime.engine.driver import Pass, run_slice
 from sparkport.runtime.engine.steps import Step, plan_steps
+from sparkport.runtime.state.extra_inputs import ExtraInputs
+from sparkport.runtime.state.kv import Allocate
+from sparkport.runtime.state.slice_state import SliceState
+from sparkport.runtime.state.snapshots import Snapshot
 
 Rows = Literal["none", "last", "all"]
 Run = Callable[[Graph, Sequence[Tensors]], list[Tensors]]
@@ -22,7 +25,7 @@ _REMEMBERED_TOKENS = 2048
 
 
 class Engine:
-    """Logits come back as the head's codes, [rows, vocab]. It starts with the stored first token, if any."""
+    """Logits come back as the head's codes, [rows, vocab]."""
 
     def __init__(
         self, bundle: Bundle, run: Run, allocate: Allocate = np.empty, keys: Collection[str] | None = None
@@ -30,26 +33,24 @@ class Engine:
         """The caches live in what `allocate` gives. `keys` names the graphs that may be used, by default all."""
         bundle.require_whole()
         self._bundle, self._run = bundle, run
-        self._carried = Carried(whole=False)
-        self._states = [
-            SliceState(bundle, part, None, self._carried, allocate)
-            for part in bundle.manifest.slices
-            if part.layer_range
-        ]
-        self._opening = {stage: v for state in self._states for stage, v in stored_entries(bundle, state.part).items()}
-        self._length = self._empty = int(bundle.manifest.first_token is not None)
+        self._extras = ExtraInputs(whole=False)
+        self._states = [SliceState(bundle, p, self._extras, allocate) for p in bundle.manifest.slices if p.layer_range]
+        self._head = SliceState(bundle, bundle.manifest.slices[-1])
+        self._caches = [cache for state in self._states for cache in state.caches.values()]
         self._keys = [key for name, key in bundle.keys.items() if keys is None or name in keys]
         self._head_inputs: list[Array] = []
-        self._pending: tuple[Step, list[Tensors]] | None = None
-        self._mark: tuple[int, list[tuple[SliceState, int, list[Array]]]] = (self._empty, [])
+        self._pending: list[Pass] = []
         self._remembered = lru_cache(_REMEMBERED_TOKENS)(partial(_embedded, bundle))
+        self._length = 0
+        self._start = self._mark = Snapshot((), 0)
 
-    def restart(self, opening: Tensors) -> None:
-        """Begin another sequence, with the entries of its opening."""
-        self._opening, self._length = opening, next((entries.shape[1] for entries in opening.values()), 0)
-        self._empty, self._mark = self._length, (self._length, [])
+    def restart(self, entries: Tensors) -> None:
+        """Begin another sequence after these cache entries, which are as `SliceState.load` takes them."""
+        self._length = next((values.shape[1] for values in entries.values()), 0)
         for state in self._states:
-            state.restart(opening)
+            state.load(entries)
+        self.mark()
+        self._start = self._mark
 
     def forward(self, tokens: Sequence[int], rows: Rows = "last", prefill: bool = True) -> Array:
         """Add `tokens` to the sequence."""
@@ -71,11 +72,10 @@ class Engine:
 
     def accept(self, rows: Sequence[int]) -> None:
         """Keep these tokens of the last step."""
-        assert self._pending is not None
-        step, outputs = self._pending
-        for state, produced in zip(self._states, outputs, strict=True):
-            state.store(step, produced, rows)
-        self._length, self._pending = self._length + len(rows), None
+        assert self._pending
+        for each in self._pending:
+            each.accept(rows)
+        self._length, self._pending = self._length + len(rows), []
 
     def widest(self) -> int:
         return max(self._keys).tokens
@@ -85,49 +85,40 @@ class Engine:
         return np.concatenate(self._head_inputs or [np.empty((0, self._bundle.spec.hidden), np.uint16)])
 
     def mark(self) -> None:
-        """Remember the sliding windows as they are, so that `rewind` can come back here after they have moved on."""
-        copies = [(state, state.context, [window.copy() for window in state.windows()]) for state in self._states]
-        self._mark = self._length, copies
+        """Copy the states that newer tokens overwrite, so that `rewind` can come back here."""
+        self._mark = Snapshot((cache for cache in self._caches if cache.overwrites), self._length)
 
     def rewind(self, length: int) -> int:
-        """Shorten the sequence to `length`, or to the nearest length below it that the cache can still give."""
-        geometry, (marked, copies) = self._bundle.geometry, self._mark
-        length = max(self._empty, min(length, self._length))
-        overwritten = "sw" in geometry.spec.kinds and (geometry.rolls("sw") or self._length > geometry.slots("sw"))
-        if length < marked:
-            marked, copies = self._mark = self._empty, []
-        if length < self._length and overwritten:
-            length = marked
-            for state, context, windows in copies:
-                state.move(context, length)
-                for window, copy in zip(state.windows(), windows, strict=True):
-                    window[...] = copy
-            if length == self._empty:
-                for state in self._states:
-                    state.restart(self._opening)
+        """Shorten the sequence to `length`, or to the nearest length below it that the state can still give."""
+        length = max(self._start.length, min(length, self._length))
+        if length < self._mark.length:
+            self._mark = self._start
+        if length < self._length and any(cache.has_forgotten(self._length) for cache in self._caches):
+            self._mark.restore()
+            length = self._mark.length
         self._length = length
         return length
 
     def _step(self, step: Step, tokens: Sequence[int], rows: Rows) -> list[Array]:
-        bundle, outputs = self._bundle, []
+        bundle, self._pending = self._bundle, []
         bundle.check_fits(self._length + len(tokens))
         x = np.concatenate([*map(self._remembered, tokens)], 1) if step.parents else _embedded(bundle, *tokens)
-        self._carried.put_tokens(bundle, step.start, tokens)
+        self._extras.put_tokens(bundle, step.start, tokens)
         for state in self._states:
-            outputs += self._run(bundle.graph(state.part, step.key), [state.feeds(step, x)])
-            state.lend(step, outputs[-1], step.count)
-            x = outputs[-1].get("hidden", x)
-        self._pending = step, outputs
+            self._pending.append(latest := Pass(state, step, x))
+            run_slice([latest], partial(self._run, bundle.graph(state.part, step.key)))
+            x = x if state.part.head else latest.output
         if rows == "none":
             return []
         wanted = slice(0 if rows == "all" else step.count - 1, step.count)
         head = bundle.manifest.slices[-1]
         self._head_inputs.append(x[0, wanted])
         if head.layer_range:
-            return [outputs[-1]["logits"][wanted]]
+            return [latest.output[wanted]]
         if rows == "last":
-            return [self._run(bundle.graph(head, bundle.keys["decode"]), [{"x": x[:, wanted]}])[0]["logits"]]
-        return [self._run(bundle.graph(head, step.key), [{"x": x}])[0]["logits"][wanted]]
+            step, x, wanted = Step(bundle, bundle.keys["decode"], step.start, 1), x[:, wanted], slice(None)
+        run_slice([latest := Pass(self._head, step, x)], partial(self._run, bundle.graph(head, step.key)))
+        return [latest.output[wanted]]
 
 
 def _embedded(bundle: Bundle, *tokens: int) -> Array:

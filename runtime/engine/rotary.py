@@ -35,3 +35,10 @@ def _frequencies(rope: Rope) -> Array:
     if rope.turning:
         frequencies[rope.turning :] = 0
     return np.tile(frequencies.astype(np.float32), 2)
+
+
+def turned(keys: Array, cos: Array, sin: Array) -> Array:
+    """Return the keys moved on by the angles of these tables."""
+    low, high, kept = np.split(keys, [cos.shape[-1] // 2, cos.shape[-1]], axis=-1)
+    moved = np.concatenate([low, high], -1) * cos + np.concatenate([-high, low], -1) * sin
+    return np.concatenate([moved, np.broadcast_to(kept, (*moved.shape[:-1], kept.shape[-1]))], -1)

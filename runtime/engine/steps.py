@@ -9,9 +9,9 @@ import numpy as np
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array, Encoding, Tensors
 from sparkport.runtime.bundle.manifest import GraphKey, Slice
-from sparkport.runtime.bundle.signature import Geometry
+from sparkport.runtime.bundle.signature import Geometry, Port
 from sparkport.runtime.bundle.spec import Kind, Rope
-from sparkport.runtime.engine.cache import MASKED, ancestry, visible_keys
+from sparkport.runtime.engine.masks import MASKED, ancestry, visible_keys
 from sparkport.runtime.engine.rotary import rotary_tables
 
 _BLOCK = 64
@@ -37,30 +37,31 @@ class Step:
     def geometry(self) -> Geometry:
         return replace(self.bundle.geometry, context=self.key.context)
 
-    def table(self, part: Slice, kind: Kind, name: str) -> Array:
-        """The cos, sin or mask input of that name."""
+    def table(self, part: Slice, port: Port) -> Array:
+        """Return the codes of a cos, sin or mask input."""
         # All slices share them: cos and sin have one encoding, and a mask holds only the two extreme codes.
-        if name not in self._tables:
-            make = self._mask if name.startswith("mask") else self._angles
-            self._tables |= make(kind, self.bundle.encoding(part, name))
-        return self._tables[name]
+        if port.name not in self._tables:
+            assert port.kind
+            encoding = self.bundle.encoding(part, port.stage)
+            if port.role == "mask":
+                self._tables[port.name] = self._mask(port.kind, encoding)
+            else:
+                block, row = divmod(self.start, _BLOCK)
+                codes = _rotary_codes(self.bundle.spec.rope[port.kind], encoding, block, self.width)
+                self._tables[port.name] = codes[int(port.role == "sin")].take(row + self._depths, 2)
+        return self._tables[port.name]
 
     def pad(self, x: Array) -> Array:
         if not (missing := self.width - x.shape[-2]):
             return x
         return np.pad(x, [*[(0, 0)] * (x.ndim - 2), (0, missing), (0, 0)], "edge")
 
-    def _mask(self, kind: Kind, encoding: Encoding) -> Tensors:
+    def _mask(self, kind: Kind, encoding: Encoding) -> Array:
         visible = visible_keys(self.geometry, kind, self.start, self.width, self._follows)
         shown, hidden = _mask_codes(encoding)
         codes = np.full(visible.shape, hidden)
         np.copyto(codes, shown, where=visible)
-        return {f"mask_{kind}": codes}
-
-    def _angles(self, kind: Kind, encoding: Encoding) -> Tensors:
-        block, row = divmod(self.start, _BLOCK)
-        cos, sin = _rotary_codes(self.bundle.spec.rope[kind], encoding, block, self.width).take(row + self._depths, 3)
-        return {f"cos_{kind}": cos, f"sin_{kind}": sin}
+        return codes
 
     @cached_property
     def _follows(self) -> Array | None:

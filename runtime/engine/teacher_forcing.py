@@ -1,6 +1,7 @@
 """Teacher forcing: known sequences through a bundle slice by slice, so that a back end loads each graph once."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -8,12 +9,13 @@ from sparkport.runtime.backends.base import Backend
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array, Tensors
 from sparkport.runtime.bundle.manifest import Slice
-from sparkport.runtime.engine.carried import Carried
-from sparkport.runtime.engine.opening import Opener, Opening
-from sparkport.runtime.engine.rescoring import head_logits
-from sparkport.runtime.engine.state import SliceState
+from sparkport.runtime.engine.driver import Pass, run_slice
+from sparkport.runtime.engine.head import head_logits
 from sparkport.runtime.engine.steps import Step, plan_steps
+from sparkport.runtime.legacy.opening import Opener, Opening
 from sparkport.runtime.progress import track
+from sparkport.runtime.state.extra_inputs import ExtraInputs
+from sparkport.runtime.state.slice_state import SliceState
 
 Schedule = Callable[[Bundle, int, int], list[Step]]
 """From a bundle, a first position and a count of tokens to the steps that they take, one after another."""
@@ -55,12 +57,12 @@ def forced_blocks(
         for i, (tokens, opening) in enumerate(zip(sequences, openings, strict=True))
         if len(tokens) > opening.tokens
     }
-    starts = {i: (openings[i], Carried().put_tokens(bundle, 0, sequences[i])) for i in hidden}
+    starts = {i: (openings[i], ExtraInputs().put_tokens(bundle, 0, sequences[i])) for i in hidden}
     for part in track(body, "Slices"):
-        for i, step, outputs in _run_slice(bundle, backend, part, hidden, starts, schedule):
+        for i, step, outputs in _through(bundle, backend, part, hidden, starts, schedule):
             rows = hidden[i][:, step.start - openings[i].tokens :][:, : step.count]
             rows[...] = outputs["hidden"][:, : rows.shape[1]]
-    for i, step, outputs in _run_slice(bundle, backend, head, hidden, starts, schedule):
+    for i, step, outputs in _through(bundle, backend, head, hidden, starts, schedule):
         x = hidden[i][0, step.start - openings[i].tokens :][: step.count]
         yield i, step.start, head_logits(bundle, outputs["logits"][: len(x)], x)
 
@@ -72,19 +74,18 @@ def walk(
     for step in steps:
         at = step.start - steps[0].start
         rows = {i: x[:, at : at + step.count] for i, x in enumerate(inputs) if x.shape[1] > at}
-        outputs = run(step, [states[i].feeds(step, x) for i, x in rows.items()])
-        for (i, x), produced in zip(rows.items(), outputs, strict=True):
-            states[i].store(step, produced, x.shape[1])
-            states[i].lend(step, produced, x.shape[1])
-            yield i, step, produced
+        passes = {i: Pass(states[i], step, x) for i, x in rows.items()}
+        for (i, each), outputs in zip(passes.items(), run_slice([*passes.values()], partial(run, step)), strict=True):
+            each.accept(range(each.count))
+            yield i, step, outputs
 
 
-def _run_slice(
+def _through(
     bundle: Bundle,
     backend: Backend,
     part: Slice,
     inputs: dict[int, Array],
-    starts: dict[int, tuple[Opening, Carried]],
+    starts: dict[int, tuple[Opening, ExtraInputs]],
     schedule: Schedule,
 ) -> Iterator[tuple[int, Step, Tensors]]:
     width = bundle.spec.vocab if part.head else bundle.spec.hidden
@@ -99,7 +100,7 @@ def _run_slice(
             alike = [i for i in inputs if starts[i][0].tokens == origin]
             steps = schedule(bundle, origin, max(inputs[i].shape[1] for i in alike))
             for batch in (alike[at : at + size] for at in range(0, len(alike), size)):
-                states = [SliceState(bundle, part, starts[i][0].entries, starts[i][1]) for i in batch]
+                states = [SliceState(bundle, part, starts[i][1]).load(starts[i][0].entries) for i in batch]
                 stop = origin + max(inputs[i].shape[1] for i in batch)
                 needed = [step for step in steps if step.start < stop]
                 for number, step, outputs in walk(states, needed, [inputs[i] for i in batch], run):

@@ -9,7 +9,7 @@ from typing import Literal
 from sparkport.runtime.backends.base import Backend, Where
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array
-from sparkport.runtime.engine.session import Session
+from sparkport.runtime.engine.session import open_session
 from sparkport.runtime.generate.draft_table import DraftTable
 from sparkport.runtime.generate.drafting import Drafter, Tree
 from sparkport.runtime.generate.sampling import Sampler, Score, score
@@ -66,7 +66,7 @@ class Decoder:
     """One cache, which any number of threads may use."""
 
     def __init__(self, bundle: Bundle, backend: Backend, turns: Turns) -> None:
-        self._bundle, self._session, self._turns = bundle, Session(bundle, backend.engine(bundle)), turns
+        self._bundle, self._session, self._turns = bundle, open_session(bundle, backend.engine(bundle)), turns
 
     def logits(self, tokens: Sequence[int], prefill: bool) -> Array:
         with self._turns.alone():

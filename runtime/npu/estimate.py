@@ -131,13 +131,13 @@ def estimate_slices(
         if shape not in known:
             with QnnBackend(compile_only=True) as backend:
                 known[shape], qnn_version = _simulate(backend, path(part, key)), backend.device.qnn_version
-        entry = part.graphs[key.name]
+        signature = settings.signature(spec, part.layer_range, part.head, key)
         graphs[part.name, key.name] = GraphCost(
-            graph=entry.file,
+            graph=part.graphs[key.name].file,
             role=key.role,
             tokens=key.tokens,
             floor_bytes=_floor(spec, settings, part, key),
-            host_bytes=port_bytes(settings, entry.inputs | entry.outputs)[1],
+            host_bytes=port_bytes(settings, signature.inputs | signature.outputs)[1],
             **known[shape],
         )
 
@@ -190,7 +190,7 @@ def _simulate(backend: QnnBackend, model: Path) -> dict[str, int]:
 
 
 def _floor(spec: Spec, settings: Settings, part: Slice, key: GraphKey) -> int:
-    caches = [port for name, port in part.graphs[key.name].inputs.items() if "_cache_" in name]
+    caches = settings.signature(spec, part.layer_range, part.head, key).ports("cache")
     cache = sum(prod(port.shape) for port in caches) * (1 if settings.kv_bits == 8 else 2)
     if part.quantised_weights:
         return cache + sum(weight.bytes for weight in part.quantised_weights.values())

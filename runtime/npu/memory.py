@@ -49,14 +49,16 @@ def npu_memory(bundle: Bundle, chip: Chip) -> NpuMemory:
         return quantised or _weight_bytes(spec, settings, part.layer_range, part.head)
 
     def count(keys: list[GraphKey]) -> NpuMemory:
-        graphs = {part.graphs[key.name].file: (part, part.graphs[key.name]) for part in manifest.slices for key in keys}
+        graphs = {
+            part.graphs[key.name].file: (part, bundle.signature(part, key)) for part in manifest.slices for key in keys
+        }
         weights = {}
         for file, (part, _) in graphs.items():
             if binary := binaries.get(file):
                 weights[binary] = manifest.files[binary].bytes
             else:
                 weights[part.name if chip.shares_weights else file] = own_bytes(part)
-        ports = [graph.inputs | graph.outputs for _, graph in graphs.values()]
+        ports = [signature.inputs | signature.outputs for _, signature in graphs.values()]
         return _add_up(chip, settings, sum(weights.values()), ports)
 
     return _most_that_fits(chip, bundle.keys.values(), count)
@@ -81,7 +83,7 @@ def too_large(spec: Spec, settings: Settings, chip: Chip) -> str | None:
 
     def count(keys: list[GraphKey]) -> NpuMemory:
         signatures = (settings.signature(spec, layers, head, key) for key in keys)
-        ports = [signature.inputs() | signature.outputs() for signature in signatures]
+        ports = [signature.inputs | signature.outputs for signature in signatures]
         copies = 1 if chip.shares_weights else len(keys)
         return _add_up(chip, settings, copies * _weight_bytes(spec, settings, layers, head), ports)
 
@@ -92,10 +94,9 @@ def too_large(spec: Spec, settings: Settings, chip: Chip) -> str | None:
 def port_bytes(settings: Settings, ports: Mapping[str, Port]) -> tuple[int, int]:
     """The bytes of a graph's cache, which stays in its buffers, and of the rest, which is copied on every run."""
     sizes = {
-        name: prod(port.shape) * (1 if settings.kv_bits == 8 and port.stage.endswith("_cache") else 2)
-        for name, port in ports.items()
+        name: prod(port.shape) * (1 if settings.kv_bits == 8 and port.tensor else 2) for name, port in ports.items()
     }
-    cache = sum(size for name, size in sizes.items() if "_cache_" in name)
+    cache = sum(size for name, size in sizes.items() if ports[name].role == "cache")
     return cache, sum(sizes.values()) - cache
 
 
@@ -112,8 +113,8 @@ def _most_that_fits(chip: Chip, keys: Iterable[GraphKey], count: Callable[[list[
 
 def _add_up(chip: Chip, settings: Settings, weights: int, graphs: Sequence[Mapping[str, Port]]) -> NpuMemory:
     """Graphs that take a layer's cache in the same shape use one array."""
-    caches = {port: name for ports in graphs for name, port in ports.items() if "_cache_" in name}
-    cache = sum(port_bytes(settings, {name: port})[0] for port, name in caches.items())
+    caches = {(p.stage, p.shape): p for ports in graphs for p in ports.values() if p.role == "cache"}
+    cache = sum(port_bytes(settings, {port.name: port})[0] for port in caches.values())
     buffers = sum(port_bytes(settings, ports)[1] for ports in graphs)
     total = weights + cache + buffers
     return NpuMemory(

@@ -13,13 +13,13 @@ from sparkport.export.genai.writer import PACKAGE, write_package
 from sparkport.runtime.backends.qnn import require_qnn
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.legacy.second_tokens import second_tokens
 from sparkport.runtime.npu.chips import Chip, find_chip
 from sparkport.runtime.npu.compiler import check_bundle_runs
 from sparkport.runtime.progress import note
 from sparkport.runtime.publishing import check_destination
 from sparkport.validate.gate.genai.rounding import embedding_kl
 from sparkport.validate.gate.verdict import read_verdict
-from sparkport.validate.package.second_tokens import second_tokens
 
 
 class Packaged(PackageRecord):

@@ -13,10 +13,11 @@ from sparkport.models.reference import Reference
 from sparkport.models.source import open_checkpoint
 from sparkport.runtime.backends import open_backend
 from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.engine.driver import Pass, feeds
 from sparkport.runtime.engine.session import Session
-from sparkport.runtime.engine.state import SliceState
 from sparkport.runtime.engine.steps import Step, plan_steps
 from sparkport.runtime.npu.chips import CHIPS
+from sparkport.runtime.state.slice_state import SliceState
 from sparkport.validate.metrics import snr_db
 from tests.tiny import write_checkpoint
 
@@ -126,11 +127,11 @@ def test_the_emulator_agrees_at_the_real_thresholds(tmp_path, monkeypatch, emula
         api.build(model=source, out=tmp_path / "b", kv_bits=8 if context != 4096 else 16, **shape, **QUICK).bundle
     )
     part, random = bundle.manifest.slices[0], np.random.default_rng(0)
-    state = SliceState(bundle, part)
-    state.load(0, *random.normal(size=(2, kv_heads, context - chunk, 32)).astype(np.float32))
+    entries = random.normal(size=(2, kv_heads, context - chunk, 32)).astype(np.float32)
+    state = SliceState(bundle, part).load({"layer0.k_cache": entries[0], "layer0.v_cache": entries[1]})
     with open_backend("cpu") as cpu, open_backend("qnn") as npu:
         for key in (bundle.keys["decode"], bundle.keys["prefill"]):
             x = bundle.to_graph(part, "embedding", bundle.embed(np.resize(TOKENS[1:], key.tokens)))[None]
-            feeds = state.feeds(Step(bundle, key, context - chunk, key.tokens), x)
-            runs = (backend.run(bundle.graph(part, key), [feeds])[0]["hidden"] for backend in (cpu, npu))
+            inputs = feeds(Pass(state, Step(bundle, key, context - chunk, key.tokens), x))
+            runs = (backend.run(bundle.graph(part, key), [inputs])[0]["hidden"] for backend in (cpu, npu))
             assert snr_db(*(bundle.to_checkpoint(part, "layer0.hidden", codes) for codes in runs)) >= 30, key

@@ -9,9 +9,9 @@ import pytest
 import sparkport
 from sparkport import api
 from sparkport.runtime.bundle.bundle import Bundle
-from sparkport.runtime.engine.opening import Opener
 from sparkport.runtime.errors import DamagedBundle
-from sparkport.validate.package import second_tokens
+from sparkport.runtime.legacy import second_tokens
+from sparkport.runtime.legacy.opening import Opener
 from tests.packages import forced, record
 from tests.validate.faults import reseal
 

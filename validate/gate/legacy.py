@@ -7,10 +7,9 @@ from safetensors import SafetensorError
 from sparkport.models.carry import Carry
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Tensors
-from sparkport.runtime.engine.opening import Opener
-from sparkport.runtime.engine.state import stored_entries
 from sparkport.runtime.errors import DamagedBundle
 from sparkport.runtime.language.tokenizer import first_token
+from sparkport.runtime.legacy.opening import Opener, stored_entries
 from sparkport.validate.gate.expected import Expected, lacking
 from sparkport.validate.gate.record import Check, Findings
 from sparkport.validate.gate.subjects import BundleSubject, PackageSubject

@@ -10,7 +10,6 @@ from sparkport.export.weights import query_scale
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.bundle.manifest import Slice
-from sparkport.runtime.engine.cache import slot_positions
 from sparkport.runtime.engine.steps import Step
 from sparkport.validate.stages.trace import Trace, layout, seen_scores
 
@@ -85,6 +84,6 @@ class Codec:
     def _keys(self, step: Step) -> tuple[Array, Array]:
         """The position of each of the graph's keys, and whether it holds a token."""
         geometry, kind = step.geometry, self.bundle.spec.kinds[self._layer]
-        past = slot_positions(geometry, kind, step.start)[int(geometry.drops_oldest(kind, step.width)) :]
+        past = geometry.positions(kind, step.start)[int(geometry.drops_oldest(kind, step.width)) :]
         keys = np.concatenate([past, np.arange(step.start, step.start + step.width)])
         return keys, (keys >= 0) & (keys < step.start + step.count)

@@ -9,8 +9,9 @@ from sparkport.export.description import Description
 from sparkport.export.graph import describe
 from sparkport.export.ops import Form
 from sparkport.runtime.bundle.bundle import Bundle
-from sparkport.runtime.bundle.manifest import GraphEntry, GraphKey, Slice
-from sparkport.runtime.engine.opening import Opener
+from sparkport.runtime.bundle.manifest import GraphKey, Slice
+from sparkport.runtime.bundle.signature import Signature
+from sparkport.runtime.legacy.opening import Opener
 from sparkport.validate.stages.subgraph import Subgraph
 
 FED = "@fed"
@@ -46,16 +47,13 @@ class LayerGraphs:
 
     def _lone_slice(self, layer: int) -> Slice:
         """The layer's slice as it would be with nothing else in it."""
-        part, graphs = self._slice(layer), {}
-        layers = range(layer, layer + 1) if layer in part.layer_range else range(part.layers[1], part.layers[1])
-        for name, entry in part.graphs.items():
-            signature = self.bundle.settings.signature(self.bundle.spec, layers, not layers, self.bundle.keys[name])
-            graphs[name] = GraphEntry(file=entry.file, inputs=signature.inputs(), outputs=signature.outputs())
-        return part.replace(layers=(layers.start, layers.stop), head=not layers, graphs=graphs)
+        head = layer == self.bundle.spec.layers
+        part = self._slice(layer)
+        return part.replace(layers=(part.layers[1],) * 2 if head else (layer, layer + 1), head=head)
 
     def _graph(self, layer: int, key: GraphKey) -> LayerGraph:
-        part, lone = self._slice(layer), self.lone_slice(layer).graphs[key.name]
-        graph = _between(self._loaded(self.bundle.graph(part, key)), part.graphs[key.name], lone)
+        part, lone = self._slice(layer), self.bundle.signature(self.lone_slice(layer), key)
+        graph = _between(self._loaded(self.bundle.graph(part, key)), self.bundle.signature(part, key), lone)
         return _find_stages(graph, lone, self.stages(layer))
 
     def _slice(self, layer: int) -> Slice:
@@ -63,16 +61,16 @@ class LayerGraphs:
         return next((part for part in slices if layer in part.layer_range), slices[-1])
 
 
-def _between(graph: Subgraph, whole: GraphEntry, lone: GraphEntry) -> Subgraph:
+def _between(graph: Subgraph, whole: Signature, lone: Signature) -> Subgraph:
     """The part of a slice's graph that lies between the ports of `lone`."""
     ends = []
     for ports, outer in ((lone.inputs, whole.inputs), (lone.outputs, whole.outputs)):
-        names = {(port.stage, "given" in name): name for name, port in outer.items()}
-        ends.append({names.get((port.stage, "given" in name), port.stage): name for name, port in ports.items()})
+        names = {(port.stage, port.role): name for name, port in outer.items()}
+        ends.append({names.get((port.stage, port.role), port.stage): name for name, port in ports.items()})
     return graph.between(*ends)
 
 
-def _find_stages(graph: Subgraph, ports: GraphEntry, stages: Description) -> LayerGraph:
+def _find_stages(graph: Subgraph, ports: Signature, stages: Description) -> LayerGraph:
     results: dict[str, list[str]] = {}
     reads: dict[str, list[str]] = {}
     sources = {"x": [ports.inputs["x"].stage]}
@@ -86,7 +84,7 @@ def _find_stages(graph: Subgraph, ports: GraphEntry, stages: Description) -> Lay
     return LayerGraph(graph, results, reads)
 
 
-def _stage_in(name: str, ports: GraphEntry, stages: Description) -> str | None:
+def _stage_in(name: str, ports: Signature, stages: Description) -> str | None:
     """The stage whose result a tensor can be."""
     if name in ports.outputs:
         return ports.outputs[name].stage

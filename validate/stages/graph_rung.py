@@ -11,11 +11,12 @@ from sparkport.runtime.backends.base import Backend
 from sparkport.runtime.bundle.encoding import Array, Tensors
 from sparkport.runtime.bundle.graph import Graph
 from sparkport.runtime.bundle.manifest import GraphKey, Slice
-from sparkport.runtime.bundle.signature import kv_owner
-from sparkport.runtime.engine.carried import Carried
-from sparkport.runtime.engine.state import SliceState
+from sparkport.runtime.bundle.signature import input_stage
+from sparkport.runtime.engine.driver import Pass, feeds
 from sparkport.runtime.engine.steps import Step
 from sparkport.runtime.engine.teacher_forcing import Schedule, walk
+from sparkport.runtime.state.extra_inputs import ExtraInputs
+from sparkport.runtime.state.slice_state import SliceState
 from sparkport.validate.stages.codec import Codec
 from sparkport.validate.stages.cutting import FED, LayerGraph, LayerGraphs
 from sparkport.validate.stages.subgraph import Subgraph
@@ -24,9 +25,9 @@ from sparkport.validate.stages.trace import Trace
 
 class GraphRung:
     def __init__(
-        self, layers: LayerGraphs, backend: Backend, tokens: Sequence[int], schedule: Schedule, carried: Carried
+        self, layers: LayerGraphs, backend: Backend, tokens: Sequence[int], schedule: Schedule, extras: ExtraInputs
     ) -> None:
-        self._carried = carried
+        self._extras = extras
         self._layers, self.backend, self.device, self.tokens = layers, backend, backend.device, tokens
         self.bundle = bundle = layers.bundle
         self._opening = layers.opener(tokens)
@@ -65,7 +66,7 @@ class GraphRung:
     def trace(self, layer: int, x: Array, stages: Collection[str] | None = None) -> Trace:
         codec, wholes = self.codec(layer), self.graphs(layer)
         wanted = [stage for stage in self.reads(layer) if stages is None or stage in stages]
-        ports = codec.part.graphs["decode"].outputs
+        ports = self.bundle.signature(codec.part).outputs
         entries = [name for name, port in ports.items() if port.stage in wanted]
         cuts = {key: whole.cut(wanted, ports=entries) for key, whole in wholes.items()}
         with self.staged(cuts) as graphs:
@@ -90,14 +91,14 @@ class GraphRung:
         graph = whole.cut(stages, fed)
         codes, batch = self._codes(codec.part, x), []
         for step in (step for step in self.steps if step.key == key):
-            feeds = self._given_cache(codec.part, given, step).feeds(step, self._rows(codes, step))
+            inputs = feeds(Pass(self._state_before(codec.part, given, step), step, self._rows(codes, step)))
             for stage in fed:
                 if any(name + FED in graph.inputs for name in whole.results[stage]):
                     pieces = codec.encode(
                         stage, given, step, [whole.graph.shape(name) for name in whole.results[stage]]
                     )
-                    feeds |= {name + FED: codes for name, codes in zip(whole.results[stage], pieces, strict=True)}
-            batch.append({name: feeds[name] for name in graph.inputs})
+                    inputs |= {name + FED: codes for name, codes in zip(whole.results[stage], pieces, strict=True)}
+            batch.append({name: inputs[name] for name in graph.inputs})
         return graph, batch
 
     def reads(self, layer: int) -> dict[str, list[str]]:
@@ -117,36 +118,30 @@ class GraphRung:
         """For each input, the outputs of each step, with the cache kept as the runtime keeps it."""
 
         def run(step: Step, batch: list[Tensors]) -> list[Tensors]:
-            ports = part.graphs[step.key.name].outputs.items()
-            unused = {name: np.zeros(port.shape, np.uint8) for name, port in ports if port.stage.endswith("_cache")}
-            batch = [{name: feeds[name] for name in taken or feeds} for feeds in batch]
-            return [unused | outputs for outputs in self.backend.run(graphs[step.key], batch)]
+            return self.backend.run(graphs[step.key], [{name: each[name] for name in taken or each} for each in batch])
 
         runs: list[list[Tensors]] = [[] for _ in inputs]
-        states = [SliceState(self.bundle, part, self._opening.entries, self._carried) for _ in inputs]
+        states = [SliceState(self.bundle, part, self._extras).load(self._opening.entries) for _ in inputs]
         for i, _, outputs in walk(states, self.steps, [self._codes(part, x) for x in inputs], run):
             runs[i].append(outputs)
         return runs
 
-    def _given_cache(self, part: Slice, given: Trace, step: Step) -> SliceState:
-        state = SliceState(self.bundle, part, self._opening.entries, self._carried)
-        for layer in part.layer_range if step.start > self.origin else ():
-            entries = []
-            for stage in (f"layer{kv_owner(self.bundle.spec, layer)}.{side}_cache" for side in "kv"):
-                count = step.start - self.origin
-                past = given[stage][:, :count] if stage in given else self._carried.get(stage, self.origin, count)
-                entries.append(np.concatenate([self._opening.entries.get(stage, past[:, :0]), past], axis=1))
-            state.load(layer, *entries)
+    def _state_before(self, part: Slice, given: Trace, step: Step) -> SliceState:
+        """Return the state that the `given` stages of the earlier positions would have left."""
+        state, count = SliceState(self.bundle, part, self._extras), step.start - self.origin
+        for stage in state.caches:
+            past = given[stage][:, :count] if stage in given else self._extras.get(stage, self.origin, count)
+            state.load({stage: np.concatenate([self._opening.entries.get(stage, past[:, :0]), past], axis=1)})
         return state
 
     def _codes(self, part: Slice, x: Array) -> Array:
-        return self.bundle.to_graph(part, part.graphs["decode"].inputs["x"].stage, x)[None]
+        return self.bundle.to_graph(part, input_stage(part.layers[0]), x)[None]
 
     def _rows(self, codes: Array, step: Step) -> Array:
         return codes[:, step.start - self.origin :][:, : step.count]
 
     def _output(self, part: Slice, run: list[Tensors]) -> Array:
-        name, port = next(iter(part.graphs["decode"].outputs.items()))
+        name, port = next(iter(self.bundle.signature(part).outputs.items()))
         rows = [
             outputs[name].reshape(step.width, -1)[: step.count] for step, outputs in zip(self.steps, run, strict=True)
         ]

@@ -15,9 +15,9 @@ from sparkport.runtime.backends.base import Backend
 from sparkport.runtime.backends.cpu.backend import CpuBackend
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array
-from sparkport.runtime.bundle.signature import kv_owner
-from sparkport.runtime.engine.carried import Carried
+from sparkport.runtime.bundle.signature import cache_stages, kv_owner
 from sparkport.runtime.engine.teacher_forcing import Schedule
+from sparkport.runtime.state.extra_inputs import ExtraInputs
 from sparkport.validate.source import LazySource
 from sparkport.validate.stages.cutting import LayerGraphs
 from sparkport.validate.stages.graph_rung import GraphRung
@@ -51,7 +51,7 @@ class Ladder(ExitStack):
             self._graph_rungs[name] = self._float_rung()
         elif name not in self._graph_rungs:
             backend = self.enter_context(self._open_backend(name))
-            self._graph_rungs[name] = GraphRung(self._layers, backend, self.tokens, self._schedule, self._carried())
+            self._graph_rungs[name] = GraphRung(self._layers, backend, self.tokens, self._schedule, self._extras())
         return self._graph_rungs[name]
 
     def entry(self, rung: Rung) -> Array:
@@ -65,24 +65,24 @@ class Ladder(ExitStack):
         scratch = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="sparkport-")))
         floats = export_bundle(CheckpointWeights(self._source.checkpoint, settings), settings, scratch / "bundle")
         rung = GraphRung(
-            LayerGraphs(floats), self.enter_context(CpuBackend()), self.tokens, self._schedule, self._carried()
+            LayerGraphs(floats), self.enter_context(CpuBackend()), self.tokens, self._schedule, self._extras()
         )
         rung.device = rung.device.replace(backend="float")
         return rung
 
-    def _carried(self) -> Carried:
+    def _extras(self) -> ExtraInputs:
         """A bundle of some layers has from the source what the others would hand it."""
-        spec, layers, carried = self.bundle.spec, self.bundle.settings.layer_range, Carried()
+        spec, layers, extras = self.bundle.spec, self.bundle.settings.layer_range, ExtraInputs()
         if self.bundle.manifest.whole:
-            return carried.put_tokens(self.bundle, 0, self.tokens)
+            return extras.put_tokens(self.bundle, 0, self.tokens)
         if spec.side:
-            carried.put_sides(0, self._source.reference.side_inputs(self.tokens))
+            extras.put_sides(0, self._source.reference.side_inputs(self.tokens))
         for owner in {owner for layer in layers if (owner := kv_owner(spec, layer)) not in layers}:
             reference, carry = self._source.reference, [Carry(self.tokens)]
-            [lent] = reference.layer(owner, reference.hidden([self.tokens], owner, carry), carry)
-            carried.put(f"layer{owner}.k_cache", 0, lent.keys)
-            carried.put(f"layer{owner}.v_cache", 0, lent.values)
-        return carried
+            [shared] = reference.layer(owner, reference.hidden([self.tokens], owner, carry), carry)
+            for stage, entries in zip(cache_stages(spec, owner), (shared.keys, shared.values), strict=True):
+                extras.put(stage, 0, entries)
+        return extras
 
     @cached_property
     def _below(self) -> Array:

@@ -3,9 +3,9 @@
 from itertools import cycle, islice
 
 from sparkport.runtime.bundle.bundle import Bundle
-from sparkport.runtime.engine.opening import Opener
 from sparkport.runtime.engine.steps import Step, plan_steps
 from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.legacy.opening import Opener
 from sparkport.validate.held_out import held_out_corpus
 
 TOKENS = 48

@@ -83,8 +83,8 @@ class RemoteEngine:
     def forward(self, tokens: Sequence[int], rows: Rows = "last", prefill: bool = True) -> Array:
         return self._call("forward", list(tokens), rows, prefill)
 
-    def restart(self, opening: Tensors) -> None:
-        self._call("restart", opening)
+    def restart(self, entries: Tensors) -> None:
+        self._call("restart", entries)
 
     def check(self, tokens: Sequence[int], parents: Sequence[int] | None = None) -> Array:
         return self._call("check", list(tokens), None if parents is None else list(parents))

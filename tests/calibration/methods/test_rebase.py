@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from sparkport.calibration.data.samples import TextSamples, whole
+from sparkport.calibration.data.samples import SampleHost, TextSamples, whole
 from sparkport.calibration.data.spool import Spool
 from sparkport.calibration.data.windows import Windows
 from sparkport.calibration.methods.rebase import Rebased
@@ -12,6 +12,7 @@ from sparkport.export.weights import CheckpointWeights, folded_bases
 from sparkport.models.source import open_checkpoint
 from sparkport.runtime.bundle.basis import Basis
 from sparkport.runtime.bundle.manifest import Settings
+from sparkport.runtime.engine import driver
 from sparkport.validate.metrics import snr_db
 from tests.outliers import plant_uneven_gains
 from tests.tiny import write_checkpoint
@@ -57,7 +58,7 @@ def test_each_change_of_basis_is_exact_in_float_at_every_stage(tmp_path, archite
     assert (residual.order is not None) == (methods == SORTED)
     rebased.apply(methods, advance_plain(samples, spool, layer, plain, Form()), residual)
 
-    feeds = samples.context_inputs(1, layer) | {"x": spool["start", 1]}
+    feeds = driver.feeds(SampleHost(samples, 1, samples.layer_graph(layer, Form()).signature, spool["start", 1]))
     expected = whole(samples.layer_graph(layer, Form()), lambda _: True).run((plain | feeds).__getitem__)
     feeds["x"] = residual.to_graph(feeds["x"])
     for side in "kv":

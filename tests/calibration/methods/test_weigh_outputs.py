@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from sparkport.calibration.autograd import backward
-from sparkport.calibration.data.samples import TextSamples, whole
+from sparkport.calibration.data.samples import SampleHost, TextSamples, whole
 from sparkport.calibration.data.spool import Spool
 from sparkport.calibration.data.windows import Windows
 from sparkport.calibration.methods.raise_bits import raise_bits
@@ -17,6 +17,7 @@ from sparkport.export.ops import Form
 from sparkport.export.weights import CheckpointWeights
 from sparkport.models.source import open_checkpoint
 from sparkport.runtime.bundle.manifest import Settings
+from sparkport.runtime.engine import driver
 from tests.families import write_model
 from tests.tiny import write_checkpoint
 
@@ -37,7 +38,10 @@ def test_the_gradient_is_the_slope_of_the_graph_in_onnxruntime(tmp_path, family)
     folder = (write_checkpoint if family == "spark" else write_model)(tmp_path / "model", family)
     weights, samples, spool = prepared(folder, tmp_path)
     graph, x = samples.layer_graph(0, Form()), spool["start", 0]
-    feeds, random = weights.layer(0) | samples.context_inputs(0, 0), np.random.default_rng(1)
+    feeds, random = (
+        weights.layer(0) | driver.feeds(SampleHost(samples, 0, graph.signature, x)),
+        np.random.default_rng(1),
+    )
     above = random.standard_normal(x.shape, np.float32)
     below, matrices = backward(graph, feeds | {"x": x}, above)
     nudge = np.float32(1e-4 * x.std() / below.std()) * below

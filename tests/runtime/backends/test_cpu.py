@@ -4,8 +4,9 @@ import pytest
 from sparkport.runtime.backends.cpu.backend import CpuBackend
 from sparkport.runtime.backends.cpu.session import cpu_session, run_session
 from sparkport.runtime.bundle.bundle import Bundle
-from sparkport.runtime.engine.state import SliceState
+from sparkport.runtime.engine.driver import Pass, feeds
 from sparkport.runtime.engine.steps import Step
+from sparkport.runtime.state.slice_state import SliceState
 
 
 @pytest.mark.parametrize("name", ["w8_bundle", "w4_bundle"])
@@ -14,12 +15,12 @@ def test_keeping_dequantised_weights_changes_no_bit(request, name, room):
     bundle = Bundle(request.getfixturevalue(name))
     part = bundle.manifest.slices[0]
     x = np.random.default_rng(0).integers(20000, 45000, (1, 5, bundle.spec.hidden), np.uint16)
-    graph, feeds = (
+    graph, inputs = (
         bundle.graph(part, bundle.keys["prefill"]),
-        SliceState(bundle, part).feeds(Step(bundle, bundle.keys["prefill"], 1, 5), x),
+        feeds(Pass(SliceState(bundle, part), Step(bundle, bundle.keys["prefill"], 1, 5), x)),
     )
     loaded = CpuBackend(room).load(graph)
-    np.testing.assert_equal(loaded.run(feeds), run_session(cpu_session(graph.path), feeds))
+    np.testing.assert_equal(loaded.run(inputs), run_session(cpu_session(graph.path), inputs))
     whole = 4 * sum(weight.elements for weight in part.quantised_weights.values())
     assert min(room, whole) / 2 <= sum(matrix.nbytes for matrix in loaded.weights.values()) <= min(room, whole)
 

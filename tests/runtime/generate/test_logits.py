@@ -9,11 +9,12 @@ from sparkport.models.source import open_checkpoint
 from sparkport.runtime.backends import open_backend
 from sparkport.runtime.backends.cpu.backend import CpuBackend
 from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.engine.driver import Pass, feeds
 from sparkport.runtime.engine.session import Session
-from sparkport.runtime.engine.state import SliceState
 from sparkport.runtime.engine.steps import Step
 from sparkport.runtime.engine.teacher_forcing import forced_logits
 from sparkport.runtime.generate.model import Model
+from sparkport.runtime.state.slice_state import SliceState
 from sparkport.validate.metrics import snr_db
 from tests.bundles import float_bundle
 from tests.conftest import SMALL
@@ -88,11 +89,11 @@ def test_masked_slots_never_change_the_result(request, name, backend):
         for role, count in (("decode", 1), ("draft", 3)):
             state, step = SliceState(bundle, part), Step(bundle, bundle.keys[role], 1, count)
             x = bundle.to_graph(part, "embedding", bundle.embed(TOKENS[:count]))[None]
-            [clean] = running.run(bundle.graph(part, bundle.keys[role]), [state.feeds(step, x)])
-            for cache in state.cache.values():
+            [clean] = running.run(bundle.graph(part, bundle.keys[role]), [feeds(Pass(state, step, x))])
+            for cache in (cache.array for cache in state.caches.values()):
                 extremes = [-1e6, 1e6] if name == "fp32" else [np.iinfo(cache.dtype).min, np.iinfo(cache.dtype).max]
                 cache[:, :, 1:] = random.choice(extremes, cache[:, :, 1:].shape)
-            [dirty] = running.run(bundle.graph(part, bundle.keys[role]), [state.feeds(step, x)])
+            [dirty] = running.run(bundle.graph(part, bundle.keys[role]), [feeds(Pass(state, step, x))])
             assert np.array_equal(clean["hidden"], dirty["hidden"])
 
 

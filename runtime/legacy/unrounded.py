@@ -3,8 +3,9 @@
 import onnx
 from onnxruntime import InferenceSession
 
-from sparkport.runtime.backends.cpu.session import cpu_session
+from sparkport.runtime.backends.cpu.session import cpu_session, run_session
 from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.bundle.encoding import Tensors
 from sparkport.runtime.bundle.manifest import GraphKey, Slice
 
 
@@ -25,6 +26,10 @@ def unrounded_session(bundle: Bundle, part: Slice, key: GraphKey) -> InferenceSe
     stages = (activations & part.encodings.keys()) - {port.name for port in (*graph.input, *graph.output)}
     graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, sorted(stages)))
     return cpu_session(model.SerializeToString(), path.parent)
+
+
+def run_batch(session: InferenceSession, batch: list[Tensors]) -> list[Tensors]:
+    return [run_session(session, feeds) for feeds in batch]
 
 
 def largest_held(part: Slice, stage: str) -> float:

@@ -3,22 +3,23 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import chain, compress, islice
 
 import numpy as np
 
-from sparkport.runtime.backends.cpu.session import run_session
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.manifest import GraphKey, SecondTokens
 from sparkport.runtime.bundle.signature import input_stage
-from sparkport.runtime.engine.carried import Carried
-from sparkport.runtime.engine.opening import Opener
-from sparkport.runtime.engine.state import SliceState
+from sparkport.runtime.engine.driver import Pass, run_slice
 from sparkport.runtime.engine.steps import Step
-from sparkport.runtime.engine.unrounded import largest_held, unrounded_session
 from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.generate.draft_table import sample_answers
+from sparkport.runtime.legacy.opening import Opener, stored_entries
+from sparkport.runtime.legacy.unrounded import largest_held, run_batch, unrounded_session
 from sparkport.runtime.progress import track
-from sparkport.validate.held_out import held_out_corpus
+from sparkport.runtime.state.extra_inputs import ExtraInputs
+from sparkport.runtime.state.slice_state import SliceState
 
 # Weights times tokens, which bounds the time. A whole vocabulary would take hours for a model of billions.
 _WORK = 5e11
@@ -42,14 +43,14 @@ def second_tokens(bundle: Bundle) -> SecondTokens | None:
 
 
 def _likeliest(bundle: Bundle) -> Iterator[int]:
-    """The line break that the error suggests, the chats' own openings, and the commonest tokens of the texts."""
+    """The line break that the error suggests, the chats' own openings, and the commonest tokens of some answers."""
     if (tokenizer := bundle.tokenizer) is None:
         return
     yield from tokenizer.encode("\n")
     for roles in (["user"], ["system", "user"]):
         with suppress(SparkportError):  # there may be no template, or no system role in it
             yield from tokenizer.encode_chat([{"role": role, "content": "Hello"} for role in roles])
-    texts = held_out_corpus([], tokenizer, bundle.spec.vocab, _FEWEST_TOKENS).tokens
+    texts = (token for _, answer in sample_answers(tokenizer) for token in answer)
     yield from (token for token, _ in Counter(texts).most_common())
 
 
@@ -58,14 +59,13 @@ def _clipping(bundle: Bundle, key: GraphKey, tokens: Sequence[int]) -> set[int]:
     slices, clipping = [part for part in bundle.manifest.slices if part.layer_range], set[int]()
     batches = [tokens[at : at + key.tokens] for at in range(0, len(tokens), key.tokens)]
     hidden = [bundle.basis(slices[0], "embedding").to_graph(bundle.embed(batch))[None] for batch in batches]
-    carried = [Carried().put_tokens(bundle, 1, batch) for batch in batches]
+    extras = [ExtraInputs().put_tokens(bundle, 1, batch) for batch in batches]
     for part in track(slices, "Trying second tokens"):
         session = unrounded_session(bundle, part, key)
         for i, batch in enumerate(batches):
             step = Step(bundle, key, 1, len(batch), [-1] * len(batch))
-            state = SliceState(bundle, part.replace(encodings={}), carried=carried[i])
-            outputs = run_session(session, state.feeds(step, hidden[i]))
-            state.lend(step, outputs, len(batch))
+            state = SliceState(bundle, part.replace(encodings={}), extras[i]).load(stored_entries(bundle, part))
+            [outputs] = run_slice([Pass(state, step, hidden[i])], partial(run_batch, session))
             hidden[i] = outputs["hidden"][:, : len(batch)] if "hidden" in outputs else hidden[i]
             for name, values in outputs.items():
                 if values.ndim == 3:  # a row a token: the stream and the MLP, where huge activations arise

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
-import safetensors.numpy
+import safetensors
 
 from sparkport.runtime.bundle.encoding import Array, Tensors
 from sparkport.runtime.errors import DamagedBundle
@@ -30,11 +30,6 @@ class Anchors:
         known = _directions(self.inputs[stage])
         shares = np.linalg.solve(known @ known.T + _RIDGE * np.eye(len(known)), known @ _directions(x[None])[0])
         return rounded + np.tensordot(shares.astype(np.float32), self.errors[stage], 1)
-
-    def save(self, path: Path) -> None:
-        parts = {"input": self.inputs, "error": self.errors}
-        arrays = {f"{stage}.{part}": rows for part, stages in parts.items() for stage, rows in stages.items()}
-        path.write_bytes(safetensors.numpy.save(arrays, {"version": str(VERSION)}))
 
     @classmethod
     def read(cls, path: Path, stages: list[str]) -> Self:

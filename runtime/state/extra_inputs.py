@@ -1,4 +1,4 @@
-"""What a sequence's slices take besides the stream: side inputs, and the K and V that an earlier slice lends."""
+"""What a sequence's slices take besides the stream: side inputs, and the K and V that an earlier slice shares."""
 
 from collections.abc import Sequence
 
@@ -6,9 +6,10 @@ import numpy as np
 
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array
+from sparkport.runtime.bundle.signature import side_stage
 
 
-class Carried:
+class ExtraInputs:
     """Values by stage, in the checkpoint's basis, with their positions on the last axis but one."""
 
     def __init__(self, *, whole: bool = True) -> None:
@@ -22,11 +23,11 @@ class Carried:
         self._runs[stage] = start, values
 
     def put_sides(self, start: int, sides: Array) -> None:
-        """From [tokens, layers, side]."""
+        """Take every layer's side input from one array [tokens, layers, side]."""
         for layer in range(sides.shape[1]):
-            self.put(f"layer{layer}.side_input", start, sides[:, layer])
+            self.put(side_stage(layer), start, sides[:, layer])
 
-    def put_tokens(self, bundle: Bundle, start: int, tokens: Sequence[int]) -> "Carried":
+    def put_tokens(self, bundle: Bundle, start: int, tokens: Sequence[int]) -> "ExtraInputs":
         if bundle.spec.side:
             self.put_sides(start, bundle.side_inputs(tokens))
         return self

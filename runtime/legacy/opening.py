@@ -4,23 +4,24 @@ The usual first token's results are stored. Any other runs here, on the CPU, thr
 float activations, and so does a token right after it for as long as that one would clip too.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 
 import numpy as np
 
-from sparkport.runtime.backends.cpu.session import run_session
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array, Tensors
+from sparkport.runtime.bundle.manifest import Slice
 from sparkport.runtime.bundle.signature import input_stage
-from sparkport.runtime.engine.anchors import FILE as ANCHORS
-from sparkport.runtime.engine.anchors import Anchors
-from sparkport.runtime.engine.carried import Carried
-from sparkport.runtime.engine.state import SliceState, stored_entries
+from sparkport.runtime.engine.driver import Pass, run_slice
 from sparkport.runtime.engine.steps import Step
-from sparkport.runtime.engine.unrounded import largest_held, unrounded_session
 from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.legacy.anchors import FILE as ANCHORS
+from sparkport.runtime.legacy.anchors import Anchors
+from sparkport.runtime.legacy.unrounded import largest_held, run_batch, unrounded_session
+from sparkport.runtime.state.extra_inputs import ExtraInputs
+from sparkport.runtime.state.slice_state import SliceState
 
 LONGEST = 4
 _REMEMBERED = 32
@@ -31,6 +32,12 @@ def refused_opening(first: int, *, second: bool) -> str:
     if second:
         return f"The token after the opening {first} may clip there. Have one {first} only, and a line break after it"
     return f"A prompt must start with token {first}, as the chat template makes it. Put that in front"
+
+
+def stored_entries(bundle: Bundle, part: Slice) -> Tensors:
+    """Return the stored first token's K and V in a slice, by stage."""
+    ports = bundle.signature(part).ports("cache")
+    return {port.stage: bundle.table(part, f"layer{port.layer}.first_{port.tensor}") for port in ports}
 
 
 @dataclass(frozen=True)
@@ -95,14 +102,6 @@ class Opener:
             entries[stage] = np.concatenate([earlier, entries[stage]], axis=1)
         return Opening(len(tokens), entries, (*before.logits, logits))
 
-    def anchors_from(self, exact: Mapping[int, Tensors]) -> Anchors:
-        """`exact` has the float model's cache entries and logits for some tokens at position 0."""
-        passes = {token: self._float_pass(token, Opening()) for token in exact}
-        stages = next(iter(passes.values())).results
-        inputs = {stage: np.stack([found.inputs[stage] for found in passes.values()]) for stage in stages}
-        errors = {stage: np.stack([exact[t][stage] - passes[t].results[stage] for t in exact]) for stage in stages}
-        return Anchors(inputs, errors)
-
     @cached_property
     def _anchors(self) -> Anchors:
         """The bundle's own, or else the stored token alone."""
@@ -111,26 +110,26 @@ class Opener:
         stored = self([first])
         if ANCHORS in bundle.manifest.files:
             return Anchors.read(bundle.path(ANCHORS), [*stored.entries, "logits"])
-        return self.anchors_from({first: stored.entries | {"logits": stored.logits[0]}})
+        exact, found = stored.entries | {"logits": stored.logits[0]}, self._float_pass(first, Opening())
+        errors = {stage: (exact[stage] - rounded)[None] for stage, rounded in found.results.items()}
+        return Anchors({stage: x[None] for stage, x in found.inputs.items()}, errors)
 
     def _float_pass(self, token: int, before: Opening) -> _Pass:
         bundle, slices = self._bundle, self._bundle.manifest.slices
         step, clips = Step(bundle, self._key, before.tokens, 1), False
         entries, inputs = Tensors(), Tensors()
         x = bundle.basis(slices[0], "embedding").to_graph(bundle.embed([token]))[None]
-        carried = Carried().put_tokens(bundle, step.start, [token])
+        extras = ExtraInputs().put_tokens(bundle, step.start, [token])
         for number, part in enumerate(slices):
-            state = SliceState(bundle, part.replace(encodings={}), before.entries, carried)
-            outputs = run_session(self._sessions(number), state.feeds(step, x))
-            state.lend(step, outputs, 1)
-            for name, port in part.graphs["decode"].outputs.items():
-                if name.startswith(("k_", "v_")):
-                    entries[port.stage] = bundle.to_checkpoint(state.part, port.stage, outputs[name])[0, :, -1:]
-                    inputs[port.stage] = outputs.get(input_stage(part.layer_range[int(name.rpartition("_")[2])]), x)
+            state = SliceState(bundle, part.replace(encodings={}), extras).load(before.entries)
+            [outputs] = run_slice([Pass(state, step, x)], partial(run_batch, self._sessions(number)))
+            for port in bundle.signature(part).ports("new"):
+                entries[port.stage] = bundle.to_checkpoint(state.part, port.stage, outputs[port.name])[0, :, -1:]
+                inputs[port.stage] = outputs.get(input_stage(port.layer or 0), x)
             clips = clips or any(np.abs(values).max() > largest_held(part, name) for name, values in outputs.items())
             x = outputs.get("hidden", x)
         inputs["logits"] = [*inputs.values()][-1]
-        return _Pass(entries | {"logits": bundle.capped(outputs["logits"][0])}, inputs, clips)
+        return _Pass(entries | {"logits": bundle.spec.capped(outputs["logits"][0])}, inputs, clips)
 
     @cached_property
     def calibrated_seconds(self) -> set[int]:

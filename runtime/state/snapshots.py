@@ -1,0 +1,16 @@
+"""Copies of a sequence's state, to come back to."""
+
+from collections.abc import Iterable
+
+from sparkport.runtime.state.kv import FullCache
+
+
+class Snapshot:
+    """What these states hold after `length` tokens."""
+
+    def __init__(self, states: Iterable[FullCache], length: int) -> None:
+        self.length, self._copies = length, [(state, state.snapshot(length)) for state in states]
+
+    def restore(self) -> None:
+        for state, copy in self._copies:
+            state.rewind(copy, self.length)

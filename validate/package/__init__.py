@@ -1,1 +1,0 @@
-"""Find the second tokens that a package must refuse."""
