@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from sparkport.calibration.qdq.weights import matrix_stage
+from sparkport.calibration.methods.raise_bits import ranked
 from sparkport.calibration.recipe import Override, Recipe
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.progress import note
@@ -35,8 +35,8 @@ def meet_budget(
             return Budgeted(bundle, kl, tuple(raised))
         # KL grows about in line with the summed errors, so take away their share that is over the budget.
         excess = sum(harm.values()) * (1 - _MARGIN * max_kl / kl)
-        for name in sorted(harm, key=lambda name: -harm[name] / formats[name].elements):
-            raised.append(matrix_stage(name))
-            excess -= harm[name]
+        for stage, names in ranked({name: harm[name] / formats[name].elements for name in harm}).items():
+            raised.append(stage)
+            excess -= sum(harm[name] for name in names)
             if excess <= 0:
                 break

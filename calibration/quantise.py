@@ -1,5 +1,6 @@
 """From float weights and samples to a QDQ bundle, a slice at a time."""
 
+from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -38,7 +39,7 @@ def quantise_bundle(
     rank: bool = False,
     finisher: Finisher = None,
 ) -> Bundle:
-    """With `rank`, the manifest also gives each 4-bit matrix's sensitivity."""
+    """With `rank`, the manifest also gives each 4-bit matrix's share of the KL, as its `sensitivity`."""
     settings, notes = _possible(settings, weights.spec, samples)
     _check_patterns(weights, settings, recipe, samples)
     plan = plan_slices(weights.spec, settings)
@@ -56,7 +57,7 @@ def quantise_bundle(
         if samples.openings is not None and residual.scale is not None:
             x = spool["start", samples.openings]
             residual = spread_evenly(residual, huge_channel(weights, samples, settings.layer_range, x, form))
-        if set(FROM_GRADIENTS) & set(settings.methods):
+        if rank or set(FROM_GRADIENTS) & set(settings.methods):
             harm = weigh_outputs(weights, samples, spool, form)
             recipe = raise_bits(recipe, harm, weights.spec) if "raise_bits" in settings.methods else recipe
         slices: list[Slice] = []
@@ -74,7 +75,8 @@ def quantise_bundle(
                 if stage.startswith("layer")
             }
             writer = SliceWriter(stage.folder, weights.spec, settings, planned)
-            part = SliceQuantiser(weights, recipe, samples, spool, writer, residual, rank).run(earlier)
+            part = SliceQuantiser(weights, recipe, samples, spool, writer, residual).run(earlier)
+            part = _with_sensitivities(part, harm) if rank else part
             for stream, sample in waiting:  # kept apart, so that an interrupted run can go on from here
                 spool[stream, number + 1, sample] = spool[stream, "x", sample]
             slices.append(stage.finish(part, writer.data.record()))
@@ -82,6 +84,15 @@ def quantise_bundle(
         stage.assemble(weights, settings, slices, calibration=calibration)
         add_tables(stage.folder, weights)
         return stage.publish(finisher)
+
+
+def _with_sensitivities(part: Slice, harm: Mapping[str, float]) -> Slice:
+    """The head's harm is not measured, so it ranks last."""
+    formats = {
+        name: form.replace(sensitivity=harm.get(name, 0.0) * form.elements) if form.bits == 4 else form
+        for name, form in part.quantised_weights.items()
+    }
+    return part.replace(quantised_weights=formats)
 
 
 def _possible(settings: Settings, spec: Spec, samples: Samples) -> tuple[Settings, list[str]]:

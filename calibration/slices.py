@@ -50,11 +50,10 @@ class SliceQuantiser:
         spool: Spool,
         writer: SliceWriter,
         residual: Basis,
-        rank: bool,
     ) -> None:
         self._weights, self._recipe, self._samples, self._spool, self._writer = weights, recipe, samples, spool, writer
         self._spec, self._methods, self._form = weights.spec, writer.settings.methods, Form.of(writer.settings)
-        self._layers, self._rank = writer.planned.layers, rank
+        self._layers = writer.planned.layers
         self._residual = residual
         self._bases = {input_stage(self._layers.start): self._residual}
         self._ranges, self._packer = Ranges(), WeightPacker(writer.data)
@@ -98,14 +97,11 @@ class SliceQuantiser:
         rebased = Rebased(graph.stages, plain, folded_bases(self._spec, layer), outputs)
         rebased.apply(self._methods, statistics, self._residual, self._recipe.four_bits)
         self._bases |= rebased.bases
-        x = spool["rounded", "x", 0]
         sweep = Sweep(graph, layer, rebased, samples, spool)
         sweep.run(self._methods, self._ranges, partial(self._round, outputs=rebased.outputs))
         for name, values in rebased.weights.items():
             if name not in formats:
                 self._packer.constant(name, values, mix=graph.stages.weights[name].role == "mix")
-            elif self._rank and formats[name].bits == 4:
-                formats[name] = formats[name].replace(sensitivity=sweep.sensitivity(name, x))
 
     def _head(self, held_out: list[Array]) -> list[Array]:
         """Returns the float model's logits for the `held_out` hidden states."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from sparkport.calibration.data.samples import Samples, whole
+from sparkport.calibration.data.samples import Samples
 from sparkport.calibration.data.spool import Spool
 from sparkport.calibration.methods.first_token import RowWeights
 from sparkport.calibration.methods.hessian import Hessian
@@ -60,19 +60,6 @@ class Sweep:
                     self._accumulate(hessian, group, sample, inputs, weigh(inputs), fitting)
             for name in group.weights if group else ():
                 self._weights["rounded"][name] = round_matrix(name, self._weights["exact"][name], hessian)
-
-    def sensitivity(self, name: str, x: Array) -> float:
-        """The relative squared error at the layer's output, for sample 0 with input `x`, from one rounded matrix."""
-        feeds = (
-            self._weights["exact"]
-            | {p.name: self._feed(0, p) for p in list(self._signature.inputs.values())[1:]}
-            | {"x": x}
-        )
-        exact, rounded = (
-            whole(self._graph).run((feeds | {name: weights[name]}).__getitem__)["hidden"]
-            for weights in self._weights.values()
-        )
-        return float(np.mean(((rounded - exact) ** 2).sum(-1) / (exact**2).sum(-1)))
 
     def _advance(self, stream: str, segment: Segment) -> Iterator[tuple[int, Tensors]]:
         for sample in self._samples.fitted:

@@ -14,13 +14,19 @@ _MOST_BITS = 4.5
 _MOST_BYTES = 4 << 20
 
 
+def ranked(harm: Mapping[str, float]) -> dict[str, list[str]]:
+    """Return the stages with their matrices, those first whose rounding does most `harm` for each weight."""
+    stages: dict[str, list[str]] = {}
+    for name in sorted(harm, key=lambda name: -harm[name]):
+        stages.setdefault(matrix_stage(name), []).append(name)
+    return stages
+
+
 def raise_bits(recipe: Recipe, harm: Mapping[str, float], spec: Spec) -> Recipe:
     """`harm` is for one weight of each matrix. The recipe's own overrides still have the last word."""
     layers = (describe(spec, layer, Form()).weights for layer in range(spec.layers))
     shapes = {name: weight.shape for weights in layers for name, weight in weights.items() if name in harm}
-    stages: dict[str, list[str]] = {}
-    for name in sorted(harm, key=lambda name: -harm[name]):
-        stages.setdefault(matrix_stage(name), []).append(name)
+    stages = ranked(harm)
 
     def size(recipe: Recipe, stage: str) -> int:
         return sum(weight_format(shapes[name], recipe.bits(stage), recipe.block).bytes for name in stages[stage])

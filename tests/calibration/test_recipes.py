@@ -78,6 +78,13 @@ def test_a_budget_out_of_reach_fails_and_writes_nothing(build, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["recipe.toml"]
 
 
+def test_a_budget_raises_a_4_bit_head_before_it_gives_up(cli, tmp_path):
+    model = write_checkpoint(tmp_path / "model", "llama", num_hidden_layers=1)
+    flags = "--recipe", "w4a16-fast", "--quick", "--calibration-tokens", 1024, "--context", 16, "--draft", 0
+    run = cli("build", "--model", model, *flags, "--max-kl", 1e-12, "--out", tmp_path / "b")
+    assert run.status == 1 and "with 7 matrices raised" in run.err  # the head, and the layer's seven but for v_proj
+
+
 @pytest.mark.parametrize("stage", ["layer0.attn_probs", "mask_sw", "cos_*", "*.masked_scores"])
 def test_headroom_on_a_fixed_range_is_refused(cli, checkpoint, tmp_path, stage):
     (tmp_path / "recipe.toml").write_text(f'[[override]]\nstages = "{stage}"\nheadroom = 4.0\n')
