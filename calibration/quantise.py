@@ -80,7 +80,7 @@ def quantise_bundle(
             for stream, sample in waiting:  # kept apart, so that an interrupted run can go on from here
                 spool[stream, number + 1, sample] = spool[stream, "x", sample]
             slices.append(stage.finish(part, writer.data.record()))
-        calibration = samples.record.replace(notes=tuple(notes), quick=recipe.hasty)
+        calibration = samples.record.replace(notes=tuple(notes))
         stage.assemble(weights, settings, slices, calibration=calibration)
         add_tables(stage.folder, weights)
         return stage.publish(finisher)

@@ -93,11 +93,6 @@ class Recipe(Record):
         """A chip's workaround, switched as the methods are. Only chips without a 16-bit cache need it."""
         return self.methods.get("pad_rows", self.kv_bits == 8)
 
-    @property
-    def hasty(self) -> bool:
-        """Whether it is as `quick` leaves it: plain rounding, on little text."""
-        return "gptq" not in self.active_methods() and self.calibration_tokens <= MIN_FITTING_TOKENS
-
     def for_chip(self, chip: Chip | None) -> "Recipe":
         """With `kv_bits` settled. Refuses what the chip cannot run."""
         if not self.quantised and (self.kv_bits or self.override or self.methods):

@@ -61,7 +61,7 @@ def build(
     check_destination(out, BUNDLE)
     weights, lazy = CheckpointWeights(checkpoint, settings), LazySource(checkpoint.source, lambda: checkpoint)
     settings = suit_to_weights(weights, settings, chosen, chip)
-    made, budget = Job(weights, lazy, settings, chosen, out, chip, simplify).run(paths(text), (), max_kl)
+    made, budget = Job(weights, lazy, settings, chosen, out, chip, simplify, quick).run(paths(text), (), max_kl)
     return summarise(made, **budget)
 
 
@@ -126,7 +126,7 @@ def calibrate(
     check_destination(out, BUNDLE)
     weights = BundleWeights(floats)
     settings = suit_to_weights(weights, settings, chosen, chip)
-    job = Job(weights, source_for(floats, source_of(source)), settings, chosen, out, chip)
+    job = Job(weights, source_for(floats, source_of(source)), settings, chosen, out, chip, quick=quick)
     made, budget = job.run(paths(text), paths(acts), max_kl)
     return summarise(made, **budget)
 

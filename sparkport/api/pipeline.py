@@ -41,6 +41,8 @@ class Job:
     out: Path
     chip: Chip | None = None
     simplify: bool = False
+    quick: bool = False
+    """Whether --quick was asked for. The manifest records that, and the bundle gets no draft table."""
 
     def run(self, text: Sequence[Path], acts: Sequence[Path], max_kl: float | None) -> tuple[Bundle, dict[str, Any]]:
         """The bundle, and what a budget has to report."""
@@ -55,11 +57,11 @@ class Job:
             raise SparkportError("--simplify is for float graphs. Leave it out, or use --recipe fp32.")
         if max_kl is not None:
             return self._within_budget(self._windows(text, _BUDGET_WINDOWS), max_kl, finisher)
-        samples = CapturedSamples(acts, self.weights, self.settings) if acts else self._samples(self._windows(text))
+        samples = self._samples(acts or self._windows(text))
         return quantise_bundle(self.weights, self.settings, self.recipe, samples, self.out, finisher=finisher), {}
 
     def _finish(self, bundle: Bundle) -> None:
-        if not self.recipe.hasty:
+        if not self.quick:
             add_draft_table(bundle)
         if self.chip:
             compile_bundle(Bundle(bundle.folder), self.chip)
@@ -71,14 +73,21 @@ class Job:
         first = first_token(tokenizer, None) if tokenizer else self.source.checkpoint.first_token
         return cut_windows(corpus, tokenizer, first, spec, self.settings.context, budget, held_out)
 
-    def _samples(self, windows: Windows) -> Samples:
-        below = self.weights
-        if not self.settings.whole(self.weights.spec):
-            self.source.checkpoint.require(["embedding.weight"])
-            below = CheckpointWeights(
-                self.source.checkpoint, self.settings.replace(layers=(0, self.settings.layers[0]), head=False)
-            )
-        return TextSamples(windows, below, self.weights.spec, self.settings)
+    def _samples(self, data: Windows | Sequence[Path]) -> Samples:
+        if isinstance(data, Windows):
+            samples: Samples = TextSamples(data, self._below(), self.weights.spec, self.settings)
+        else:
+            samples = CapturedSamples(data, self.weights, self.settings)
+        samples.record = samples.record.replace(quick=self.quick)
+        return samples
+
+    def _below(self) -> Weights:
+        """Return the weights that take text from its tokens to the bundle's first layer."""
+        if self.settings.whole(self.weights.spec):
+            return self.weights
+        self.source.checkpoint.require(["embedding.weight"])
+        lower = self.settings.replace(layers=(0, self.settings.layers[0]), head=False)
+        return CheckpointWeights(self.source.checkpoint, lower)
 
     def _within_budget(self, windows: Windows, max_kl: float, finisher: Finisher) -> tuple[Bundle, dict[str, Any]]:
         if not windows.held_out:

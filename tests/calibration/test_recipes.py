@@ -105,3 +105,13 @@ def test_a_small_model_takes_more_of_a_long_text_at_4_bits(cli, tmp_path):
     assert Recipe(base="w4a16").tokens_from_own_text(large) == 12288
     assert Recipe(base="w4a16", tokens=4096).tokens_from_own_text(small) == 4096
     assert Recipe(base="w8a16").tokens_from_own_text(small) == 8192
+
+
+@pytest.mark.parametrize(
+    ("flags", "quick"),
+    [(("--without", "gptq", "--calibration-tokens", 2048), False), (("--quick", "--calibration-tokens", 4096), True)],
+)
+def test_a_build_is_quick_only_if_that_was_asked_for(make, tmp_path, monkeypatch, flags, quick):
+    monkeypatch.setattr("sparkport.calibration.draft_table._affordable", lambda _: 512)  # a toy would get no table
+    made = manifest(make("build", "--model", write_checkpoint(tmp_path, "llama", num_hidden_layers=1), *flags, *SMALL))
+    assert made["calibration"]["quick"] == quick and ("draft_table.safetensors" in made["files"]) != quick
