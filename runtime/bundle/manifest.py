@@ -12,7 +12,7 @@ from sparkport.runtime.language.tokenizer import ChatFormat
 from sparkport.runtime.schema import Record
 
 FORMAT = "sparkport-bundle"
-VERSION = 2
+VERSION = 3
 MAX_CHUNK = 4096
 
 Gelu = Literal["exact", "tanh", "sigmoid"]

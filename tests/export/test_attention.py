@@ -103,7 +103,7 @@ def test_a_rough_head_has_its_best_candidates_exact(source, tmp_path):
     api.stages(made.bundle, stage=["layer1.hidden", "logits"], prompt="<|begin|>the rain in there", dump=tmp_path / "d")
     exact = Reference(open_checkpoint(source)).head(np.load(tmp_path / "d/layer1.hidden.npy"))
     with sparkport.load(made.bundle) as model:
-        found = model.logits(model.tokenize("<|begin|>the rain in there"))[1:]
+        found = model.logits(model.tokenize("<|begin|>the rain in there"))
     best = np.argsort(-exact)[:, :16]
     rough, exact, found = (np.take_along_axis(x, best, 1) for x in (np.load(tmp_path / "d/logits.npy"), exact, found))
     assert snr_db(exact, rough) < 40 and snr_db(exact, found) > 90

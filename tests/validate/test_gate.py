@@ -111,7 +111,7 @@ def test_a_file_from_eval_checks_what_it_can_and_says_the_rest(cli, gated, cases
     reseal(bundle, source=Bundle(bundle).manifest.source.replace(model=str(tmp_path / "gone")))
     limits = ("--max-kl", 0.5, "--min-top1", 0.25)
     run = cli("gate", bundle, "--cases", cases, "--reference", tmp_path / "eval.ref", *limits)
-    for lacking in ("The tokenizer", "The tensors that must", "The stored first token", "Positions from 20 on"):
+    for lacking in ("The tokenizer", "The tensors that must", "Positions from 20 on"):
         assert f"Not checked: {lacking}" in run.out
     assert "(at most 0.5)" in run.out and "(at least 25%)" in run.out and "from prefill" in run.out
     assert "on cpu\n" in run.out and "was not at hand to compare with" in run.out and run.status == 1

@@ -62,7 +62,7 @@ def embedding(folder, rng):
 
 def first_token(folder, rng):
     reseal(folder, first_token=rng.randrange(1, 300))
-    return "tables", "first token", None
+    return "tables", "first_k", None
 
 
 def token_ids(folder, rng):

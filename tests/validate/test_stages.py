@@ -43,7 +43,7 @@ def test_only_what_a_stage_depends_on_is_computed(cli, short_bundle, monkeypatch
 
     monkeypatch.setattr(CpuBackend, "run", run)
     result = cli("stages", short_bundle, "--stage", "layer0.k_rope", "--tokens", 9, "--json").json
-    assert (result["shapes"], set(products)) == ({"layer0.k_rope": [8, 2, 32]}, {"layer0.k_proj"})
+    assert (result["shapes"], set(products)) == ({"layer0.k_rope": [9, 2, 32]}, {"layer0.k_proj"})
 
 
 def test_layer_by_layer_gives_the_runtimes_own_logits(short_bundle, whole):
@@ -74,7 +74,7 @@ def test_the_first_difference_is_found(cli, short_bundle, whole, tmp_path):
     bundle = scale_tensor(copy(short_bundle, tmp_path), "layer1.o_proj.weight.scale", 1.01)
     cli("stages", bundle, *PROMPT, "--hashes", tmp_path / "changed.json")
     run = cli("diff-hashes", whole / "hashes.json", tmp_path / "changed.json")
-    assert run.status == 1 and "layer1.o_proj at position 1" in run.out
+    assert run.status == 1 and "layer1.o_proj at position 0" in run.out
 
     x = np.load(whole / "dump/layer0.hidden.npy")
     x[6] *= 1.1
@@ -82,7 +82,7 @@ def test_the_first_difference_is_found(cli, short_bundle, whole, tmp_path):
     flags = ("--layers", "1:2", "--input", tmp_path / "x.npy", "--hashes", tmp_path / "row.json")
     cli("stages", short_bundle, *PROMPT, "--stage", "o_proj", *flags)
     found = cli("diff-hashes", whole / "hashes.json", tmp_path / "row.json", "--json").json["first_difference"]
-    assert (found["stage"], found["position"]) == ("layer1.o_proj", 7)
+    assert (found["stage"], found["position"]) == ("layer1.o_proj", 6)
 
 
 def test_dumps_are_in_the_checkpoints_basis_and_bf16_rounds(cli, short_bundle, whole, tmp_path):
@@ -91,7 +91,7 @@ def test_dumps_are_in_the_checkpoints_basis_and_bf16_rounds(cli, short_bundle, w
     for stage in ("layer1.hidden", "layer1.v_cache", "layer0.scores"):
         exact, rounded = (np.load(tmp_path / rung / f"{stage}.npy") for rung in ("reference", "bf16"))
         ours = np.load(whole / f"dump/{stage}.npy")
-        assert 0 < np.linalg.norm(ours - exact[1:]) < 0.05 * np.linalg.norm(exact)
+        assert 0 < np.linalg.norm(ours - exact) < 0.05 * np.linalg.norm(exact)
         assert not (rounded.view(np.uint32) & 0xFFFF).any() and (exact.view(np.uint32) & 0xFFFF).any()
 
 
@@ -101,7 +101,7 @@ def test_bad_input(cli, short_bundle, whole, tmp_path):
     (tmp_path / "empty.f32").touch()
     assert cli("stages", short_bundle, "--stage", "nothing", "--layers", "0:1").refused("nothing", "--plan")
     assert cli("stages", short_bundle, "--dump", whole).refused("not empty")
-    for name, says in {"narrow.npy": "[47, 64]", "pickled.npy": "npy", "empty.f32": "npy", "gone": "gone"}.items():
+    for name, says in {"narrow.npy": "[48, 64]", "pickled.npy": "npy", "empty.f32": "npy", "gone": "gone"}.items():
         run = cli("stages", short_bundle, "--layers", "0:1", "--input", tmp_path / name, "--dump", tmp_path / "out")
         assert run.refused(says) and not (tmp_path / "out").exists()
     manifest = hashes(whole / "hashes.json")

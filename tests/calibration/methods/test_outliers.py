@@ -61,7 +61,7 @@ def test_each_method_lowers_the_kl_by_a_third(window_kl, method):
 
 
 def test_raising_bits_helps_where_there_is_room(window_kl, tmp_path, monkeypatch):
-    monkeypatch.setattr("sparkport.calibration.methods.raise_bits._MOST_BITS", 6)
+    monkeypatch.setattr("sparkport.calibration.methods.raise_bits._MOST_BITS", 7)
     roomy = ablation(tmp_path, plant_outliers(write_checkpoint(tmp_path / "model", "llama", num_hidden_layers=1)))
     assert paired(window_kl(None), roomy(None)).worse
 

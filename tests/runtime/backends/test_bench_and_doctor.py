@@ -17,7 +17,7 @@ def test_bench_on_the_cpu(cli, small_bundle):
     ]
     assert result["prefill_tokens_per_second"] == pytest.approx(8 / result["first_token_seconds"])
     assert any("q_proj" in op["name"] for op in result["graphs"][0]["ops"])
-    assert cli("bench", small_bundle, "--prompt-tokens", 15).refused("room for 14")
+    assert cli("bench", small_bundle, "--prompt-tokens", 16).refused("room for 15")
 
 
 def test_the_median_and_the_95th_percentile(small_bundle):

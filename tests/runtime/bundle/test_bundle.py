@@ -34,7 +34,7 @@ def link_outside(bundle):
         (link_outside, "outside the bundle"),
         (lambda b: (b / "manifest.json").write_text('{"format'), "not valid JSON"),
         (lambda b: (b / "manifest.json").unlink(), "not a bundle"),
-        (lambda b: edit_manifest(b, lambda m: m.update(format_version=3, novel=1)), "Upgrade sparkport"),
+        (lambda b: edit_manifest(b, lambda m: m.update(format_version=4, novel=1)), "Upgrade sparkport"),
         (lambda b: edit_manifest(b, lambda m: m.update(tokenizer="../tokenizer.json")), "outside the bundle"),
         (lambda b: edit_manifest(b, lambda m: m["slices"][0].update(weights="/etc/x")), "outside the bundle"),
         (lambda b: edit_manifest(b, lambda m: m["slices"][0].update(weights="C:\\x")), "outside the bundle"),
