@@ -24,7 +24,7 @@ lint: $(VENV)/installed-dev
 
 # The harness is no part of `dev`, since what it brings slows every import of transformers.
 test-slow: $(VENV)/installed-dev
-	$(BIN)/pip install --quiet -c constraints.txt 'lm-eval[api,hf]'
+	$(BIN)/pip install --quiet -c constraints.txt 'lm-eval[api,hf]' -e '.[frameworks]'
 	$(PYTEST) -m slow
 
 $(VENV)/installed: pyproject.toml constraints.txt

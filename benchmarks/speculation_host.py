@@ -12,10 +12,11 @@ import numpy as np
 from benchmarks.host_overhead import Replaying
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array
-from sparkport.runtime.generate.decoding import Generation, Task
 from sparkport.runtime.generate.draft_table import DraftTable
 from sparkport.runtime.generate.model import Model
+from sparkport.runtime.generate.options import Options
 from sparkport.runtime.generate.sampling import Sampler, Sampling
+from sparkport.runtime.generate.task import Generation, Task
 from sparkport.validate.held_out import HELD_OUT_TEXTS
 
 
@@ -38,9 +39,10 @@ def main() -> None:
     text = trained.require_tokenizer().encode((HELD_OUT_TEXTS / "english.txt").read_text("utf-8"))
     decoder = Model(bundle, Replaying()).require_decoder()
     decoder.table = DraftTable.of(trained)
+    context = min(len(text), bundle.settings.context)
     for name, sampling in {"greedy": Sampling(), "top-k 20": Sampling(temperature=1, top_k=20)}.items():
         report = Generation("cpu", 1)
-        task = Task(text[:1], Reading(sampling, text[1:]), len(text) - 1, True, 0, report)
+        task = Task(text[:1], Options(), Reading(sampling, text[1:]), True, (), context, 0, report)
         clock = {}
         for _ in decoder.run(task):
             clock[report.draft_passes] = time.thread_time()

@@ -8,6 +8,7 @@ from typing import Any
 from sparkport.models.files import Files, read_object
 from sparkport.models.tokenizer.settings import Settings
 from sparkport.models.tokenizer.vocabulary import converted, read_vocabulary
+from sparkport.runtime.language.response_template import own_markup
 from sparkport.runtime.language.tokenizer import ChatFormat, Tokenizer
 from sparkport.runtime.text import read_text
 
@@ -38,6 +39,7 @@ def read_tokenizer(
         stop=tuple(dict.fromkeys(token for value in declared for token in _token_ids(value))),
         special_tokens=vocabulary.named_tokens,
         generation=defaults,
+        markup=own_markup(settings.response_template),
     )
     return Tokenizer(json.dumps(vocabulary.content, ensure_ascii=False, separators=(",", ":")), chat)
 

@@ -42,6 +42,7 @@ class Settings(Record):
     legacy: bool | None = None
     add_prefix_space: bool | None = None
     chat_template: str | list[_NamedTemplate] | dict[str, str] | None = None
+    response_template: Any = None
     added_tokens_decoder: dict[int, AddedToken] | None = None
     named_tokens: dict[str, AddedToken | None]
     """By the names that templates know them by, such as `pad_token`."""

@@ -17,6 +17,8 @@ class Chat:
     ) -> None:  # fmt: skip
         if not options.chat:
             raise SparkportError("A chat needs the chat template. Use `generate` to continue a raw text.")
+        if options.continue_final_message:
+            raise SparkportError("A chat answers each message. Use `generate` for continue_final_message.")
         self._reply, self._prompt, self._context, self._options = reply, prompt, context, options
         self._system = Conversation.of([{"role": "system", "content": system}]).messages if system else []
         self.messages: list[Message] = []

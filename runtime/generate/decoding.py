@@ -2,81 +2,35 @@
 
 import time
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
 
-from sparkport.runtime.backends.base import Backend, Where
+from sparkport.runtime.backends.base import Backend
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.engine.session import open_session
 from sparkport.runtime.generate.draft_table import DraftTable
 from sparkport.runtime.generate.drafting import Drafter, Tree
-from sparkport.runtime.generate.sampling import Sampler, Score, score
-from sparkport.runtime.generate.turns import Turns
-from sparkport.runtime.language.messages import Message
-
-Finish = Literal["stop", "max_tokens", "context"]
-Chosen = tuple[int, Array]
-"""A token, and the logits that it was chosen from."""
-
-
-@dataclass
-class Generation:
-    """What a `generate` did. The seconds are wall-clock time at `where`, first loads included."""
-
-    where: Where
-    prompt_tokens: int
-    reused_tokens: int = 0
-    tokens: list[int] = field(default_factory=list)
-    finish: Finish | None = None
-    message: Message | None = None
-    """The finished text as an assistant's turn, with its thinking and its tool calls apart."""
-    prefill_seconds: float = 0.0
-    decode_seconds: float = 0.0
-    decode_passes: int = 0
-    draft_passes: int = 0
-
-    @property
-    def prefill_tokens_per_second(self) -> float | None:
-        return (self.prompt_tokens - self.reused_tokens) / self.prefill_seconds if self.prefill_seconds else None
-
-    @property
-    def decode_tokens_per_second(self) -> float | None:
-        return (len(self.tokens) - 1) / self.decode_seconds if self.decode_seconds else None
-
-    @property
-    def tokens_per_pass(self) -> float | None:
-        passes = self.decode_passes + self.draft_passes
-        return (len(self.tokens) - 1) / passes if passes else None
-
-
-@dataclass(frozen=True)
-class Task:
-    prompt: list[int]
-    pick: Sampler
-    max_tokens: int | None
-    speculate: bool
-    settled: int
-    """How many of the prompt's tokens the next prompt is expected to repeat."""
-    report: Generation
+from sparkport.runtime.generate.lease import Lease
+from sparkport.runtime.generate.prefixes import shared_length
+from sparkport.runtime.generate.sampling import Score, score
+from sparkport.runtime.generate.task import Chosen, Task
 
 
 class Decoder:
     """One cache, which any number of threads may use."""
 
-    def __init__(self, bundle: Bundle, backend: Backend, turns: Turns) -> None:
-        self._bundle, self._session, self._turns = bundle, open_session(bundle, backend.engine(bundle)), turns
+    def __init__(self, bundle: Bundle, backend: Backend, lease: Lease) -> None:
+        self._bundle, self._session, self._lease = bundle, open_session(bundle, backend.engine(bundle)), lease
 
     def logits(self, tokens: Sequence[int], prefill: bool) -> Array:
-        with self._turns.alone():
+        with self._lease.alone():
             self._session.rewind(0)
             return self._session.extend(tokens, "all", prefill)
 
     def scores(self, tokens: Sequence[int], top: int) -> list[Score]:
-        """Of each token after the first, holding one chunk's logits at a time."""
+        """Score each token after the first, holding one chunk's logits at a time."""
         scores, chunk = list[Score](), self._bundle.settings.chunk or 64
-        with self._turns.alone():
+        with self._lease.alone():
             self._session.rewind(0)
             for at in range(0, len(tokens) - 1, chunk):
                 following = tokens[at + 1 : at + 1 + chunk]
@@ -87,7 +41,7 @@ class Decoder:
     def run(self, task: Task) -> Generator[Chosen, None, None]:
         report, text = task.report, list(task.prompt)
         try:
-            with self._turns.step(task):
+            with self._lease.step(task):
                 started = time.perf_counter()
                 logits = self._prefill(task)
                 fresh = [(task.pick(logits), logits)]
@@ -97,13 +51,13 @@ class Decoder:
                 for count, (token, logits) in enumerate(fresh, 1):
                     text.append(token)
                     report.tokens.append(token)
-                    if count == len(fresh) and (finish := self._finish(task, token, len(report.tokens))):
+                    if count == len(fresh) and (finish := task.finish(token, len(report.tokens))):
                         report.finish = finish
-                        self._turns.end(task)  # nothing obliges the caller to ask for more
+                        self._lease.end(task)  # nothing obliges the caller to ask for more
                     yield token, logits
                 if report.finish:
                     return
-                with self._turns.step(task):
+                with self._lease.step(task):
                     started = time.perf_counter()
                     if self._session.tokens != text[:-1]:  # another call came between
                         self._keep_shared(text[:-1])
@@ -111,7 +65,7 @@ class Decoder:
                     fresh = self._advance(task, drafter, fresh)
                     report.decode_seconds += time.perf_counter() - started
         finally:
-            self._turns.end(task)
+            self._lease.end(task)
 
     @cached_property
     def table(self) -> DraftTable:
@@ -143,7 +97,7 @@ class Decoder:
             logits = session.row(path[-1])
             token = task.pick(logits)
             fresh.append((token, logits))
-            if (path[-1], token) not in children or self._finish(task, token, len(report.tokens) + len(fresh)):
+            if (path[-1], token) not in children or task.finish(token, len(report.tokens) + len(fresh)):
                 break
             path.append(children[path[-1], token])
         session.accept(path)
@@ -151,16 +105,5 @@ class Decoder:
         report.decode_passes += not drafted
         return fresh
 
-    def _finish(self, task: Task, token: int, made: int) -> Finish | None:
-        if token in self._bundle.manifest.chat.stop or task.pick.complete:
-            return "stop"
-        if made == task.max_tokens:
-            return "max_tokens"
-        return "context" if len(task.prompt) + made >= self._bundle.settings.context else None
-
     def _keep_shared(self, tokens: Sequence[int]) -> None:
         self._session.rewind(shared_length(self._session.tokens, tokens))
-
-
-def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

@@ -8,6 +8,7 @@ import numpy as np
 from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.generate.options import Options
+from sparkport.runtime.generate.schemas import enforceable
 from sparkport.runtime.language.tokenizer import Tokenizer
 
 # With free whitespace, a small model can pad an answer for ever.
@@ -63,12 +64,12 @@ class Grammar:
 
 
 def _lark(options: Options) -> str:
-    """An answer under the schema, or a call as one JSON object. Each schema stays a root, for its `$ref`s."""
-    forms = [] if options.must_call else [_json(options.json_schema)]
+    """Return the grammar of an answer under the schema, or of a call as one JSON object."""
+    forms = [] if options.must_call else [_json(enforceable(options.json_schema or {}))]
     for function in (tool["function"] for tool in options.offered_tools):
         if options.tool_choice in ("auto", "required", function["name"]):
             opening = f'{{"name": {json.dumps(function["name"], ensure_ascii=False)}, "arguments": '
-            arguments = {"type": "object"} | (function.get("parameters") or {"additionalProperties": False})
+            arguments = enforceable(function.get("parameters") or {}, closed=True)
             forms.append(f'{json.dumps(opening, ensure_ascii=False)} {_json(arguments)} "}}"')
     return "start: " + " | ".join(forms)
 

@@ -46,12 +46,16 @@ class Options(Sampling):
     documents: list[JsonObject] = []
     thinking: bool = True
     chat: bool = True
-    speculate: bool = True
+    speculate: bool | None = None
+    """By default, whichever is faster on the back end."""
+    parse_special: bool = False
+    chat_template_kwargs: JsonObject = {}
+    continue_final_message: bool = False
     generation_config: bool = False
 
     @classmethod
     def of(cls, config: JsonObject | None, **given: Any) -> Self:
-        """The options that are not None, over the model's generation `config` if they ask for it."""
+        """Return the options that are not None, over the model's generation `config` if they ask for it."""
         given = {name: value for name, value in given.items() if value is not None}
         options = cls.parse(given, "A generation option", "Correct it.")
         samples = any(name in given for name in _TRUNCATIONS)
@@ -80,8 +84,13 @@ class Options(Sampling):
         names = [tool["function"]["name"] for tool in self.tools]
         if self.must_call and not (self.tool_choice in names or (names and self.tool_choice == "required")):
             raise ValueError(f"tool_choice is {self.tool_choice!r}, but the tools are {names}")
-        if not self.chat and (self.tools or self.documents):
-            raise ValueError("tools and documents go to the chat template, which a raw prompt skips")
+        for name in ("tools", "documents", "chat_template_kwargs", "continue_final_message"):
+            if getattr(self, name) and not self.chat:
+                raise ValueError(f"{name} needs the chat template, which a raw prompt skips")
+        if taken := self.chat_template_kwargs.keys() & {"messages", "tools", "documents", "add_generation_prompt"}:
+            raise ValueError(f"chat_template_kwargs cannot set {min(taken)}, which has a place of its own")
+        if self.continue_final_message and self.constrained:
+            raise ValueError("a schema or a forced call holds for a whole answer, so not with continue_final_message")
         return self
 
 

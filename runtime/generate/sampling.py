@@ -10,7 +10,7 @@ from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.schema import Record
 
 _LANES = 2048
-_COLDEST = 1e-20  # dividing by less could overflow float32
+_COLDEST, _HOTTEST = 1e-20, 1e20  # past these, float32 could overflow
 
 
 def _a_number(given: Any) -> Any:
@@ -28,7 +28,7 @@ class Sampling(Record):
 
     temperature: Annotated[Real, Field(ge=0)] = 0.0
     top_k: Whole = 0
-    top_p: Annotated[Real, Field(gt=0, le=1)] = 1.0
+    top_p: Annotated[Real, Field(ge=0, le=1)] = 1.0
     min_p: Annotated[Real, Field(ge=0, le=1)] = 0.0
     repetition_penalty: Annotated[Real, Field(ge=0.01, le=100)] = 1.0
     """As in transformers, it falls on the prompt's tokens too. OpenAI's two fall on the answer's alone."""
@@ -89,7 +89,7 @@ class Sampler:
             logits = logits[candidates]
         else:
             candidates = np.arange(len(logits))
-        weights = np.exp((logits - logits.max()) / max(sampling.temperature, _COLDEST))
+        weights = np.exp((logits - logits.max()) / min(max(sampling.temperature, _COLDEST), _HOTTEST))
         if sampling.top_p < 1:
             total = weights.sum()
             # No token below this weight can be in the nucleus, and leaving them out spares most of the sort.
@@ -99,12 +99,23 @@ class Sampler:
             candidates, weights = candidates[kept], weights[kept]
         if sampling.min_p:
             weights[weights < sampling.min_p] = 0
-        edges = weights.cumsum(dtype=np.float64)
-        return int(candidates[np.searchsorted(edges, self._random.random() * edges[-1], side="right")])
+        # The Gumbel-max trick. Each token has its own noise, so a slight change in the logits matters only in a near
+        # tie of two. One draw over the summed weights would shift with every token's error.
+        noise = _exponential(candidates, self._random.integers(2**32, dtype=np.uint32))
+        return int(candidates[(weights / noise).argmax()])
+
+
+def _exponential(tokens: Array, key: np.uint32) -> Array:
+    """Return exponential noise that depends on the token and the key alone, so that only candidates need any."""
+    bits = tokens.astype(np.uint32) * 0x9E3779B9 + key
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):  # MurmurHash3's finaliser
+        bits ^= bits >> shift
+        bits *= factor
+    return np.asarray(-np.log1p((bits.astype(np.float32) + 0.5) * -(2.0**-32 - 2.0**-56)))
 
 
 def best(logits: Array, count: int) -> Array:
-    """The `count` likeliest tokens, in order."""
+    """Return the `count` likeliest tokens, in order."""
     if not 0 < count < min(len(logits), _LANES):
         return np.argsort(-logits, kind="stable")[:count] if count else np.empty(0, np.intp)
     # At least `count` tokens reach the count-th highest of the lanes' peaks, so only those that do are sorted.

@@ -1,94 +1,132 @@
-"""Cut a stream of text: at stop strings, and into thinking, content and tool calls."""
+"""Cut a stream of text into thinking, content and tool calls, and end it at a stop text."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sparkport.runtime.language import tool_calls
+from sparkport.runtime.language.markup import Markup
 from sparkport.runtime.language.messages import Message, Tool, ToolCall
-
-THINK, END_THINK = "<think>", "</think>"
-
-
-class Until:
-    """Passes text on up to the first of some markers, holding back what may be the start of one."""
-
-    def __init__(self, markers: Sequence[str]) -> None:
-        self._markers, self._held = markers, ""
-        self.rest: str | None = None
-        """From the marker on, once one has come."""
-
-    def __call__(self, text: str, last: bool = False) -> str:
-        text = self._held + text
-        if found := [text.index(marker) for marker in self._markers if marker in text]:
-            self._held, self.rest = "", text[min(found) :]
-            return text[: min(found)]
-        starts = (at for at in range(len(text)) if any(marker.startswith(text[at:]) for marker in self._markers))
-        end = len(text) if last else next(starts, len(text))
-        self._held = text[end:]
-        return text[:end]
+from sparkport.runtime.language.tool_calls import Unfinished, read_calls
 
 
 class Parts(NamedTuple):
+    text: str = ""
+    """The answer as the model wrote it, markers included."""
     reasoning: str = ""
     content: str = ""
     calls: Sequence[ToolCall] = ()
 
 
 class Splitter:
-    """The parts of an assistant's turn, as its text comes. `thinking` says that the prompt opened a thought."""
+    """Takes an answer piece by piece, and returns what each adds to its parts. How it is cut changes nothing."""
 
-    def __init__(self, thinking: bool, tools: Sequence[Tool] = ()) -> None:
-        self._tools = tools
-        self._thought = Until([END_THINK]) if thinking else None
-        self._thought_over = False
-        self._content: Until | None = None
-        self._held = ""
-        self._calling = False
-        self._whole = Parts()
+    def __init__(
+        self, markup: Markup, thinking: bool | None = None, tools: Sequence[Tool] = (), stops: Sequence[str] = ()
+    ) -> None:
+        """`thinking` says whether the answer starts inside a thought. None means that it may open one."""
+        self._thought, self._stops = markup.thought, stops
+        self._forms = markup.calls if tools else ()
+        self._schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
+        self._thinking = thinking if self._thought else False
+        self._text, self._read, self._reasoning, self._content = "", 0, "", ""
+        self._calls: list[ToolCall] = []
+        self._thought_over, self._given = False, Parts()
+        self.stopped = False
+        """Whether a stop text has come. It counts in the content alone, and not in a thought or a call."""
 
-    def __call__(self, text: str, last: bool = False) -> Parts:
-        parts, whole = self._split(text, last), self._whole
-        self._whole = Parts(whole.reasoning + parts.reasoning, whole.content + parts.content, parts.calls)
-        return parts
+    def __call__(self, piece: str, finish: str | None = None) -> Parts:
+        """`finish` comes with the last piece, and says why the answer ended."""
+        self._text += piece
+        while not self.stopped and (rest := self._text[self._read :]):
+            read = {None: self._read_start, True: self._read_thought, False: self._read_content}[self._thinking]
+            if not read(rest, finish):
+                break
+        # White space at the end is held back where a marker that follows would make it mere layout.
+        ended, content = bool(finish or self.stopped), self._content
+        if self._calls or self._dropped or (self._forms and not ended):
+            content = content.rstrip()
+        text = self._text[: self._read] if self._stops else self._text
+        before, self._given = self._given, Parts(text, self._reasoning.strip(), content, self._calls.copy())
+        return Parts._make(now[len(old) :] for old, now in zip(before, self._given, strict=True))
 
     @property
     def message(self) -> Message:
-        reasoning, content, calls = self._whole
+        _, reasoning, content, calls = self._given
         return Message(
             role="assistant",
-            content=None if calls and not content.strip() else content,
+            content=content or (None if calls else ""),
             reasoning_content=reasoning or None,
             tool_calls=list(calls),
         )
 
-    def _split(self, text: str, last: bool) -> Parts:
-        if self._thought:
-            reasoning = self._thought(text, last)
-            if self._thought.rest is None:
-                return Parts(reasoning)
-            rest, self._thought, self._thought_over = self._thought.rest.removeprefix(END_THINK), None, True
-            return self._split(rest, last)._replace(reasoning=reasoning)
-        if self._content is None:
-            return self._open(self._held + text, last)
-        content = ""
-        if not self._calling:
-            content = self._content(text, last)
-            self._calling, text = self._content.rest is not None, self._content.rest or ""
-        self._held += text
-        if not last:
-            return Parts(content=content)
-        calls = tool_calls.read_calls(self._held, self._tools)
-        return Parts(content=content if calls else content + self._held, calls=calls)
+    @property
+    def _dropped(self) -> tuple[str, ...]:
+        return self._thought.dropped if self._thought and self._thought_over else ()
 
-    def _open(self, text: str, last: bool) -> Parts:
-        """The first words decide between a thought, a call without tags, and content."""
-        self._held, start = "", text.lstrip()
-        if start.startswith(THINK) and not self._thought_over:
-            self._thought = Until([END_THINK])
-            return self._split(start.removeprefix(THINK), last)
-        if THINK.startswith(start) and not last:
-            self._held = text
-            return Parts()
-        self._content = Until([tool_calls.OPEN] if self._tools else [])
-        self._calling = bool(self._tools) and start.startswith(("{", "["))
-        return self._split(start if self._thought_over else text, last)
+    def _read_start(self, rest: str, finish: str | None) -> bool:
+        """Each of the three readers moves on through the text, and returns False when it needs more."""
+        assert self._thought
+        opening, start = self._thought.open.strip(), rest.lstrip()
+        if start.startswith(opening):
+            self._read += len(rest) - len(start) + len(opening)
+        elif opening.startswith(start) and not finish:
+            return False
+        self._thinking = start.startswith(opening)
+        return True
+
+    def _read_thought(self, rest: str, finish: str | None) -> bool:
+        assert self._thought
+        at, close = _first_marker(rest, [self._thought.close], finish)
+        self._reasoning += rest[:at]
+        self._read += at + len(close)
+        self._thinking, self._thought_over = not close, bool(close)
+        return bool(close)
+
+    def _read_content(self, rest: str, finish: str | None) -> bool:
+        openings = [opening for form in self._forms for opening in ([form.open] if form.open else "{[")]
+        at, marker = _first_marker(rest, [*self._stops, *self._dropped, *openings], finish)
+        if self._add_content(rest[:at]) or not marker:
+            return bool(marker)
+        if marker in self._stops:
+            self.stopped = True
+        elif marker in self._dropped:
+            self._read += len(marker)
+        else:
+            try:
+                self._read_calls(rest, finish)
+            except Unfinished:
+                return False
+        return True
+
+    def _read_calls(self, rest: str, finish: str | None) -> None:
+        unfinished, blank = False, not self._content.strip()
+        for form in (form for form in self._forms if form.open or blank or self._calls):
+            try:
+                found = read_calls(rest, form, self._schemas, finish)
+            except Unfinished:
+                unfinished = True
+                continue
+            if found:
+                self._calls += found[0]
+                self._read += found[1]
+                self._content = "" if blank else self._content
+                return
+        if unfinished:
+            raise Unfinished
+        self._add_content(rest[0])
+
+    def _add_content(self, text: str) -> bool:
+        trimmed = not self._content and (self._thought_over or self._calls)
+        self._content += text.lstrip() if trimmed else text
+        self._read += len(text)
+        return bool(text)
+
+
+def _first_marker(text: str, markers: Sequence[str], finish: str | None) -> tuple[int, str]:
+    """Return the first marker and its place, or else no marker and the length of the text that cannot start one."""
+    found = [(text.index(marker), marker) for marker in markers if marker in text]
+    at, first = min(found, key=lambda pair: pair[0], default=(len(text), ""))
+    earliest = max(0, len(text) - max(map(len, markers), default=0))
+    for start in () if finish else range(earliest, min(at + 1, len(text))):
+        if any(len(text) - start < len(marker) and marker.startswith(text[start:]) for marker in markers):
+            return start, ""
+    return at, first

@@ -55,23 +55,23 @@ class Template:
         self.variables = jinja2.meta.find_undeclared_variables(_SANDBOX.parse(source))
         self._knows_developer = "developer" in source
 
-    def render(self, chat: Conversation, **variables: Any) -> str:
+    def render(self, chat: Conversation, variables: dict[str, Any]) -> str:
         messages = [message.for_template() for message in chat.messages]
         for message in messages:
             if message["role"] == "developer" and not self._knows_developer:  # OpenAI's newer name for it
                 message["role"] = "system"
-        variables |= {"tools": chat.tools, "documents": chat.documents}
+        variables = variables | {"tools": chat.tools, "documents": chat.documents}
         try:
-            return self._run(messages=messages, **variables)
+            return self._run(variables | {"messages": messages})
         except TemplateRefused:
             if all("content" in message for message in messages):
                 raise
             # Many templates join strings, and so cannot take a message without content.
-            return self._run(messages=[{"content": ""} | message for message in messages], **variables)
+            return self._run(variables | {"messages": [{"content": "", **message} for message in messages]})
 
-    def _run(self, **variables: Any) -> str:
+    def _run(self, variables: dict[str, Any]) -> str:
         try:
-            return self._program.render(**variables)
+            return self._program.render(variables)
         except Exception as error:  # a template is a program, and can raise anything
             raise TemplateRefused(f"The chat template failed: {error}. Check it and the messages' roles.") from None
 

@@ -1,16 +1,23 @@
 """The tokenizer, chat template and special tokens of a model, without transformers."""
 
+import json
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 
 import tokenizers
+from pydantic import Field
 
 from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.language.dialect import Dialect, describe
+from sparkport.runtime.language.markup import Markup
 from sparkport.runtime.language.messages import Conversation, JsonObject, Messages, Objects
 from sparkport.runtime.language.template import Template, TemplateRefused, compiled
 from sparkport.runtime.language.text_stream import TextStream
 from sparkport.runtime.schema import Record
+
+ESCAPE = "\ufdd0"
+"""Inside a control token's text, this keeps it text. Unicode reserves the character for such uses."""
 
 
 class ChatFormat(Record):
@@ -24,6 +31,8 @@ class ChatFormat(Record):
     """The text of each name that a template may use, such as `pad_token`."""
     generation: JsonObject | None = None
     """The model's generation_config.json; None in a bundle from before it was recorded."""
+    markup: Markup | None = Field(default=None, exclude_if=lambda markup: markup is None)
+    """The checkpoint's own description of its thoughts and calls, where it has one."""
 
 
 class Tokenizer:
@@ -37,22 +46,23 @@ class Tokenizer:
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
 
-    def encode(self, text: str, *, special: bool = False) -> list[int]:
-        """Token ids; with `special`, including whatever the tokenizer adds by default."""
+    def encode(self, text: str, *, special: bool = False, escaped: bool = False) -> list[int]:
+        """Return token ids. `special` adds what the tokenizer adds by default, and `escaped` honours ESCAPE."""
         if not isinstance(text, str):
             raise SparkportError(f"Expected text, not a {type(text).__name__}. Messages need the chat template.")
         try:
             text.encode()
         except UnicodeEncodeError:
             raise SparkportError("The text is not valid Unicode. Set the terminal to UTF-8.") from None
-        return list(self._tokenizer.encode(text, add_special_tokens=special).ids)
+        return list((self._escaping if escaped else self._tokenizer).encode(text, add_special_tokens=special).ids)
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=True))
 
-    def stream(self, after: Sequence[int] = (), shown: Sequence[str] = ()) -> TextStream:
-        """A decoder of one token at a time, for what follows the tokens `after`. It hides special ones but `shown`."""
-        return TextStream(self._tokenizer, self._special - set(map(self._tokenizer.token_to_id, shown)), after)
+    def stream(self, after: Sequence[int] = (), shown: str = "") -> TextStream:
+        """Return a decoder for the tokens that follow `after`. It hides the special ones that are not in `shown`."""
+        hidden = frozenset(i for i, token in self._added.items() if token.special and token.content not in shown)
+        return TextStream(self._tokenizer, hidden, after)
 
     def encode_chat(
         self,
@@ -63,7 +73,7 @@ class Tokenizer:
         reply: bool = True,
         thinking: bool = True,
     ) -> list[int]:
-        """A conversation under the model's template; with `reply`, ending where the model speaks."""
+        """Return the tokens that transformers gives a conversation. With `reply`, they end where the model speaks."""
         text = self.render_chat(messages, tools=tools, documents=documents, reply=reply, thinking=thinking)
         return self.encode(text, special=self.template(bool(tools)) is None)
 
@@ -76,31 +86,52 @@ class Tokenizer:
         reply: bool = True,
         thinking: bool = True,
     ) -> str:
-        """The text that `encode_chat` encodes."""
+        """Return the text that `encode_chat` encodes."""
         chat = Conversation.of(messages, tools, documents)
-        if (template := self.template(bool(tools))) is None:
+        return self.render(chat, {"add_generation_prompt": reply, "enable_thinking": thinking})
+
+    def render(self, chat: Conversation, variables: JsonObject) -> str:
+        if (template := self.template(bool(chat.tools))) is None:
             return "\n".join(message.content or "" for message in chat.messages)
         ids = {"bos_token": self.chat.bos, "eos_token": self.chat.eos}
         named = {name: self._tokenizer.id_to_token(i) for name, i in ids.items() if i is not None}
-        named |= self.chat.special_tokens
-        return template.render(chat, add_generation_prompt=reply, enable_thinking=thinking, **named)
+        return template.render(chat, named | self.chat.special_tokens | variables)
 
     def template(self, tools: bool = False) -> Template | None:
         source = self.chat.templates.get("tool_use", self.chat.template) if tools else self.chat.template
         return None if source is None else compiled(source)
 
     def unread(self, tools: Objects, documents: Objects) -> list[str]:
-        """Which of the two are given, and have no place in the chat template."""
+        """Return the names of those that are given and have no place in the chat template."""
         template, given = self.template(bool(tools)), {"tools": tools, "documents": documents}
-        return [name for name, value in given.items() if value and not (template and name in template.variables)]
+        read = (template.variables if template else set()) | ({"tools"} if tools and self.dialect.tools_in else set())
+        return [name for name, value in given.items() if value and name not in read]
 
     @property
     def size(self) -> int:
         return int(self._tokenizer.get_vocab_size())
 
     @cached_property
-    def _special(self) -> frozenset[int]:
-        return frozenset(i for i, token in self._tokenizer.get_added_tokens_decoder().items() if token.special)
+    def dialect(self) -> Dialect:
+        source = " ".join([self.chat.template or "", *self.chat.templates.values()])
+        added = {token.content: token.special for token in self._added.values()}
+        return describe(source, added, self.chat.markup, lambda chat: self.render(chat, {}))
+
+    @cached_property
+    def _added(self) -> dict[int, tokenizers.AddedToken]:
+        return dict(sorted(self._tokenizer.get_added_tokens_decoder().items()))
+
+    @cached_property
+    def _escaping(self) -> tokenizers.Tokenizer:
+        """A copy that finds control tokens first and drops ESCAPE next, so that what it broke is ordinary text."""
+        content, control = json.loads(self._tokenizer.to_str()), set(self.dialect.control)
+        for token in content["added_tokens"]:
+            token["normalized"] &= token["content"] not in control
+        if merges := content["model"].get("merges"):
+            content["model"]["merges"] = [pair for pair in merges if "".join(pair) not in control]
+        steps = [{"type": "Replace", "pattern": {"String": ESCAPE}, "content": ""}, content["normalizer"]]
+        content["normalizer"] = {"type": "Sequence", "normalizers": [step for step in steps if step]}
+        return tokenizers.Tokenizer.from_str(json.dumps(content))
 
 
 def first_token(tokenizer: Tokenizer | None, otherwise: int | None) -> int | None:

@@ -1,62 +1,112 @@
-"""Read the calls that a model writes, in the forms of the families that sparkport builds."""
+"""Read the tool calls that a model writes, in any form that `CallForm` can describe."""
 
 import json
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
-from sparkport.runtime.language.messages import FunctionCall, Tool, ToolCall
+from sparkport.runtime.language.json_schema import allows
+from sparkport.runtime.language.markup import CallForm
+from sparkport.runtime.language.messages import FunctionCall, ToolCall
 
-OPEN, CLOSE = "<tool_call>", "</tool_call>"
-MARKUP = (OPEN, CLOSE, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
-
-_BLOCK = re.compile(rf"{OPEN}(.*?)(?:{CLOSE}|\Z)", re.DOTALL)
-_KEYED = re.compile(r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>", re.DOTALL)
-_FUNCTION = re.compile(r"<function=([^>]+)>(.*)</function>", re.DOTALL)
-_PARAMETER = re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
+_PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # as some templates print them
+_BARE_START = re.compile(r'(\[\s*)?(\{\s*("|\Z)|\Z)')
 
 
-def read_calls(text: str, tools: Sequence[Tool]) -> list[ToolCall]:
-    """The calls that make up `text`; none unless all of it is well-formed calls to these tools."""
-    schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
-    blocks = [text] if _BLOCK.sub("", text).strip() else _BLOCK.findall(text)
+class Unfinished(Exception):
+    """More text may still make this a call."""
+
+
+def read_calls(
+    text: str, form: CallForm, schemas: Mapping[str, Any], finish: str | None
+) -> tuple[list[ToolCall], int] | None:
+    """Return the calls at the start of `text` and their length, or None if it does not start with calls to these tools.
+
+    `finish` says why the answer ended, and is None until it has.
+    """
+    if not (text.startswith(form.open) if form.open else _BARE_START.match(text)):
+        return None
     try:
-        calls = [call for block in blocks for call in _read(block.strip(), schemas)]
+        found, rest = _body(text[len(form.open) :], form, schemas)
+        rest = _after_close(rest, form, finish)
     except (ValueError, RecursionError):
-        return []
-    if any(call.name not in schemas for call in calls):
-        return []
+        if finish:
+            return None
+        raise Unfinished from None
+    try:
+        calls = [_call(call) for call in (found if isinstance(found, list) else [found])]
+    except (ValueError, RecursionError):
+        return None
+    if not calls or any(call.name not in schemas for call in calls):
+        return None
     # Mistral's template takes ids of nine letters and digits, and no others.
-    return [ToolCall(id=secrets.token_hex(5)[:9], function=call) for call in calls]
+    return [ToolCall(id=secrets.token_hex(5)[:9], function=call) for call in calls], len(text) - len(rest)
 
 
-def _read(block: str, schemas: dict[str, Any]) -> list[FunctionCall]:
-    if block.startswith(("{", "[")):  # Qwen and Hermes; without the tags, Llama, Mistral and a forced call
-        found = json.loads(block)
-        return [_from_json(call) for call in (found if isinstance(found, list) else [found])]
-    if function := _FUNCTION.fullmatch(block):  # Qwen's later form
-        name, pairs = function[1], _PARAMETER.findall(function[2])
-    else:  # Spark and GLM
-        name, pairs = _KEYED.sub("", block).strip(), _KEYED.findall(block)
-    properties = schemas.get(name, {}).get("properties")
-    described = properties if isinstance(properties, dict) else {}
-    return [FunctionCall(name=name, arguments={key: _typed(value, described.get(key)) for key, value in pairs})]
+def _body(text: str, form: CallForm, schemas: Mapping[str, Any]) -> tuple[Any, str]:
+    if form.name is None:
+        return _json_prefix(text)
+    named = _match(form.name, text)
+    name, text, arguments = named[1], text[named.end() :], {}
+    if form.argument:
+        while pair := re.match(form.argument, text := text.lstrip(), re.DOTALL):
+            arguments[pair[1]], text = _typed(pair[1], pair[2], schemas.get(name, {})), text[pair.end() :]
+    else:
+        arguments, text = _quoted_object(text, form.quote, form.close) if form.quote else _json_prefix(text)
+    return {"name": name, "arguments": arguments}, text
 
 
-def _from_json(call: Any) -> FunctionCall:
+def _after_close(text: str, form: CallForm, finish: str | None) -> str:
+    for marker in form.close.split():
+        if not text.strip() and (finish == "stop" or (finish and not form.argument)):
+            return ""  # but where tags hold the arguments, an answer that was cut short may lack some
+        text = text[_match(r"\s*" + re.escape(marker), text).end() :]
+    return text
+
+
+def _json_prefix(text: str) -> tuple[Any, str]:
+    value, end = json.JSONDecoder(strict=False).raw_decode(text := text.lstrip())
+    return value, text[end:]
+
+
+def _quoted_object(text: str, quote: str, close: str) -> tuple[Any, str]:
+    quote, close = re.escape(quote), re.escape(close)
+    body = _match(rf"(?:{quote}.*?{quote}|(?!{close}|{quote}).)*+", text)[0]
+
+    def as_json(part: re.Match[str]) -> str:
+        string = part[1] if part[1] is not None else part[2]
+        return _PYTHON_CONSTANTS.get(part[0], part[0]) if string is None else json.dumps(string)
+
+    bare_key = rf'(?<=[{{,])\s*+((?:(?!{quote})[^{{}}\[\],:"])+?)\s*(?=:)'
+    parts = rf'{quote}(.*?){quote}|"(?:\\.|[^"\\])*"|{bare_key}|True|False|None'
+    return json.loads(re.sub(parts, as_json, body, flags=re.DOTALL)), text[len(body) :]
+
+
+def _match(pattern: str, text: str) -> re.Match[str]:
+    if not (match := re.match(pattern, text, re.DOTALL)):
+        raise ValueError(f"the text does not start with {pattern}")
+    return match
+
+
+def _call(call: Any) -> FunctionCall:
     if not isinstance(call, dict) or not call.keys() & {"arguments", "parameters"}:
-        raise ValueError("not a call")
+        raise ValueError("this JSON is not a call")
+    # Python reads NaN and lone surrogates, which no client could.
+    json.dumps(call, allow_nan=False, ensure_ascii=False).encode()
     return FunctionCall.model_validate({"arguments": call.get("parameters")} | call)
 
 
-def _typed(text: str, schema: Any) -> Any:
-    """These forms leave strings unquoted, so only the tool's schema tells the number 7 from the text."""
-    try:
-        value = json.loads(text)
-    except ValueError:
-        return text
-    choices = [schema, *schema.get("anyOf", ())] if isinstance(schema, dict) else []
-    types = [choice.get("type") or () for choice in choices if isinstance(choice, dict)]
-    is_null = value is None and any("null" in kind for kind in types)
-    return text if any("string" in kind for kind in types) and not is_null else value
+def _typed(key: str, text: str, schema: dict[str, Any]) -> Any:
+    """Return an argument's value. Strings are unquoted here, so only the schema tells the number 7 from the text."""
+    with suppress(ValueError):
+        value = json.loads(_PYTHON_CONSTANTS.get(text.strip(), text))
+        if not allows(schema, key, text):
+            return value
+        untyped = allows(schema, key, []) and allows(schema, key, {})
+        stays_text = isinstance(value, str) or (type(value) in (int, float) and not untyped)
+        if allows(schema, key, value) and not stays_text:
+            json.dumps(value, allow_nan=False)
+            return value
+    return text

@@ -1,8 +1,7 @@
 """The routes."""
 
-import json
 import time
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import aclosing
 from dataclasses import dataclass
 
@@ -15,48 +14,55 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from sparkport.runtime.generate.model import Model
+from sparkport.runtime.generate.language_model import LanguageModel
 from sparkport.runtime.serve.access import Access
 from sparkport.runtime.serve.answers import Answer, ChatAnswer, CompletionAnswer, Json
 from sparkport.runtime.serve.errors import Refusal, refusal_for
-from sparkport.runtime.serve.worker import Worker
+from sparkport.runtime.serve.responses import ResponsesAnswer
+from sparkport.runtime.serve.worker import DOWN, Worker
+
+_ANSWERS = {"/v1/chat/completions": ChatAnswer, "/v1/completions": CompletionAnswer, "/v1/responses": ResponsesAnswer}
 
 
-def make_app(model: Model, worker: Worker, key: str | None, origins: Collection[str]) -> ASGIApp:
-    name = model.bundle.manifest.source.name
+def make_app(worker: Worker, key: str | None, origins: Collection[str], parse_special: bool) -> ASGIApp:
+    name = worker.model.name
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "sparkport"}
-    card["max_model_len"] = model.bundle.settings.context
+    card["max_model_len"] = worker.model.context
+
+    async def health(request: Request) -> Response:
+        return JSONResponse({"status": "ok"}) if await worker.healthy() else Refusal(503, DOWN).response
 
     async def models(request: Request) -> Response:
         if request.path_params.get("name", name) != name:
             return Refusal(404, f"The only model here is {name}.", "model_not_found").response
+        if not await worker.healthy():  # many clients ask this route whether the server is up
+            return Refusal(503, DOWN).response
         return JSONResponse(card if request.path_params else {"object": "list", "data": [card]})
 
-    async def no_route(request: Request, error: Exception) -> Response:
-        assert isinstance(error, HTTPException)
-        known = "GET /v1/models, POST /v1/chat/completions and POST /v1/completions"
+    async def failed(request: Request, error: Exception) -> Response:
+        if not isinstance(error, HTTPException):
+            return refusal_for(error).response
+        known = f"GET /health and /v1/models, and POST {', '.join(_ANSWERS)}"
         return Refusal(error.status_code, f"{error.detail}. This server has {known}.").response
 
     routes = [
-        Route("/v1/models", models),
-        Route("/v1/models/{name:path}", models),
-        Route("/v1/chat/completions", _Completions(model, name, worker, ChatAnswer), methods=["POST"]),
-        Route("/v1/completions", _Completions(model, name, worker, CompletionAnswer), methods=["POST"]),
+        *(Route(path, health) for path in ("/health", "/v1/health")),
+        *(Route(path, models) for path in ("/v1/models", "/v1/models/{name:path}")),
+        *(Route(path, _Answering(worker, kind, parse_special), methods=["POST"]) for path, kind in _ANSWERS.items()),
     ]
-    app = Access(Starlette(routes=routes, exception_handlers={HTTPException: no_route}), key, origins)
+    app = Access(Starlette(routes=routes, exception_handlers={HTTPException: failed, Exception: failed}), key, origins)
     return CORSMiddleware(app, list(origins), ["GET", "POST"], ["*"]) if origins else app
 
 
 @dataclass(frozen=True)
-class _Completions:
-    model: Model
-    name: str
+class _Answering:
     worker: Worker
-    answer: type[ChatAnswer | CompletionAnswer]
+    answer: Callable[[LanguageModel, bytes, bool], Answer]
+    parse_special: bool
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            answer = self.answer(self.model, self.name, await self._body(Request(scope, receive)))
+            answer = self.answer(self.worker.model, await self._body(Request(scope, receive)), self.parse_special)
         except ClientDisconnect:
             return
         except Exception as error:
@@ -73,7 +79,7 @@ class _Completions:
             tasks.cancel_scope.cancel()
 
     async def _body(self, request: Request) -> bytes:
-        limit, body = 2**20 + 16 * self.model.bundle.settings.context, bytearray()
+        limit, body = 2**20 + 16 * self.worker.model.context, bytearray()
         too_large = Refusal(413, f"The body is over the limit of {limit} bytes. Send less.", "request_too_large")
         if int(request.headers.get("content-length", 0)) > limit:
             raise too_large
@@ -98,17 +104,11 @@ class _Completions:
 
 
 async def _events(answer: Answer, first: Json, choices: AsyncIterator[Json]) -> AsyncIterator[str]:
-    yield _event(answer.chunk([first]))
+    yield "".join(answer.events(first))
     try:
         async for choice in choices:
-            yield _event(answer.chunk([choice]))
+            yield "".join(answer.events(choice))
     except Exception as error:
-        yield _event(refusal_for(error).body)
-        return
-    if answer.request.stream_options.include_usage:
-        yield _event(answer.chunk([]) | {"usage": answer.usage})
-    yield "data: [DONE]\n\n"
-
-
-def _event(content: Json) -> str:
-    return f"data: {json.dumps(content)}\n\n"
+        yield "".join(answer.last_events(refusal_for(error)))
+    else:
+        yield "".join(answer.last_events(None))

@@ -1,30 +1,37 @@
-"""The bodies of OpenAI's two completion requests. A field that would be ignored is refused."""
+"""The bodies of OpenAI's two completion requests. An unknown field is refused, since it might change the answer."""
 
+import json
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, StrictInt, StrictStr, model_validator
 
 from sparkport.runtime.generate.options import Options, Stops
 from sparkport.runtime.generate.sampling import Sampling, Whole
+from sparkport.runtime.language.json_schema import as_dict, as_list
 from sparkport.runtime.language.messages import Conversation, JsonObject
 from sparkport.runtime.schema import Record
 
 MAX_CHOICES = 128
 
 # They label a request or tune a cloud service, and change no answer.
-_LABELS = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prediction"}
+_LABELS = {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "verbosity", "cache_prompt"}
+_LABELS |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+# To llama.cpp's and Ollama's clients, -1 means no limit.
+_NO_LIMIT = BeforeValidator(lambda given: None if given == -1 else given)
+MaxTokens = Annotated[Annotated[Whole, Field(ge=1)] | None, _NO_LIMIT]
 TopCount = Annotated[Whole, Field(ge=0, le=20)]
 
 
-class _Part(Record):
+class Part(Record):
     model_config = ConfigDict(extra="ignore")
 
 
-class StreamOptions(_Part):
+class StreamOptions(Part):
     include_usage: bool = False
 
 
-class NamedSchema(_Part):
+class NamedSchema(Part):
     form: JsonObject = Field(alias="schema")
 
 
@@ -45,24 +52,31 @@ class ResponseFormat(Record):
         return {"type": "object"} if self.type == "json_object" else None
 
 
-class Request(Sampling):
-    model: str = ""
-    """Any name will do, since there is one model."""
-    max_tokens: Annotated[Whole, Field(ge=1)] | None = None
-    seed: Annotated[Whole, Field(ge=-(2**63), lt=2**64)] | None = None
-    n: Annotated[Whole, Field(ge=1, le=MAX_CHOICES)] = 1
-    stop: Stops = []
-    response_format: ResponseFormat = ResponseFormat()
-    speculate: bool = True
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-
+class Body(Record):
     @model_validator(mode="before")
     @classmethod
     def _without_blanks(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
+        json.dumps(given, allow_nan=False)  # the parser takes NaN and 1e999, which no answer could repeat
         return {name: value for name, value in given.items() if value is not None and name not in _LABELS}
+
+
+def _without_empty(stop: Any) -> Any:
+    return [text for text in (stop if isinstance(stop, list) else [stop]) if text != ""]
+
+
+class Request(Body, Sampling):
+    model: str = ""
+    """Any name will do, since there is one model."""
+    max_tokens: MaxTokens = None
+    seed: Annotated[Whole, Field(ge=-(2**63), lt=2**64)] | None = None
+    n: Annotated[Whole, Field(ge=1, le=MAX_CHOICES)] = 1
+    stop: Annotated[Stops, BeforeValidator(_without_empty)] = []
+    response_format: ResponseFormat = ResponseFormat()
+    speculate: bool | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
 
     def options(self, config: JsonObject | None, choice: int) -> Options:
         """OpenAI's API samples unless told not to: here by the model's own settings, or else at temperature 1."""
@@ -81,28 +95,37 @@ def _tool_name(choice: Any) -> Any:
     return function.get("name") if isinstance(function, dict) else choice
 
 
-class TemplateKeywords(Record):
-    enable_thinking: bool = True
-
-
 class ChatRequest(Request, Conversation):
-    max_completion_tokens: Annotated[Whole, Field(ge=1)] | None = None
+    max_completion_tokens: MaxTokens = None
     tool_choice: Annotated[str, BeforeValidator(_tool_name)] = "auto"
     parallel_tool_calls: bool = True
     logprobs: bool = False
     top_logprobs: TopCount = 0
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] = "medium"
-    chat_template_kwargs: TemplateKeywords = TemplateKeywords()
+    reasoning_effort: Effort = "medium"
+    chat_template_kwargs: JsonObject = {}
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
     modalities: tuple[Literal["text"]] = ("text",)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _only_allowed_tools(cls, given: Any) -> Any:
+        if not (allowed := as_dict(as_dict(as_dict(given).get("tool_choice")).get("allowed_tools"))):
+            return given
+        names = [*map(_tool_name, as_list(allowed.get("tools")))]
+        tools = [tool for tool in as_list(given.get("tools")) if _tool_name(tool) in names]
+        return given | {"tools": tools, "tool_choice": allowed.get("mode", "auto")}
+
     @model_validator(mode="after")
-    def _top_needs_logprobs(self) -> Self:
+    def _fields_agree(self) -> Self:
+        if not (self.add_generation_prompt or self.continue_final_message):
+            raise ValueError("add_generation_prompt may be false only with continue_final_message")
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs to be true")
         return self
 
     def _more_options(self) -> dict[str, Any]:
-        thinking = self.chat_template_kwargs.enable_thinking and self.reasoning_effort not in ("none", "minimal")
+        thinking = self.reasoning_effort not in ("none", "minimal")
         return {"max_tokens": self.max_completion_tokens or self.max_tokens, "thinking": thinking}
 
 
@@ -113,7 +136,7 @@ def _batch(prompt: Any) -> Any:
 
 class CompletionRequest(Request):
     prompt: Annotated[list[StrictStr | list[StrictInt]], Field(min_length=1), BeforeValidator(_batch)]
-    max_tokens: Annotated[Whole, Field(ge=0)] = 16
+    max_tokens: Annotated[Annotated[Whole, Field(ge=0)] | None, _NO_LIMIT] = 16
     echo: bool = False
     logprobs: TopCount | None = None
     best_of: Literal[1] = 1
@@ -123,9 +146,9 @@ class CompletionRequest(Request):
     def _within_limits(self) -> Self:
         if len(self.prompt) * self.n > MAX_CHOICES:
             raise ValueError(f"prompts times n is over the limit of {MAX_CHOICES}")
-        if not (self.max_tokens or self.echo):
+        if self.max_tokens == 0 and not self.echo:
             raise ValueError("max_tokens may be 0 only with echo")
         return self
 
     def _more_options(self) -> dict[str, Any]:
-        return {"max_tokens": self.max_tokens or 1, "chat": False}
+        return {"max_tokens": self.max_tokens or None, "chat": False}

@@ -2,16 +2,14 @@
 
 import socket
 from collections.abc import Collection
-from contextlib import closing
 
 import uvicorn
 
 from sparkport.runtime.errors import SparkportError
-from sparkport.runtime.generate.model import Model
+from sparkport.runtime.generate.language_model import LanguageModel
 from sparkport.runtime.serve.app import make_app
+from sparkport.runtime.serve.connections import Connection
 from sparkport.runtime.serve.worker import Worker
-
-_SECONDS_TO_FINISH = 2
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -24,31 +22,35 @@ def listen(host: str, port: int) -> socket.socket:
 
 class Server:
     def __init__(
-        self, model: Model, listener: socket.socket, key: str | None, origins: Collection[str], queue: int
+        self, worker: Worker, listener: socket.socket, key: str | None, origins: Collection[str], parse_special: bool
     ) -> None:
         host, port = listener.getsockname()[:2]
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
-        self.model, self._listener, self._worker = model, listener, Worker(queue)
+        self._listener, self._worker = listener, worker
         config = uvicorn.Config(
-            make_app(model, self._worker, key, origins),
+            make_app(worker, key, origins, parse_special),
+            http=Connection,
             interface="asgi3",
             lifespan="off",
             ws="none",
             log_config=None,
             access_log=False,
-            timeout_graceful_shutdown=_SECONDS_TO_FINISH,
+            log_level="critical",  # it would print a traceback for each request that Ctrl-C ends
         )
         self._server = uvicorn.Server(config)
 
     @property
+    def model(self) -> LanguageModel:
+        return self._worker.model
+
+    @property
     def requests(self) -> int:
-        """How many have had their turn."""
+        """The number of requests that have had their turn."""
         return self._worker.requests
 
     def run(self) -> None:
-        with closing(self._worker):
-            self._server.run([self._listener])
+        self._server.run([self._listener])
 
     def stop(self) -> None:
-        """From any thread."""
+        """Stop serving. Any thread may call this."""
         self._server.should_exit = True

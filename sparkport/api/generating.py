@@ -1,5 +1,6 @@
 """Answer a prompt."""
 
+import json
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
@@ -7,7 +8,7 @@ from sparkport import load
 from sparkport.api.arguments import File, Names, path, public
 from sparkport.runtime.backends.base import Where
 from sparkport.runtime.errors import SparkportError
-from sparkport.runtime.generate.model import Model
+from sparkport.runtime.generate.language_model import LanguageModel
 from sparkport.runtime.generate.options import Options
 from sparkport.runtime.generate.sampling import Real, Whole
 from sparkport.runtime.language.messages import Conversation, Message
@@ -60,12 +61,15 @@ def generate(
     tools: File | list[Any] | None = None,
     tool_choice: str = "auto",
     documents: File | list[Any] | None = None,
-    speculate: bool = True,
+    speculate: bool | None = None,
+    parse_special: bool = False,
+    chat_template_kwargs: str | dict[str, Any] | None = None,
+    continue_final_message: bool = False,
     backend: str = "cpu",
     soc: str | None = None,
     on_text: Callable[[str], object] | None = None,
 ) -> Answer:
-    """One answer, whose pieces go to `on_text` as they come. For several, keep the model that `load` gives."""
+    """Return one answer, whose pieces go to `on_text` as they come. For several, use `load`."""
     options = read_options(locals() | {"chat": not raw})
     if raw and system:
         note("Warning: --raw skips the chat template, so the model will not see --system.")
@@ -76,18 +80,23 @@ def generate(
 
 
 def read_options(given: dict[str, Any]) -> dict[str, Any]:
-    """The keywords for `Model.generate` among `given`, with their files read, and checked before a model loads."""
+    """Return the keywords for `Model.generate` among `given`, checked and with their files read."""
     options = {name: value for name, value in given.items() if name in Options.model_fields}
     for name in _JSON_OPTIONS:
         if isinstance(file := options[name], File):
             options[name] = read_json(path(file))
             if options[name] is None:
                 raise SparkportError(f"{file} holds only null. Put the {name.replace('_', ' ')} in it.")
+    if isinstance(text := options["chat_template_kwargs"], str):
+        try:
+            options["chat_template_kwargs"] = json.loads(text)
+        except (ValueError, RecursionError):
+            raise SparkportError("""--chat-template-kwargs is not JSON. Write it as '{"thinking": true}'.""") from None
     Options.of({}, **options)
     return options
 
 
-def collect(model: Model, pieces: Iterable[str], on_text: Callable[[str], object] | None) -> Answer:
+def collect(model: LanguageModel, pieces: Iterable[str], on_text: Callable[[str], object] | None) -> Answer:
     text = ""
     for piece in pieces:
         text += piece

@@ -16,7 +16,7 @@ from sparkport.runtime.terminal import printable
 if TYPE_CHECKING:
     from sparkport.api.generating import Answer
     from sparkport.runtime.generate.chat import Chat
-    from sparkport.runtime.generate.model import Model
+    from sparkport.runtime.generate.language_model import LanguageModel
 
 _HELP = """/help   show this
 /reset  forget the chat
@@ -50,7 +50,9 @@ def generate(
     frequency_penalty: Annotated[float | None, _sampling("The same, for each time that it is there.")] = None,
     seed: Annotated[int | None, _sampling("Makes sampling repeatable.")] = None,
     generation_config: Annotated[bool, _sampling("Take the defaults from the model's generation_config.json.")] = False,
-    speculate: Annotated[bool, Option(help="Check several guessed tokens in one pass.")] = True,
+    speculate: Annotated[bool | None, Option(help="Check guessed tokens in one pass. Off by default on cpu.")] = None,
+    parse_special: o.ParseSpecial = False,
+    chat_template_kwargs: Annotated[str | None, Option(metavar="JSON", help="The template's own variables.")] = None,
     backend: o.Backend = "cpu", soc: o.Soc = None, json: o.Json = False,
 ) -> None:  # fmt: skip
     """Generate text, or chat."""
@@ -59,7 +61,7 @@ def generate(
         json_schema=json_schema, tools=tools, tool_choice=tool_choice, documents=documents, temperature=temperature,
         top_k=top_k, top_p=top_p, min_p=min_p, repetition_penalty=repetition_penalty, presence_penalty=presence_penalty,
         frequency_penalty=frequency_penalty, seed=seed, generation_config=generation_config, speculate=speculate,
-        backend=backend, soc=soc,
+        parse_special=parse_special, chat_template_kwargs=chat_template_kwargs, backend=backend, soc=soc,
     )  # fmt: skip
     if prompt is not None:
         _conclude(ask(prompt=prompt, on_text=None if json else _write), json)
@@ -73,7 +75,7 @@ def generate(
         _converse(model, model.chat(system, **options))
 
 
-def _converse(model: "Model", chat: "Chat") -> None:
+def _converse(model: "LanguageModel", chat: "Chat") -> None:
     from sparkport.api.generating import collect
 
     note("Type a message, or /help.")
@@ -103,7 +105,7 @@ def _converse(model: "Model", chat: "Chat") -> None:
 
 
 def _lines() -> Iterator[str]:
-    """Messages and /reset. The other commands end here."""
+    """Yield each message and each /reset, and carry out the other commands."""
     while True:
         print("> ", end="", file=sys.stderr, flush=True)
         typed = sys.stdin.readline()

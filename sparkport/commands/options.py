@@ -23,6 +23,9 @@ Soc = Annotated[str | None, Option(metavar="CHIP", help=f"The chip: {CHIP_NAMES}
 Out = Annotated[Path | None, Option(help="The bundle's folder; by default under out/.")]
 Reference = Annotated[Path | None, Option(help="A saved reference, in place of the model.")]
 SaveReference = Annotated[Path | None, Option(help="Also save the reference's results to this file.")]
+ParseSpecial = Annotated[
+    bool, Option("--parse-special", help="Read special tokens in users' and tools' messages as control tokens.")
+]
 Windows = Annotated[int | None, Option(min=1, help="By default 8.")]
 WindowTokens = Annotated[int | None, Option(min=3, help="By default 256, or the context if shorter.")]
 

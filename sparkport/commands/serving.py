@@ -22,12 +22,12 @@ def serve(
         list[str] | None, Option(metavar="ORIGIN", help="Let the web pages of this origin call. It may be repeated.")
     ] = None,
     queue: Annotated[int, Option(min=0, help="The requests that may wait; more get status 429.")] = 32,
-    backend: o.Backend = "cpu", soc: o.Soc = None, json: o.Json = False,
+    parse_special: o.ParseSpecial = False, backend: o.Backend = "cpu", soc: o.Soc = None, json: o.Json = False,
 ) -> None:  # fmt: skip
     """Serve OpenAI's HTTP API, until Ctrl-C."""
     served = api.serve(
         bundle, host=host, port=port, api_key=api_key, allow_origin=allow_origin, queue=queue, backend=backend, soc=soc,
-        on_ready=_announce,
+        parse_special=parse_special, on_ready=_announce,
     )  # fmt: skip
     show(served, [f"Stopped after {served.requests} requests."], json)
 

@@ -54,10 +54,20 @@ def test_the_command_takes_a_schema_and_tools_from_files(cli, folders, tmp_path)
     jsonschema.validate(json.loads(cli(*run, "--json-schema", schema).json["text"]), PARAMETERS)
     [call] = cli(*run, "--tools", tools, "--tool-choice", "weather").json["message"]["tool_calls"]
     jsonschema.validate(call["function"]["arguments"], PARAMETERS)
+    jsonschema.validate(json.loads(cli(*run, "--json-schema", schema, "--stop", ":").json["text"]), PARAMETERS)
     assert cli(*run, "--tools", schema).refused("tools", "list")
     assert cli(*run, "--tools", tools, "--raw").refused("raw")
     schema.write_text('{"type": "array", "uniqueItems": true}')
     assert cli(*run, "--json-schema", schema).refused("cannot be enforced", "uniqueItems")
+
+
+def test_the_command_passes_template_variables_and_parses_special_tokens_on_request(cli, folders):
+    run = ("generate", folders[1], "--prompt", "<|end|>", "--max-tokens", 1, "--json")
+    flags = [], ["--parse-special"], ["--parse-special", "--chat-template-kwargs", '{"bos_token": ""}']
+    text, parsed, without_bos = (cli(*run, *more).json["prompt_tokens"] for more in flags)
+    assert text > parsed == without_bos + 3
+    assert cli(*run, "--chat-template-kwargs", "thinking=true").refused("not JSON")
+    assert cli(*run, "--chat-template-kwargs", '{"messages": []}').refused("cannot set messages")
 
 
 def test_tools_that_the_template_has_no_place_for_get_a_word(fp32_bundle, folders, capsys):

@@ -83,4 +83,4 @@ def test_a_table_that_cannot_be_read_is_refused(talking, tmp_path, version, mess
     files = bundle.manifest.files | record_files(bundle.folder, [FILE])
     write_manifest(bundle.folder, bundle.manifest.replace(files=files))
     with pytest.raises(sparkport.SparkportError, match=message):
-        list(sparkport.load(bundle.folder).generate("hi", 3))
+        list(sparkport.load(bundle.folder).generate("hi", 3, speculate=True))

@@ -13,7 +13,7 @@ from sparkport.models.source import open_checkpoint
 from sparkport.runtime.backends.cpu.backend import CpuBackend
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.graph import Graph
-from sparkport.runtime.generate import turns
+from sparkport.runtime.generate import lease
 from sparkport.runtime.generate.drafting import Drafter, Tree
 from sparkport.runtime.generate.model import Model
 from tests.bundles import float_bundle
@@ -76,7 +76,7 @@ def test_threads_take_turns_and_each_gets_its_own_results(roomy):
 
 
 def test_an_unfinished_generation_blocks_nobody_and_goes_on_rightly(roomy, monkeypatch):
-    monkeypatch.setattr(turns, "_PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(lease, "_IDLE_SECONDS", 0.01)
     model, prompts = Model(roomy, CpuBackend()), [PROMPT, [*PROMPT[:4], 7, 8]]
     expected = [list(model.generate_tokens(prompt, 20)) for prompt in prompts]
     pairs = list(zip(*(model.generate_tokens(prompt, 20) for prompt in prompts), strict=True))

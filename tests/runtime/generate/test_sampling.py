@@ -75,3 +75,16 @@ def test_a_generation_config_that_cannot_be_followed_is_not_passed_over(capsys):
     assert "generation_config.json: num_beams." in capsys.readouterr().err
     with pytest.raises(SparkportError, match="Build it again"):
         Options.of(None, generation_config=True)
+
+
+def test_a_seed_rarely_gives_another_token_for_slightly_other_logits():
+    rng, changed = np.random.default_rng(0), 0
+    picks = [Sampler(Sampling(temperature=1, top_p=0.95, seed=3)) for _ in range(2)]
+    for logits in rng.normal(0, 2, (300, 5000)).astype(np.float32):
+        changed += picks[0](logits) != picks[1](logits + rng.normal(0, 0.01, 5000).astype(np.float32))
+    assert changed <= 6
+
+
+def test_the_ends_of_the_ranges_sample():
+    assert Sampler(Sampling(temperature=9, top_p=0))(LOGITS) == 1
+    assert Sampler(Sampling(temperature=1e39))(np.array([-np.inf, 0], np.float32)) == 1

@@ -42,14 +42,14 @@ def test_a_chat_is_what_generate_gives(server, stream):
     assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (model.last.prompt_tokens, 12)
 
 
-def test_a_request_can_switch_speculation_off(server):
+def test_a_request_can_switch_speculation_on_where_it_is_slower(server):
     def answer(**extra):
         [choice] = chat(server, max_tokens=12, temperature=0, extra_body=extra, **NO_THOUGHT).choices
         with ThreadPoolExecutor() as elsewhere:  # in this thread, `last` may be an earlier test's
             return choice.message.content, elsewhere.submit(lambda: server.model.last.draft_passes).result()
 
-    guessed, drafts = answer()
-    assert drafts and answer(speculate=False) == (guessed, 0)
+    guessed, drafts = answer(speculate=True)
+    assert drafts and answer() == (guessed, 0)
 
 
 def test_it_samples_by_default_and_a_seed_repeats(server):
@@ -176,3 +176,37 @@ def test_a_bad_request_gets_status_400_and_its_cause(server, stream, request_, w
         chat(server, stream, **request_)
     assert refusal.value.type == "invalid_request_error"
     assert (refusal.value.code == "context_length_exceeded") == ("context" in words)
+
+
+def test_what_cannot_change_the_answer_is_passed_over(server):
+    plain = chat(server, max_tokens=6, temperature=0).choices[0].message
+    for request in ({"top_p": 0}, {"temperature": 0, "stop": "", "verbosity": "low", "prompt_cache_retention": "24h"}):
+        assert chat(server, max_tokens=6, **request).choices[0].message == plain
+    endless = {"max_tokens": -1, "stop": [""], "logit_bias": {"1": -100}}
+    assert chat(server, max_tokens=1, temperature=1e39).usage.completion_tokens == 1
+    assert chat(server, **endless).usage.total_tokens == 160
+    assert server.client.completions.create(model="any", prompt="a", extra_body=endless).usage.total_tokens == 160
+
+
+def test_allowed_tools_narrow_the_choice(server):
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS[1:]}}
+    choices = chat(server, tools=TOOLS, tool_choice=allowed, n=12, seed=0, temperature=5).choices
+    assert {choice.message.tool_calls[0].function.name for choice in choices} == {"now"}
+
+
+def test_template_variables_and_a_begun_answer_reach_the_prompt(server, monkeypatch):
+    dictate(monkeypatch, server.model, " so.")
+    plain, other = (chat(server, extra_body={"chat_template_kwargs": given}) for given in ({}, {"bos_token": ""}))
+    assert plain.usage.prompt_tokens == other.usage.prompt_tokens + 3
+    begun = [*HI, {"role": "assistant", "content": "It is"}]
+    answer = chat(server, messages=begun, extra_body={"continue_final_message": True, "add_generation_prompt": False})
+    assert answer.usage.prompt_tokens == plain.usage.prompt_tokens - 1 + len(server.model.tokenize("It is"))
+    assert answer.choices[0].message.content == " so."
+
+
+def test_special_tokens_stay_text_unless_the_server_is_told_to_parse_them(server, serving):
+    def prompt_tokens(server, text):
+        return chat(server, messages=[{"role": "user", "content": text}], max_tokens=1).usage.prompt_tokens
+
+    with serving(parse_special=True) as parsing:
+        assert prompt_tokens(server, "a") == prompt_tokens(parsing, "<|end|>") < prompt_tokens(server, "<|end|>")

@@ -1,17 +1,17 @@
-"""Calls that share one cache take turns."""
+"""The lock by which calls share one cache."""
 
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
-_PATIENCE_SECONDS = 2.0
+_IDLE_SECONDS = 2.0
 
 
-class Turns:
-    """A call keeps its turn from step to step, so that two do not evict each other at every token.
+class Lease:
+    """A call keeps the lease from step to step, so that two do not evict each other at every token.
 
-    A generator may be left unfinished, and must not block the others for ever. So its turn passes on when its own
+    A generator may be left unfinished, and must not block the others for ever. So the lease passes on when its own
     thread makes another call, or when it has been idle for a while. It then has to fill the cache again.
     """
 
@@ -39,14 +39,18 @@ class Turns:
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        """A call of one step."""
+        """Hold the lease for a call that has one step."""
         with self.step(call := object()):
             try:
                 yield
             finally:
                 self.end(call)
 
+    def between_steps(self) -> AbstractContextManager[object]:
+        """Lock the back end for a call that leaves the cache alone, and so need not wait for the lease."""
+        return self._changed
+
     def _seconds_to_wait(self, call: object) -> float:
         if self._holder is None or self._holder is call or self._thread == threading.get_ident():
             return 0
-        return max(0, self._idle_since + _PATIENCE_SECONDS - time.monotonic())
+        return max(0, self._idle_since + _IDLE_SECONDS - time.monotonic())
