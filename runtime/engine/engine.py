@@ -43,6 +43,7 @@ class Engine:
         self._remembered = lru_cache(_REMEMBERED_TOKENS)(partial(_embedded, bundle))
         self._length = 0
         self._start = self._mark = Snapshot((), 0)
+        self._saved: dict[int, tuple[Snapshot, Snapshot, Snapshot]] = {}
 
     def restart(self, entries: Tensors) -> None:
         """Begin another sequence after these cache entries, which are as `SliceState.load` takes them."""
@@ -98,6 +99,22 @@ class Engine:
             length = self._mark.length
         self._length = length
         return length
+
+    def state_bytes(self) -> int:
+        """Return the memory that `save` would take, copying only one cache at a time to find out."""
+        return sum(Snapshot([cache], self._length).bytes for cache in self._caches) + self._mark.bytes
+
+    def save(self, key: int) -> None:
+        """Keep a copy of the whole sequence, until `forget`."""
+        self._saved[key] = Snapshot(self._caches, self._length), self._start, self._mark
+
+    def restore(self, key: int) -> None:
+        whole, self._start, self._mark = self._saved[key]
+        whole.restore()
+        self._length = whole.length
+
+    def forget(self, key: int) -> None:
+        del self._saved[key]
 
     def _step(self, step: Step, tokens: Sequence[int], rows: Rows) -> list[Array]:
         bundle, self._pending = self._bundle, []

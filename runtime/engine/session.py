@@ -1,5 +1,6 @@
 """One sequence on a back end: its tokens, and float logits from the engine's codes."""
 
+import copy
 from collections.abc import Sequence
 
 import numpy as np
@@ -70,6 +71,12 @@ class Session:
     def rewind(self, length: int) -> None:
         """Shorten the sequence to `length`, or to the nearest length below it that the cache can still give."""
         del self.tokens[self._engine.rewind(min(length, len(self.tokens))) :]
+
+    def copy(self) -> "Session":
+        """Return a session for a state that the engine has saved or restored."""
+        other = copy.copy(self)
+        other.tokens, other._latest = self.tokens.copy(), (np.empty(0), np.empty(0))
+        return other
 
     def _with_inputs(self, codes: Array) -> tuple[Array, Array]:
         return codes, self._engine.head_inputs() if self._bundle.manifest.head_table else codes[:, :0]

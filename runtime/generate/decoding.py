@@ -7,11 +7,11 @@ from functools import cached_property
 from sparkport.runtime.backends.base import Backend
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array
-from sparkport.runtime.engine.session import open_session
+from sparkport.runtime.engine.session import Session, open_session
 from sparkport.runtime.generate.draft_table import DraftTable
 from sparkport.runtime.generate.drafting import Drafter, Tree
 from sparkport.runtime.generate.lease import Lease
-from sparkport.runtime.generate.prefixes import shared_length
+from sparkport.runtime.generate.prefixes import PrefixCache
 from sparkport.runtime.generate.sampling import Score, score
 from sparkport.runtime.generate.task import Chosen, Task
 
@@ -20,18 +20,19 @@ class Decoder:
     """One cache, which any number of threads may use."""
 
     def __init__(self, bundle: Bundle, backend: Backend, lease: Lease) -> None:
-        self._bundle, self._session, self._lease = bundle, open_session(bundle, backend.engine(bundle)), lease
+        self._bundle, self._lease, engine = bundle, lease, backend.engine(bundle)
+        self._cache = PrefixCache(open_session(bundle, engine), engine)
 
     def logits(self, tokens: Sequence[int], prefill: bool) -> Array:
         with self._lease.alone():
-            self._session.rewind(0)
+            self._cache.rewind_to(())
             return self._session.extend(tokens, "all", prefill)
 
     def scores(self, tokens: Sequence[int], top: int) -> list[Score]:
         """Score each token after the first, holding one chunk's logits at a time."""
         scores, chunk = list[Score](), self._bundle.settings.chunk or 64
         with self._lease.alone():
-            self._session.rewind(0)
+            self._cache.rewind_to(())
             for at in range(0, len(tokens) - 1, chunk):
                 following = tokens[at + 1 : at + 1 + chunk]
                 rows = self._session.extend(tokens[at : at + len(following)], "all")
@@ -60,7 +61,7 @@ class Decoder:
                 with self._lease.step(task):
                     started = time.perf_counter()
                     if self._session.tokens != text[:-1]:  # another call came between
-                        self._keep_shared(text[:-1])
+                        self._cache.rewind_to(text[:-1], task.settled or len(task.prompt))
                         self._session.extend(text[len(self._session.tokens) : -1], "none")
                     fresh = self._advance(task, drafter, fresh)
                     report.decode_seconds += time.perf_counter() - started
@@ -71,9 +72,13 @@ class Decoder:
     def table(self) -> DraftTable:
         return DraftTable.of(self._bundle)
 
+    @property
+    def _session(self) -> Session:
+        return self._cache.session
+
     def _prefill(self, task: Task) -> Array:
+        self._cache.rewind_to(task.prompt[:-1], task.settled or len(task.prompt))
         session, prompt = self._session, task.prompt
-        self._keep_shared(prompt[:-1])
         task.report.reused_tokens = len(session.tokens)
         # A template may rewrite the last turn later, and a window that has moved on cannot be taken back.
         if "sw" in self._bundle.spec.kinds and len(session.tokens) < task.settled < len(prompt):
@@ -83,7 +88,7 @@ class Decoder:
         return logits
 
     def _advance(self, task: Task, drafter: Drafter | None, latest: list[Chosen]) -> list[Chosen]:
-        """One pass. Each token is chosen as if there were no draft, which only decides how far the pass gets."""
+        """Run one pass. Each token is chosen as if there were no draft, which only decides how far the pass gets."""
         session, report, tree = self._session, task.report, Tree([latest[-1][0]], [-1])
         if drafter:
             for token, logits in latest:
@@ -104,6 +109,3 @@ class Decoder:
         report.draft_passes += drafted
         report.decode_passes += not drafted
         return fresh
-
-    def _keep_shared(self, tokens: Sequence[int]) -> None:
-        self._session.rewind(shared_length(self._session.tokens, tokens))

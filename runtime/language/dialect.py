@@ -44,7 +44,9 @@ def describe(source: str, added: Mapping[str, bool], own: Markup | None, render:
     used = source + in_variable + in_system + called + spelling(markup)
     return Dialect(
         **dict(markup),
-        control=tuple(token for token, special in added.items() if special or (_TAG.fullmatch(token) and token in used)),
+        control=tuple(
+            token for token, special in added.items() if special or (_TAG.fullmatch(token) and token in used)
+        ),
         tools_in="variable" if "trial_tool" in in_variable else "system" if "trial_tool" in in_system else None,
         shows_calls="trial_call" in called,
         shows_results="trial_result" in called,

@@ -11,6 +11,10 @@ class Snapshot:
     def __init__(self, states: Iterable[FullCache], length: int) -> None:
         self.length, self._copies = length, [(state, state.snapshot(length)) for state in states]
 
+    @property
+    def bytes(self) -> int:
+        return sum(copy.nbytes for _, copy in self._copies)
+
     def restore(self) -> None:
         for state, copy in self._copies:
             state.rewind(copy, self.length)

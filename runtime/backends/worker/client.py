@@ -104,5 +104,17 @@ class RemoteEngine:
     def rewind(self, length: int) -> int:
         return self._call("rewind", length)
 
+    def state_bytes(self) -> int:
+        return self._call("state_bytes")
+
+    def save(self, key: int) -> None:
+        self._call("save", key)
+
+    def restore(self, key: int) -> None:
+        self._call("restore", key)
+
+    def forget(self, key: int) -> None:
+        self._call("forget", key)
+
     def _call(self, method: str, *arguments: Any) -> Any:
         return self._worker.call("run the bundle", "engine", self._index, method, *arguments)

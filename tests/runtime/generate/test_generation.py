@@ -13,10 +13,11 @@ from sparkport.models.source import open_checkpoint
 from sparkport.runtime.backends.cpu.backend import CpuBackend
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.graph import Graph
-from sparkport.runtime.generate import lease
+from sparkport.runtime.generate import lease, prefixes
 from sparkport.runtime.generate.drafting import Drafter, Tree
 from sparkport.runtime.generate.model import Model
 from tests.bundles import float_bundle
+from tests.tiny import write_checkpoint
 
 PROMPT = [0, 40, 41, 42, 43, 40, 41, 42, 43, 40]
 
@@ -60,6 +61,34 @@ def test_a_chat_keeps_its_cache_after_the_window_has_moved_on(roomy):
     "".join(fresh.generate(history, 12))
     assert model.last.reused_tokens >= settled and fresh.last.reused_tokens == 0
     assert model.last.tokens == fresh.last.tokens
+
+
+@pytest.mark.parametrize("shorter", [[], [32]])
+def test_chats_that_alternate_keep_their_caches_and_their_answers(roomy, checkpoint, tmp_path, shorter):
+    settings = {"context": 128, "chunk": 16, "cache_layout": roomy.settings.cache_layout, "shorter_contexts": shorter}
+    bundle = float_bundle(checkpoint, tmp_path / "b", **settings) if shorter else roomy
+    model, chats = Model(bundle, CpuBackend()), [[{"role": "user", "content": text}] for text in ("one two " * 5, "a")]
+    for turn in range(3):
+        for chat in chats:
+            earlier = len(bundle.tokenizer.encode_chat(chat[:-2], reply=False)) if turn else 0
+            fresh = Model(bundle, CpuBackend())
+            assert "".join(model.generate(chat, 10)) == "".join(fresh.generate(chat, 10))
+            assert model.last.reused_tokens >= earlier
+            chat += [{"role": "assistant", "content": "yes"}, {"role": "user", "content": f"and {turn}"}]
+            model.logits(PROMPT)
+    assert len(model.require_decoder()._cache._saved) == 2, "a chat's next turn takes the place of its last"
+
+
+def test_the_least_recent_prompts_make_room(tmp_path, monkeypatch):
+    def reused(first):
+        list(model.generate_tokens([first, *PROMPT], 1))
+        return model.last.reused_tokens
+
+    model = Model(float_bundle(write_checkpoint(tmp_path / "m", "llama"), tmp_path / "b"), CpuBackend())
+    one = 11 * 4 * 2 * 2 * 32 * 4  # tokens, layers, K and V, heads, their size, bytes
+    monkeypatch.setattr(prefixes, "MAX_BYTES", 3 * one)
+    assert [reused(first) for first in (5, 6, 7, 8, 9, 7, 5)] == [0, 0, 0, 0, 0, 10, 0]
+    assert len(model.require_decoder()._cache._engine._saved) == 3
 
 
 def test_threads_take_turns_and_each_gets_its_own_results(roomy):

@@ -20,6 +20,8 @@ from sparkport.runtime.serve import connections
 from tests.runtime.serve.test_limits import gate, send, status, wait_for  # noqa: F401
 from tests.talking import PARAMETERS, TOOLS
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
+
 ONE_TOKEN = "POST", "/v1/completions", '{"prompt": [0], "max_tokens": 1}'
 
 
@@ -33,6 +35,9 @@ def test_a_dead_worker_is_replaced_and_health_tells_the_truth(serving, w8_bundle
         assert status(server.url, "GET", "/health") == 200
         kill_worker()
         assert status(server.url, *ONE_TOKEN) == 200
+        for prompt in ([0, 5, 6], [0, 7], [0, 5, 6, 7]):
+            usage = server.client.completions.create(model="any", prompt=prompt, max_tokens=1).usage
+        assert usage.prompt_tokens_details.cached_tokens == 3, "a worker keeps earlier prompts too"
         kill_worker()
         bundle.rename(tmp_path / "away")
         for request in (("GET", "/health"), ("GET", "/v1/models"), ONE_TOKEN):
