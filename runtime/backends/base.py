@@ -86,8 +86,11 @@ class Backend(ABC):
         """Whether it has loaded the graph from the bundle's own context binary for `device.soc`, and compiled none."""
         return False
 
-    def timing(self, graph: Graph, feeds: Tensors, runs: int, ops: bool = False) -> Timing:
-        """Load the graph afresh, warm it up, and time `runs` runs. With `ops`, profile one more."""
+    def timing(self, graph: Graph, feeds: Tensors, runs: int, ops: bool = False, caches: Sequence[str] = ()) -> Timing:
+        """Load the graph afresh, warm it up, and time `runs` runs. With `ops`, profile one more.
+
+        `caches` names the inputs that stay in place while generating.
+        """
         self.release(graph)
         load_seconds, _, *seconds = (self._seconds(graph, batch) for batch in [[], *[[feeds]] * (1 + runs)])
         self.release(graph)

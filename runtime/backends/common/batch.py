@@ -36,7 +36,7 @@ class BatchBackend(Backend):
     def run(self, graph: Graph, batch: Sequence[Tensors]) -> list[Tensors]:
         return self._kept.run(graph, batch, partial(self._run_jobs, graph))
 
-    def timing(self, graph: Graph, feeds: Tensors, runs: int, ops: bool = False) -> Timing:
+    def timing(self, graph: Graph, feeds: Tensors, runs: int, ops: bool = False, caches: Sequence[str] = ()) -> Timing:
         binary = self._binary(graph)
         return self._time_job(binary, _bind(binary, feeds), runs, ops).replace(shared=binary.count > 1)
 

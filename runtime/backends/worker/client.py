@@ -39,9 +39,9 @@ class WorkerBackend(Backend):
         if (placed := self._loaded.pop(graph, None)) and self._worker.close.alive:
             self._worker.call(f"unload {graph.path.name}", "release", placed)
 
-    def timing(self, graph: Graph, feeds: Tensors, runs: int, ops: bool = False) -> Timing:
+    def timing(self, graph: Graph, feeds: Tensors, runs: int, ops: bool = False, caches: Sequence[str] = ()) -> Timing:
         placed = asdict(self._place_graph(graph))
-        return Timing(**self._worker.call(f"time {graph.path.name}", "timing", placed, feeds, runs, ops))
+        return Timing(**self._worker.call(f"time {graph.path.name}", "timing", placed, feeds, runs, ops, list(caches)))
 
     def prepare(self, bundle: Bundle) -> None:
         self._worker.call("compile the bundle", "prepare", self._place_bundle(bundle))

@@ -78,15 +78,15 @@ class HtpBackend(Backend):
                 self._resident[graph] = self._open(graph, {"ep.share_ep_contexts": "1"})
         return Engine(bundle, self.run, self.buffers.allocate, keys)
 
-    def timing(self, graph: Graph, feeds: Tensors, runs: int, ops: bool = False) -> Timing:
-        """With the cache in the buffers, as when generating."""
+    def timing(self, graph: Graph, feeds: Tensors, runs: int, ops: bool = False, caches: Sequence[str] = ()) -> Timing:
+        """The caches lie in the bound buffers, as they do when generating."""
         self._loader(graph)  # compiling happens once, and is no part of loading
-        caches = {name: self.buffers.allocate(a.shape, a.dtype) for name, a in feeds.items() if "_cache_" in name}
-        for name, cache in caches.items():
+        bound = {name: self.buffers.allocate(feeds[name].shape, feeds[name].dtype) for name in caches}
+        for name, cache in bound.items():
             cache[...] = feeds[name]
         binary = loadable_binary(graph, self.device)
         shared = graph.key in self._shared or bool(binary and binary.shared)
-        return super().timing(graph, feeds | caches, runs, ops).replace(shared=shared)
+        return super().timing(graph, feeds | bound, runs, ops).replace(shared=shared)
 
     def release(self, graph: Graph) -> None:
         self._sessions.pop(graph, None)

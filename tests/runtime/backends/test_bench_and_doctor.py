@@ -24,7 +24,7 @@ def test_the_median_and_the_95th_percentile(small_bundle):
     class Known(CpuBackend):
         interactive = False
 
-        def timing(self, graph, feeds, runs, ops=False):
+        def timing(self, graph, feeds, runs, *_):
             return Timing(load_seconds=1, seconds=(1000, *range(1, 21)))
 
     result = time_bundle(Bundle(small_bundle), Known(), 21)
@@ -33,7 +33,7 @@ def test_the_median_and_the_95th_percentile(small_bundle):
 
 def test_a_shared_binary_is_loaded_once(small_bundle):
     class Shared(CpuBackend):
-        def timing(self, graph, feeds, runs, ops=False):
+        def timing(self, graph, feeds, runs, *_):
             return Timing(load_seconds=1, seconds=(1,), shared=True)
 
     result = time_bundle(Bundle(small_bundle), Shared(), 1)
