@@ -11,7 +11,6 @@ from sparkport.runtime.backends.worker.connection import Connection
 from sparkport.runtime.errors import BackendError
 from sparkport.runtime.files import child_environment
 from sparkport.runtime.npu.chips import Chip
-from sparkport.runtime.npu.description import Description
 from sparkport.runtime.npu.loaders import finish_loader
 
 
@@ -54,8 +53,3 @@ class QnnBackend(WorkerBackend):
         self._worker.call(doing, "compile", *paths, asdict(chip), dict(provider))
         for loader in loaders:
             finish_loader(loader)
-
-    def describe(self, binary: Path) -> Description | None:
-        """What a context binary of any chip says of itself; None if this QNN says it in a way that is not known."""
-        found = self._worker.call(f"read {binary.name}", "describe", binary.absolute())
-        return Description.model_validate(found) if found else None

@@ -11,10 +11,14 @@ from pydantic import ValidationError
 
 from sparkport.runtime.backends.qnn import QnnBackend
 from sparkport.runtime.bundle.graph import Graph
+from sparkport.runtime.errors import BackendError
 from sparkport.runtime.files import PACKAGE, cache_entry, file_sha256, key_of, write_text
 from sparkport.runtime.npu.chips import Chip
-from sparkport.runtime.npu.loaders import read_loader
+from sparkport.runtime.npu.loaders import SIZED, finish_loader, read_loader
 from sparkport.runtime.schema import Record
+
+# What a loader says of its origin, so that a stale or foreign binary shows even where QNN is not installed.
+COMPILER, GRAPH_KEY, BINARY_HASH = "sparkport.compiler", "sparkport.graph", "sparkport.binary_sha256"
 
 
 class Fingerprint(Record):
@@ -30,14 +34,19 @@ def compiler_name() -> str:
 
 
 def compile_into(folder: Path, graphs: Sequence[Graph], chip: Chip, vtcm_mb: int) -> Fingerprint:
-    """Write one binary for `graphs`, and a loader under the name of each."""
-    loaders = [folder / graph.path.name for graph in graphs]
+    """Write one binary for `graphs`, and under the name of each a loader that says where both came from."""
+    paths = [folder / graph.path.name for graph in graphs]
     # A process for each, since the compiler keeps its memory and the state of a shared context.
     with QnnBackend(chip, compile_only=True) as backend:
-        backend.compile([graph.path for graph in graphs], loaders, chip, {"vtcm_mb": str(vtcm_mb)})
-    [binary] = folder.glob("*.bin")
-    names = tuple(loader.name if loader else None for loader in map(read_loader, loaders))
-    fingerprint = Fingerprint(sha256=file_sha256(binary), names=names)
+        options = {"vtcm_mb": str(vtcm_mb), "enable_htp_spill_fill_buffer": "1"}  # the loaders get its size
+        backend.compile([graph.path for graph in graphs], paths, chip, options)
+    loaders = [loader for loader in map(read_loader, paths) if loader]
+    if len(loaders) < len(graphs):
+        raise BackendError(f"QNN cut {paths[0].name} or its like into parts, which one loader cannot run.")
+    fingerprint = Fingerprint(sha256=file_sha256(folder / loaders[0].binary), names=tuple(x.name for x in loaders))
+    stamp = {COMPILER: compiler_name(), BINARY_HASH: fingerprint.sha256, SIZED: "1"}
+    for path, graph in zip(paths, graphs, strict=True):
+        finish_loader(path, stamp | {GRAPH_KEY: str(graph.key)})
     with suppress(OSError):
         write_text(_entry(graphs, chip, vtcm_mb), fingerprint.model_dump_json())
     return fingerprint
@@ -50,9 +59,13 @@ def known_fingerprint(graphs: Sequence[Graph], chip: Chip, vtcm_mb: int) -> Fing
         return None
 
 
-def fresh_fingerprint(graphs: Sequence[Graph], chip: Chip, vtcm_mb: int) -> Fingerprint:
+def compiles_to(graphs: Sequence[Graph], chip: Chip, vtcm_mb: int, sha256: str, names: Sequence[str]) -> bool:
+    """Whether the graphs give a binary of this hash. Only a compile of this very run can say no."""
+    shipped = Fingerprint(sha256=sha256, names=tuple(names))
+    if known_fingerprint(graphs, chip, vtcm_mb) == shipped:
+        return True
     with tempfile.TemporaryDirectory(prefix="sparkport-") as folder:
-        return compile_into(Path(folder), graphs, chip, vtcm_mb)
+        return compile_into(Path(folder), graphs, chip, vtcm_mb) == shipped
 
 
 def _entry(graphs: Sequence[Graph], chip: Chip, vtcm_mb: int) -> Path:

@@ -1,17 +1,34 @@
 """Loaders: the small ONNX files through which onnxruntime runs a graph of a context binary."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx
 from google.protobuf.message import DecodeError
 
-from sparkport.runtime.npu.description import Tensor
-
 IR_VERSION = 10
 """onnxruntime writes its own newest, which every older onnxruntime refuses."""
+SIZED = "sparkport.sized"
+"""Marks a loader whose `max_size` the compiler was asked for. In any other that is 0."""
 _COMPATIBILITY = "ep_compatibility_info.QNNExecutionProvider"
+_TARGET = re.compile(r"v2:\d+:([\d.]+):[\d.]+:\d+:(\d+):(\d+)")
+
+
+class Tensor(NamedTuple):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class Target(NamedTuple):
+    """What the compiler was asked for. A `vtcm_option` of 0 stands for none, which means 4 MB."""
+
+    qnn_version: str
+    soc_model: int
+    vtcm_option: int
 
 
 @dataclass(frozen=True)
@@ -22,35 +39,31 @@ class Ports:
 
 @dataclass(frozen=True)
 class Loader:
-    """It runs the graph `name` of the file `binary`. `used` are the ports that it hands over."""
+    """It runs the graph `name` of the file `binary`, which spills up to `working_bytes` out of on-chip memory."""
 
     name: str
     binary: str
     ports: Ports
-    used: Ports
+    working_bytes: int | None
     metadata: dict[str, str]
 
     @property
-    def vtcm_option(self) -> int | None:
-        """The `vtcm_mb` that the compiler was given; 0 for none, which means 4."""
-        fields = self.metadata.get(_COMPATIBILITY, "").split(":")
-        return int(fields[6]) if fields[0] == "v2" and len(fields) > 6 and fields[6].isdecimal() else None
+    def target(self) -> Target | None:
+        match = _TARGET.match(self.metadata.get(_COMPATIBILITY, ""))
+        return Target(match[1], int(match[2]), int(match[3])) if match else None
 
 
 def read_loader(path: Path) -> Loader | None:
-    """None if it is not one node that loads one graph from a file."""
+    """Return None unless the file is one node that loads one graph from a binary."""
     try:
         model = onnx.load(path, "protobuf", load_external_data=False)
         [node] = model.graph.node
         fields = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
         if (node.op_type, fields["embed_mode"], fields["main_context"]) != ("EPContext", 0, 1):
             return None
-        ports, metadata = _ports(model.graph), {entry.key: entry.value for entry in model.metadata_props}
-        used = Ports(
-            frozenset(port for port in ports.inputs if port.name in node.input),
-            frozenset(port for port in ports.outputs if port.name in node.output),
-        )
-        return Loader(node.name, fields["ep_cache_context"].decode(), ports, used, metadata)
+        binary, metadata = fields["ep_cache_context"].decode(), {x.key: x.value for x in model.metadata_props}
+        working_bytes = fields["max_size"] if SIZED in metadata else None
+        return Loader(node.name, binary, _ports(model.graph), working_bytes, metadata)
     except (DecodeError, ValueError, KeyError):
         return None
 
@@ -60,7 +73,7 @@ def read_ports(path: Path) -> Ports:
 
 
 def finish_loader(path: Path, metadata: Mapping[str, str] = {}) -> None:
-    """Make it one that any onnxruntime with the plugin can read, and add `metadata`."""
+    """Make the loader one that any onnxruntime with the plugin can read, and add `metadata`."""
     model = onnx.load(path)
     model.ir_version = IR_VERSION
     del model.opset_import[:]

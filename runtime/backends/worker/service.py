@@ -43,18 +43,13 @@ class Service:
     def release(self, graph: dict[str, Any]) -> None:
         self._backend.release(_graph(graph))
 
-    def timing(self, graph: dict[str, Any], feeds: Tensors, runs: int, ops: bool) -> dict[str, Any]:
-        return self._backend.timing(_graph(graph), feeds, runs, ops).model_dump()
+    def timing(self, graph: dict[str, Any], feeds: Tensors, runs: int, ops: bool, caches: list[str]) -> dict[str, Any]:
+        return self._backend.timing(_graph(graph), feeds, runs, ops, caches).model_dump()
 
     def compile(self, models: list[str], loaders: list[str], chip: dict[str, Any], provider: dict[str, str]) -> None:
         from sparkport.runtime.backends.htp import compile_graphs
 
         compile_graphs([Path(m) for m in models], [Path(name) for name in loaders], Chip(**chip), provider)
-
-    def describe(self, binary: str) -> dict[str, Any] | None:
-        from sparkport.runtime.backends.worker.system import describe
-
-        return found.model_dump() if (found := describe(Path(binary))) else None
 
     def ran_shipped(self, key: str) -> bool:
         return key in self._backend.shipped

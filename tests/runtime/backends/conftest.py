@@ -1,6 +1,7 @@
 import psutil
 import pytest
 
+from sparkport.runtime.backends.common import binary
 from sparkport.runtime.backends.qnn import QnnBackend
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.engine.teacher_forcing import forced_logits
@@ -41,6 +42,7 @@ def phone(tmp_path, monkeypatch, emulator):
     monkeypatch.setenv("PATH", str(tmp_path / "bin") + ":/usr/bin:/bin")
     monkeypatch.setenv("PHONE", str(phone.folder))
     monkeypatch.setenv("QAIRT_SDK_ROOT", str(phone.sdk))
+    monkeypatch.setattr(binary, "_describe", phone.noting_loaders(binary._describe))
     yield phone
     assert {path.name for path in phone.tmp.iterdir()} <= {"sparkport"}
     assert not list(tmp_path.rglob("pwned"))

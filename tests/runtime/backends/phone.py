@@ -2,10 +2,12 @@
 
 import json
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
 from sparkport.runtime.backends.common import binary as binaries
+from sparkport.runtime.files import file_sha256
 
 HERE = Path(__file__).parent
 PYTHON = shlex.quote(sys.executable)
@@ -40,6 +42,16 @@ class StandIn:
         (self.folder / "state.json").write_text(json.dumps(state))
         script(self.folder / "system/bin/getprop", f'[ "$1" != ro.soc.model ] || echo {soc}')
         (self.folder / "calls").write_text("")
+
+    def noting_loaders(self, describe):
+        """qnn-net-run reads a binary's graphs and ports from the binary. Its stand-in is left the binary's loader."""
+
+        def noting(graph, loader, file, aliases):
+            (self.folder / "loaders").mkdir(exist_ok=True)
+            shutil.copyfile(loader, self.folder / "loaders" / file_sha256(file))
+            return describe(graph, loader, file, aliases)
+
+        return noting
 
     def calls(self, word):
         return [line for line in (self.folder / "calls").read_text().splitlines() if word in line]

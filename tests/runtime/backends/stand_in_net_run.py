@@ -84,14 +84,15 @@ def main():
         sys.exit(STATE["failure"])
     import numpy as np
 
-    from sparkport.runtime.backends.worker.system import describe
+    from sparkport.runtime.files import file_sha256
+    from sparkport.runtime.npu.loaders import read_loader
 
     binary, out, lists = Path(options.retrieve_context), Path(options.output_dir), options.input_list.split(",")
-    found = describe(binary)
-    if found.soc_model != soc_model:
+    found = read_loader(Path(os.environ["PHONE"], "loaders", file_sha256(binary)))  # the real one reads the binary
+    if found.target.soc_model != soc_model:
         sys.exit("[ ERROR ] Failed to create context from binary with err 5000")
-    assert len(lists) == len(found.graphs) == 1, "the emulator cannot load a binary of several graphs"
-    [(name, inputs, outputs)] = [(graph.name, graph.inputs, graph.outputs) for graph in found.graphs]
+    assert len(lists) == 1, "the emulator cannot load a binary of several graphs"
+    name, inputs, outputs = found.name, sorted(found.ports.inputs), sorted(found.ports.outputs)
     assert all(re.fullmatch("[a-z0-9_]+", tensor[0]) for tensor in inputs + outputs)
     out.mkdir()
     log = out / "qnn-profiling-data_0.log"

@@ -7,7 +7,6 @@ import sparkport
 from sparkport.runtime.backends import open_backend
 from sparkport.runtime.backends.choice import backend_for
 from sparkport.runtime.backends.common import binary as binaries
-from sparkport.runtime.backends.worker.system import describe
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.errors import BackendError, SparkportError
 from sparkport.runtime.npu.chips import find_chip
@@ -140,11 +139,10 @@ def test_a_host_without_a_compiler_picks_the_graph_out_of_a_shared_binary(small_
     bundle, chip, version = Bundle(small_bundle), find_chip("8elite"), binaries.compiler_version()
     monkeypatch.setattr(binaries, "compiler_version", lambda: None)
     for part in bundle.manifest.slices:
-        for role in part.graphs:
+        for index, role in enumerate(part.graphs):
             found = binaries.context_binary(bundle.graph(part, bundle.keys[role]), chip, version)
-            graphs = describe(found.file).graphs
-            assert found.count == len(graphs) == 2
-            assert sorted(graphs[found.index].inputs) == sorted((s.alias, s.dtype.name, s.shape) for s in found.inputs)
+            assert (found.index, found.count) == (index, 2)
+            assert {slot.name: slot.shape for slot in found.inputs}["x"] == part.graphs[role].inputs["x"].shape
     for graph, runtime in ((bundle.graph(part, bundle.keys[role]), "2.9"), (write_graph(tmp_path), version)):
         with pytest.raises(BackendError, match="no QNN compiler"):
             binaries.context_binary(graph, chip, runtime)

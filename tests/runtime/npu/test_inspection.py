@@ -35,7 +35,7 @@ def binary(folder, index):
 
 
 def unstamp(folder):
-    """As release 0.1.0 wrote them, so that only QNN can find a fault."""
+    """As release 0.1.0 wrote them, so that only the compiler can find a fault."""
     for path in folder.glob("binaries/*/*/*.onnx"):
         model = onnx.load(path)
         model.ir_version = 14
@@ -81,7 +81,7 @@ def test_what_was_compiled_here_is_compared_without_compiling_again(bundle, monk
 def test_a_fault_shows_even_without_qnn(bundle, monkeypatch, fault):
     monkeypatch.setattr(inspection, "compiler_version", lambda: None)
     assert {(found.depth, found.limit, found.problems) for found in inspect(bundle)} == {
-        ("unread", "QNN is not installed", ())
+        ("described", "QNN is not installed", ())
     }
     fault(bundle)
     assert "binaries/8elite/head-" in problems(bundle)
@@ -127,12 +127,8 @@ def test_a_binary_of_the_release_passes(bundle):
     assert [(found.depth, found.problems) for found in inspect(bundle)] == [("compared", ())] * 2
 
 
-@pytest.mark.slow
-def test_with_another_release_of_qnn_a_binary_is_only_described(bundle, monkeypatch):
+def test_with_another_release_of_qnn_it_says_how_far_the_loaders_vouch_for_a_binary(bundle, monkeypatch):
     monkeypatch.setattr(inspection, "compiler_version", lambda: "2.99.0")
+    assert {(found.depth, "2.99.0" in found.limit) for found in inspect(bundle)} == {("described", True)}
     unstamp(bundle)
-    data = binary(bundle, -1).read_bytes()
-    binary(bundle, -1).write_bytes(bytes(64) + data[64:])
-    healthy, broken = inspect(bundle)
-    assert (healthy.depth, healthy.problems) == ("described", ()) and "2.99.0" in healthy.limit
-    assert "QNN cannot read" in broken.problems[0]
+    assert {(found.depth, found.problems) for found in inspect(bundle)} == {("unread", ())}
