@@ -2,17 +2,21 @@
 
 import shutil
 import tempfile
-from math import prod
 from pathlib import Path
 
 import onnx
 
 from sparkport.export.genai.layout import Layout
 from sparkport.export.genai.stage import Stage
-from sparkport.runtime.backends.qnn import QnnBackend
+from sparkport.runtime.backends.qnn import compiler_version
+from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.bundle.graph import Graph
 from sparkport.runtime.bundle.manifest import GraphKey, Slice
+from sparkport.runtime.files import file_sha256, key_of
 from sparkport.runtime.npu.chips import Chip
-from sparkport.runtime.npu.memory import PROCESS_BYTES, NpuMemory, port_bytes
+from sparkport.runtime.npu.fingerprints import compile_into
+from sparkport.runtime.npu.loaders import read_loader
+from sparkport.runtime.npu.memory import Held, NpuMemory, add_up
 from sparkport.runtime.progress import track
 
 BINARIES = "*_qnn.bin"
@@ -47,24 +51,30 @@ def write_graphs(layout: Layout, part: Slice, folder: Path) -> list[Path]:
     return paths
 
 
+def renamed_graph(bundle: Bundle, part: Slice, path: Path) -> Graph:
+    """Return a graph that `write_graphs` wrote, with the key by which its compiled form is known."""
+    key = key_of(file_sha256(path), bundle.manifest.files[part.weights].sha256)
+    return Graph(path, (path.with_name(part.weights),), key)
+
+
 def write_binaries(layout: Layout, folder: Path, chip: Chip, shared: bool) -> str:
     """Gives QNN's version. A binary holds its ports' names, so the bundle's own binaries cannot be used."""
     for part in track(layout.slices, f"Compiling for the {chip.name}"):
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             graphs = write_graphs(layout, part, Path(scratch))
             for group in [graphs] if shared else [[graph] for graph in graphs]:
-                with QnnBackend(chip, compile_only=True) as compiler:
-                    compiler.compile(group, [folder / graph.name for graph in group], chip)
-    return str(compiler.device.qnn_version)
+                compile_into(folder, [renamed_graph(layout.bundle, part, path) for path in group], chip, chip.vtcm_mb)
+    return str(compiler_version())
 
 
 def memory_of(layout: Layout, folder: Path, chip: Chip) -> NpuMemory:
     """genai keeps every binary loaded."""
-    settings = layout.bundle.settings
-    weights = sum(file.stat().st_size for file in folder.glob(BINARIES))
-    cache = sum(prod(cache.shape) for cache in layout.caches) * (settings.kv_bits or 16) // 8
-    ports = (layout.ports(part, key) for part in layout.slices for key in layout.keys_of(part))
-    total = weights + cache + (buffers := sum(port_bytes(settings, graph)[1] for graph in ports))
-    return NpuMemory(
-        soc=chip.key, weights=weights, cache=cache, buffers=buffers, total=total, fits=total <= PROCESS_BYTES
-    )
+    held: dict[str, Held] = {}
+    for part in layout.slices:
+        for key in layout.keys_of(part):
+            loader = read_loader(path := folder / slice_stage(layout, part, key).file)
+            assert loader is not None
+            binary = held.setdefault(loader.binary, Held((folder / loader.binary).stat().st_size, [], []))
+            binary.graphs.append(layout.ports(part, key))
+            binary.loaders.append(path)
+    return add_up(chip, layout.spec, layout.bundle.settings, held.values())

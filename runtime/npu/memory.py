@@ -1,10 +1,16 @@
-"""How much of the NPU's memory a model takes, counted from its sizes. The graphs' working memory is not counted."""
+"""How much of the NPU's memory a model takes, as QNN counts it when it loads the graphs.
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+QNN assumes that no graph shares an input or output with another, so a cache counts once for each graph that reads it.
+Each binary also needs working memory, for what its graphs spill out of on-chip memory.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from math import prod
+from pathlib import Path
+from typing import NamedTuple
 
 from sparkport.runtime.bundle.bundle import Bundle
-from sparkport.runtime.bundle.manifest import GraphKey, Settings, Slice
+from sparkport.runtime.bundle.manifest import GraphKey, Settings
 from sparkport.runtime.bundle.signature import Port
 from sparkport.runtime.bundle.spec import Spec
 from sparkport.runtime.npu.chips import Chip
@@ -22,6 +28,7 @@ class NpuMemory(Record):
     weights: int
     cache: int
     buffers: int
+    working: int = 0
     total: int
     limit: int = PROCESS_BYTES
     fits: bool
@@ -29,43 +36,48 @@ class NpuMemory(Record):
 
     @property
     def advice(self) -> str:
-        """For one that does not fit."""
-        room = self.limit - self.weights - self.buffers
-        fix = f"That leaves {room >> 20} MiB for the cache: build with a shorter --context, --kv-bits 8, or"
+        """Say what to do about a model that does not fit."""
+        room = self.limit - self.weights - self.buffers - self.working
+        fix = f"That leaves {room >> 20} MiB for the cache: build with a shorter --context, --kv-bits 8, --draft 0, or"
         return (
             f"The whole model needs about {_gib(self.total)} on the NPU ({_gib(self.weights)} of weights, "
-            f"{_gib(self.cache)} of KV cache), and a process may hold about {_gib(self.limit)}. "
+            f"{_gib(self.cache)} of KV cache, as QNN counts it for each graph), "
+            f"and a process may hold about {_gib(self.limit)}. "
             f"{fix if room > 0 else 'Build with'} fewer bits a weight (--recipe w4a16), or take a smaller model."
         )
 
 
-def npu_memory(bundle: Bundle, chip: Chip) -> NpuMemory:
-    """While it generates. The weights count as the chip's binaries, where the bundle has them."""
-    spec, settings, manifest = bundle.spec, bundle.settings, bundle.manifest
-    binaries = {file: b.file for b in manifest.binaries if b.soc == chip.key for file in b.graphs}
+class Held(NamedTuple):
+    """A context binary: the bytes of its weights, each graph's ports, and its loaders once it is compiled."""
 
-    def own_bytes(part: Slice) -> int:
-        quantised = sum(weight.bytes for weight in part.quantised_weights.values())
-        return quantised or _weight_bytes(spec, settings, part.layer_range, part.head)
+    weights: int
+    graphs: list[dict[str, Port]]
+    loaders: list[Path]
+
+
+def npu_memory(bundle: Bundle, chip: Chip) -> NpuMemory:
+    """Count what generating needs. The sizes are those of the chip's binaries, where the bundle has them."""
+    spec, settings, manifest = bundle.spec, bundle.settings, bundle.manifest
+    compiled = {file: binary for binary in manifest.binaries if binary.soc == chip.key for file in binary.graphs}
 
     def count(keys: list[GraphKey]) -> NpuMemory:
-        graphs = {
-            part.graphs[key.name].file: (part, bundle.signature(part, key)) for part in manifest.slices for key in keys
-        }
-        weights = {}
-        for file, (part, _) in graphs.items():
-            if binary := binaries.get(file):
-                weights[binary] = manifest.files[binary].bytes
-            else:
-                weights[part.name if chip.shares_weights else file] = own_bytes(part)
-        ports = [signature.inputs | signature.outputs for _, signature in graphs.values()]
-        return _add_up(chip, settings, sum(weights.values()), ports)
+        held: dict[str, Held] = {}
+        for part in manifest.slices:
+            own = sum(weight.bytes for weight in part.quantised_weights.values())
+            own = own or _weight_bytes(spec, settings, part.layer_range, part.head)
+            for file, signature in {part.graphs[key.name].file: bundle.signature(part, key) for key in keys}.items():
+                binary = compiled.get(file)
+                name = binary.file if binary else part.name if chip.shares_weights else file
+                entry = held.setdefault(name, Held(manifest.files[name].bytes if binary else own, [], []))
+                entry.graphs.append(signature.inputs | signature.outputs)
+                entry.loaders.extend([bundle.folder / binary.graphs[file]] if binary else [])
+        return add_up(chip, spec, settings, held.values())
 
     return _most_that_fits(chip, bundle.keys.values(), count)
 
 
 def graphs_to_load(bundle: Bundle, chip: Chip) -> list[str]:
-    """The names of those that fit. It warns of what does not."""
+    """Return the names of the graphs that fit, and warn of those that do not."""
     memory = npu_memory(bundle, chip)
     if not memory.fits:
         note(f"Warning: the {chip.name} may not be able to generate with this bundle. {memory.advice}")
@@ -77,15 +89,18 @@ def graphs_to_load(bundle: Bundle, chip: Chip) -> list[str]:
     return [name for name in bundle.keys if name not in memory.left_out]
 
 
-def too_large(spec: Spec, settings: Settings, chip: Chip) -> str | None:
-    """Why a bundle of these settings could not be held whole, and what to do; known before any weight is read."""
-    layers, head = settings.layer_range, settings.head
+def too_large(spec: Spec, settings: Settings, slices: Sequence[tuple[range, bool]], chip: Chip) -> str | None:
+    """Say why a bundle could not be held whole, before any weight is read. `slices` are (layers, head)."""
 
     def count(keys: list[GraphKey]) -> NpuMemory:
-        signatures = (settings.signature(spec, layers, head, key) for key in keys)
-        ports = [signature.inputs | signature.outputs for signature in signatures]
-        copies = 1 if chip.shares_weights else len(keys)
-        return _add_up(chip, settings, copies * _weight_bytes(spec, settings, layers, head), ports)
+        held = []
+        for layers, head in slices:
+            distinct = keys if layers else {key.tokens: key for key in keys}.values()
+            signatures = (settings.signature(spec, layers, head, key) for key in distinct)
+            graphs = [signature.inputs | signature.outputs for signature in signatures]
+            groups = [graphs] if chip.shares_weights else [[graph] for graph in graphs]
+            held += [Held(_weight_bytes(spec, settings, layers, head), group, []) for group in groups]
+        return add_up(chip, spec, settings, held)
 
     memory = _most_that_fits(chip, settings.graphs.values(), count)
     return None if memory.fits else memory.advice
@@ -111,15 +126,32 @@ def _most_that_fits(chip: Chip, keys: Iterable[GraphKey], count: Callable[[list[
     return memory.replace(left_out=tuple(key.name for key in left_out))
 
 
-def _add_up(chip: Chip, settings: Settings, weights: int, graphs: Sequence[Mapping[str, Port]]) -> NpuMemory:
-    """Graphs that take a layer's cache in the same shape use one array."""
-    caches = {(p.stage, p.shape): p for ports in graphs for p in ports.values() if p.role == "cache"}
-    cache = sum(port_bytes(settings, {port.name: port})[0] for port in caches.values())
-    buffers = sum(port_bytes(settings, ports)[1] for ports in graphs)
-    total = weights + cache + buffers
-    return NpuMemory(
-        soc=chip.key, weights=weights, cache=cache, buffers=buffers, total=total, fits=total <= PROCESS_BYTES
-    )
+def add_up(chip: Chip, spec: Spec, settings: Settings, binaries: Collection[Held]) -> NpuMemory:
+    ports = [port_bytes(settings, graph) for binary in binaries for graph in binary.graphs]
+    parts = {
+        "weights": sum(binary.weights for binary in binaries),
+        "cache": sum(cache for cache, _ in ports),
+        "buffers": sum(others for _, others in ports),
+        "working": sum(_working_bytes(spec, settings, binary) for binary in binaries),
+    }
+    total = sum(parts.values())
+    return NpuMemory.model_validate(parts | {"soc": chip.key, "total": total, "fits": total <= PROCESS_BYTES})
+
+
+def _working_bytes(spec: Spec, settings: Settings, binary: Held) -> int:
+    """Return the compiler's figure, or else an estimate that was fitted to it: see docs/devices.md."""
+    if binary.loaders:
+        from sparkport.runtime.npu.loaders import read_loader  # a device needs no onnx
+
+        if known := [x.working_bytes for x in map(read_loader, binary.loaders) if x and x.working_bytes is not None]:
+            return max(known)
+
+    def estimate(ports: Mapping[str, Port]) -> int:
+        one_layer = 2 * max(port_bytes(settings, {name: port})[0] for name, port in ports.items())
+        scores = spec.heads * max((prod(port.shape) for port in ports.values() if port.role == "mask"), default=0)
+        return one_layer // 6 if ports["x"].shape[1] == 1 else 4 * one_layer + scores
+
+    return max(map(estimate, binary.graphs))
 
 
 def _weight_bytes(spec: Spec, settings: Settings, layers: range, head: bool) -> int:

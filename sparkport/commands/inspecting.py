@@ -60,6 +60,7 @@ def _footprint(found: "Info") -> Iterator[tuple[str, str]]:
     yield "Chips", chips or ("none yet: run sparkport compile" if found.kind == "bundle" else "none: it is for the CPU")
     for memory in found.npu_memory:
         parts = f"weights {size(memory.weights)}, KV cache {size(memory.cache)}, buffers {size(memory.buffers)}"
+        parts += f", working memory {size(memory.working)}"
         yield "NPU memory", f"about {size(memory.total)} of {size(memory.limit)} on the {memory.soc}: {parts}"
         if memory.left_out:
             yield "", f"To fit, it does not load these graphs: {', '.join(memory.left_out)}."

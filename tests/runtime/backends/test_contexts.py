@@ -45,7 +45,7 @@ def test_bench_times_each_graph_once(bundle, local):
 def test_the_shorter_context_is_the_first_to_be_left_out(bundle, monkeypatch):
     chip, sizes = find_chip("8gen1"), bundle.spec.sizes(0)
     whole = npu_memory(bundle, chip)
-    assert whole.cache == (8 + 16) * 2 * sizes.kv_heads * sizes.head_dim * 2
+    assert whole.cache == len(("decode", "prefill")) * (8 + 16) * 2 * sizes.kv_heads * sizes.head_dim * 2
     monkeypatch.setattr(memory, "PROCESS_BYTES", whole.total - 1)
     assert npu_memory(bundle, chip).left_out == ("decode_8", "prefill_8")
 
