@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -16,7 +17,7 @@ from sparkport.calibration.methods.rotate import fold_norm
 from sparkport.calibration.methods.statistics import advance_plain
 from sparkport.calibration.methods.weigh_outputs import output_hessians
 from sparkport.calibration.qdq.graph import quantise_graph
-from sparkport.calibration.qdq.ranges import Ranges, choose_encodings
+from sparkport.calibration.qdq.ranges import Ranges, choose_encodings, ranges_by_head
 from sparkport.calibration.qdq.rounding import round_both_ways, round_matrix
 from sparkport.calibration.qdq.weights import WeightPacker, matrix_stage
 from sparkport.calibration.recipe import Recipe
@@ -76,6 +77,9 @@ class SliceQuantiser:
         signature = Signature(samples.geometry, self._layers, writer.planned.head, samples.tokens)
         encodings = choose_encodings(writer.stages(), self._ranges, self._recipe, samples.record.tokens, earlier)
         self._packer.lift_scales(slice_graph(signature, self._form.joined), encodings)
+        by_head, bases = ranges_by_head(writer.stages(), self._ranges, encodings)
+        encodings, self._bases = encodings | by_head, self._bases | bases
+        self._form = replace(self._form, scores_by_head=frozenset(stage.removesuffix("scores") for stage in bases))
 
         def build(signature: Signature, form: Form = self._form) -> ir.Graph:
             return quantise_graph(slice_graph(signature, form), encodings, writer.data.tensors)

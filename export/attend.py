@@ -52,11 +52,14 @@ class Attend:
         *,
         stores: bool,
     ) -> tuple[list[ir.Value], list[ir.Value]]:
-        """The result in the pieces of `q`, and what the host stores of K and V."""
+        """Return the result in the pieces of `q`, and what the host stores of K and V."""
         g, slots = self.g, self.g.geometry.slots(kind)
         if rolling := g.geometry.drops_oldest(kind, g.tokens):
             caches, slots = [g.cut(cache, 2, 1, slots) for cache in caches], slots - 1
         cuts = self._cuts(slots) if not rolling else ()
+        parted = g.scope in g.form.scores_by_head and not self.heads_apart
+        if parted and g.tokens > 1 and len(cuts) == 1:  # see _APART_TOKENS
+            cuts = ()
         keys, values = (
             [
                 self._entries(past, entries, cuts)
@@ -69,7 +72,11 @@ class Attend:
             _Blocks([g.move("Transpose", x, perm=[0, 1, 3, 2]) for x in ks], vs, counts)
             for ks, vs in zip(keys, values, strict=True)
         ]
-        attended = g.each(partial(self._attend, kind, sizes), q, [blocks[i * len(k) // len(q)] for i in range(len(q))])
+        if parted:
+            q, blocks = list(g.split(q[0], *[1] * sizes.heads, axis=1)), self._by_head(blocks[0], sizes.kv_heads)
+        attend = partial(self._attend, kind, sizes, self.heads_apart or parted)
+        attended = g.each(attend, q, [blocks[i * len(blocks) // len(q)] for i in range(len(q))])
+        attended = [g.join(attended, axis=1)] if parted else attended
         if not stores:
             return attended, []
         return attended, [keys[0][0], values[0][0]] if rolling else [g.join(k, axis=1), g.join(v, axis=1)]
@@ -87,11 +94,15 @@ class Attend:
     def _entries(self, past: ir.Value, new: ir.Value, cuts: Sequence[int]) -> list[ir.Value]:
         return [*self.g.split(past, *cuts, axis=2), new] if cuts else [self.g.move("Concat", past, new, axis=2)]
 
-    def _attend(self, kind: Kind, sizes: Sizes, q: ir.Value, blocks: _Blocks) -> ir.Value:
+    def _by_head(self, blocks: _Blocks, heads: int) -> list[_Blocks]:
+        keys, values = ([self.g.split(x, *[1] * heads, axis=1) for x in side] for side in (blocks.keys, blocks.values))
+        return [_Blocks([x[i] for x in keys], [x[i] for x in values], blocks.sizes) for i in range(heads)]
+
+    def _attend(self, kind: Kind, sizes: Sizes, one_head: bool, q: ir.Value, blocks: _Blocks) -> ir.Value:
         g = self.g
-        rows = g.tokens if self.heads_apart else sizes.group * g.tokens
+        rows = g.tokens if one_head else sizes.group * g.tokens
         padded = -(-rows // ROW_MULTIPLE) * ROW_MULTIPLE if g.form.pad_rows else rows
-        if not self.heads_apart:
+        if not one_head:
             # Query heads that share a KV head become rows of one matrix, so that K and V are never repeated.
             q = g.reshape(q, 1, sizes.kv_heads, rows, -1)
         q = self._filled(q, rows, padded)
@@ -99,7 +110,7 @@ class Attend:
         attended = weigh(q, blocks, kind, padded)
         if padded > rows:
             attended = g.cut(attended, 2, 0, rows)
-        shape = [1, 1 if self.heads_apart else sizes.heads, g.tokens, sizes.head_dim]
+        shape = [1, 1 if one_head else sizes.heads, g.tokens, sizes.head_dim]
         result = g.op("Reshape", "attn_out", attended, g.constant(shape))
         g.describe(result, summed_in_parts=True)
         return result
@@ -122,11 +133,12 @@ class Attend:
             keys, values, mask = parts
             masked, probs = self._softmax(g.op("MatMul", f"scores/block{i}", q, keys), mask, f"/block{i}")
             outputs.append(g.op("MatMul", f"attn_out/block{i}", probs, values))
-            best, likeliest = (g.move("ReduceMax", x, g.constant([3])) for x in (masked, probs))
+            best = g.op("ReduceMax", f"masked_scores/best{i}", masked, g.constant([3]))
+            likeliest = g.move("ReduceMax", probs, g.constant([3]))
             logarithm = g.op("Log", f"block_logs/block{i}", likeliest)
             totals.append(g.op("Sub", f"masked_scores/total{i}", best, logarithm))
         g.describe(logarithm, range="logarithm")
-        shares = g.op("Softmax", "attn_probs/shares", g.join(totals, axis=3), axis=-1)
+        shares = g.op("Softmax", "attn_probs/shares", g.op("Concat", "masked_scores/totals", *totals, axis=3), axis=-1)
         pairs = enumerate(zip(outputs, g.split(shares, *[1] * len(outputs)), strict=True))
         return self._sum([g.op("Mul", f"attn_out/share{i}", *pair) for i, pair in pairs])
 
@@ -134,7 +146,7 @@ class Attend:
         masked = self.g.op("Add", f"masked_scores{part}", scores, mask)
         probs = self.g.op("Softmax", f"attn_probs{part}", masked, axis=-1)
         for value, rule in ((scores, "scores"), (masked, "masked_scores"), (probs, "unit")):
-            self.g.describe(value, range=rule, by_key=True)
+            self.g.describe(value, range=rule, by_key=True, queries=self.g.tokens)
         return masked, probs
 
     def _sum(self, parts: list[ir.Value]) -> ir.Value:

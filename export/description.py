@@ -32,6 +32,8 @@ class Stage:
     """Its layout is [heads, positions, size], or else [positions, width]."""
     by_key: bool = False
     """Its last axis has an entry for each key."""
+    queries: int = 1
+    """How many rows each head then has. Heads that share their keys lie one after another, before any padding."""
     range: Range = "observed"
     space: Space | None = None
     copy_of: str | None = None

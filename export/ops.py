@@ -27,21 +27,23 @@ class Form:
     narrow_cache: bool = False
     bands: int = 1
     """A wide `down_proj` is summed in so many bands of rows. With 4-bit weights, decode then waits less for memory."""
+    scores_by_head: frozenset[str] = frozenset()
+    """The scopes of the layers whose scores are a tensor for each head, so that each can have a range of its own."""
     tuned: bool = False
     """Attention and the MLP are cut up as is cheapest on the NPU. No stage changes its values."""
 
     @classmethod
     def of(cls, settings: Settings) -> "Form":
-        switches = {name: name in settings.methods for name in ("balance_keys", "mix_product")}
         return cls(
             settings.gelu,
             settings.recipe == "fp16",
+            balance_keys="balance_keys" in settings.methods,
+            mix_product="mix_product" in settings.methods,
             pad_rows=settings.pad_rows,
             centre_keys=settings.centre_keys,
             narrow_cache=settings.kv_bits == 8,
             bands=_BANDS.get(settings.recipe, 1),
             tuned=True,
-            **switches,
         )
 
     @property

@@ -82,7 +82,11 @@ class _Pass:
         return self._node("DequantizeLinear", inputs, ir.val(f"{name}@{len(self.graph)}"), **attributes)
 
     def _parameters(self, value: ir.Value) -> list[ir.Value]:
-        return self._scalars(stage_of(value), self._encodings[stage_of(value)])
+        """A piece of a stage may have an encoding of its own, such as `layer0.scores#3`."""
+        stage = stage_of(value)
+        piece = f"{stage}#{str(value.name).partition('#')[2]}"
+        name = piece if piece in self._encodings else stage
+        return self._scalars(name, self._encodings[name])
 
     def _scalars(self, name: str, encoding: Encoding) -> list[ir.Value]:
         return [

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from sparkport.calibration.recipe import Recipe
 from sparkport.export.builder import MOVING_OPS, stage_of
 from sparkport.export.description import Description, Stage
+from sparkport.runtime.bundle.basis import Basis
 from sparkport.runtime.bundle.encoding import Array, Encoding
 from sparkport.runtime.engine.masks import MASKED
 
@@ -19,6 +20,8 @@ _HEADROOM_OF_FEW = 4.0, 1.25
 _MANY_TOKENS = 1024
 # exp(-16) is a hundredth of the probabilities' step.
 _MASK_MARGIN = 16.0
+# Steps of 1/32, in a range of ±1,024, leave the probabilities about 40 dB. Steps of 1/256 are as good as none.
+_COARSE_SCORES, _FINE_SCORES = 1024.0, 128.0
 _SMALLEST_PEAK = 1e-6
 # First tokens get the usual headroom up to this many ordinary ranges. Past that they are huge, and all much alike.
 _ROOMY_OPENING, _HUGE_HEADROOM = 4.0, 1.15
@@ -36,6 +39,8 @@ class Ranges:
     """The two rows of first tokens that reach lowest and highest in a stage."""
     channels: dict[str, dict[str, tuple[Array, Array]]] = field(default_factory=dict)
     """For a biased stage's tensors, each channel's smallest and largest magnitude."""
+    heads: dict[str, Array] = field(default_factory=dict)
+    """For a stage of scores, each head's largest magnitude."""
 
     def reach(self, stage: str, headroom: float) -> float:
         """Return the magnitude that a symmetric range must hold."""
@@ -70,13 +75,20 @@ class Ranges:
     def observe_stage(self, stage: Stage, tensor: str, values: Array, opening_rows: int = 0) -> None:
         """Scores are read after the mask, which tells the ones that count. A norm keeps attention's values modest."""
         if stage.range == "masked_scores":
-            self.observe(stage.reads[0], values[values > MASKED / 2])
+            self._observe_scores(stage, values)
         else:
             self.observe(stage.name, values, 0 if stage.heads else opening_rows)
         if stage.biased and values.shape[-2] > 1:
             seen, sizes = self.channels.setdefault(stage.name, {}), np.abs(values)
             low, high = seen.get(tensor, (np.inf, 0))
             seen[tensor] = np.minimum(low, sizes.min(-2)), np.maximum(high, sizes.max(-2))
+
+    def _observe_scores(self, stage: Stage, masked: Array) -> None:
+        assert stage.heads is not None
+        rows = masked[0, :, : stage.heads // masked.shape[1] * stage.queries].reshape(stage.heads, -1)
+        peaks = np.abs(rows).max(1, initial=0, where=~(rows <= MASKED / 2))
+        self.heads[stage.reads[0]] = np.maximum(self.heads.get(stage.reads[0], 0), peaks)
+        self.observe(stage.reads[0], peaks)
 
     def observe(self, stage: str, values: Array, opening_rows: int = 0) -> None:
         """With `opening_rows`, `values` are [1, tokens, ...] and so many tokens open a sequence."""
@@ -145,6 +157,27 @@ def choose_encodings(
         return symmetric(reach(stage.name))
 
     return {name: fixed.get(name) or choose(stage) for name, stage in stages.items()}
+
+
+def ranges_by_head(
+    stages: Description, ranges: Ranges, encodings: Mapping[str, Encoding]
+) -> tuple[dict[str, Encoding], dict[str, Basis]]:
+    """Give each head its own range of scores, in the layers where a few heads' huge scores would coarsen the rest.
+
+    Return the encodings of those heads, and for each layer the basis that reads their codes with the layer's encoding.
+    """
+    own, bases = {}, {}
+    for masked in (stage for stage in stages.values() if stage.range == "masked_scores"):
+        scores = masked.reads[0]
+        widest, peaks = encodings[scores].range[1], ranges.heads[scores]
+        if widest <= _COARSE_SCORES or peaks.min() > peaks.max() / 2:
+            continue
+        reaches = np.maximum(widest * peaks / peaks.max(), _FINE_SCORES)
+        for head, reach in enumerate(reaches.tolist()):
+            own[f"{scores}#{head}"] = symmetric(reach)
+            own[f"{masked.name}#{head}"] = spanning(-reach - _MASK_MARGIN, reach)
+        bases[scores] = Basis(scale=(widest / reaches)[:, None, None])
+    return own, bases
 
 
 def symmetric(peak: float, dtype: str = "uint16") -> Encoding:

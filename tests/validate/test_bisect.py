@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from sparkport.calibration.qdq import ranges
 from sparkport.runtime.backends.base import Device
 from sparkport.runtime.backends.cpu.backend import CpuBackend
 from sparkport.runtime.backends.cpu.session import cpu_session, run_session
@@ -101,8 +102,8 @@ def test_a_window_off_by_one(fault, short_bundle, monkeypatch, off_by):
     assert [layer["name"] for layer in result["layers"]] == ["layer0"]
 
 
-def test_one_head_with_huge_scores(fault, make, tmp_path):
-    """As in Granite's first layer. The mask is not to blame."""
+def test_one_head_with_huge_scores(cli, fault, make, tmp_path, monkeypatch):
+    """As in Granite's first layer. With one range for all heads they are coarse, and the mask is not to blame."""
 
     def heat(model):
         attention = model.model.layers[0].self_attn
@@ -111,6 +112,8 @@ def test_one_head_with_huge_scores(fault, make, tmp_path):
 
     source = write_model(tmp_path, "mistral", edit=heat, num_hidden_layers=1)
     shape = "--context", 32, "--chunk", 8, "--draft", 0, "--calibration-tokens", 512
+    assert cli("bisect", make("build", "--model", source, *shape)).status == 0
+    monkeypatch.setattr(ranges, "_COARSE_SCORES", float("inf"))
     result = fault(make("build", "--model", source, *shape))
     assert result["first_bad_stage"] == "layer0.attn_probs"
     assert "too coarse" in result["fault"]["advice"]

@@ -87,7 +87,7 @@ def advise_on_backend(row: StageRow, rung: GraphRung, layer: int) -> str:
 
 
 def advise_on_scores(row: StageRow, rung: GraphRung, layer: int) -> str | None:
-    """All heads share one range, so a head with huge scores leaves the others few steps."""
+    """Huge scores have coarse steps, and so do all the heads that share their range."""
     scores = rung.codec(layer).part.encodings.get(stage := f"layer{layer}.scores")
     if kind_of(row.stage) != "attn_probs" or scores is None or scores.scale < _COARSE_SCORES:
         return None
