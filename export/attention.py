@@ -41,7 +41,7 @@ class Attention:
                 g.within("values", v[0])
             self._entries[layer] = [
                 g.each(partial(self._key, kind, sizes, alone), k),
-                g.each(partial(self._value, size), v),
+                g.each(partial(self._value, sizes), v),
             ]
         elif owner not in self._entries:
             self._entries[owner] = [self._shared(entries, sizes.kv_heads) for entries in g.ports("shared", layer=owner)]
@@ -69,7 +69,7 @@ class Attention:
     def _query(self, kind: Kind, sizes: Sizes, balanced: bool, q: ir.Value) -> ir.Value:
         g, size = self.g, sizes.head_dim
         if g.spec.qk_norm:
-            q = g.norm("q_norm", q, size)
+            q = self._norm("q_norm", q, sizes.heads, size)
         q = g.within("queries", self._rotary("q_rope", g.within("queries", q), kind, sizes))
         if balanced:
             factor = g.weight("q_scaled.factor", sizes.heads, 1, size)
@@ -80,7 +80,7 @@ class Attention:
         """Centring the keys moves the scores of a row all alike."""
         g, size, each = self.g, sizes.head_dim, (sizes.kv_heads, 1, sizes.head_dim)
         if g.spec.qk_norm:
-            k = g.norm("k_norm", k, size)
+            k = self._norm("k_norm", k, sizes.kv_heads, size)
         k = g.within("keys", self._rotary("k_rope", k, kind, sizes))
         if alone and (g.form.balance_keys or g.form.centre_keys):
             k = g.copy(g.op("Sub", "k_centred", k, g.weight("k_centred.mean", *each)), k, applies="offset")
@@ -89,8 +89,20 @@ class Attention:
             k = self._mix("k_mixed", k, size)
         return self._entry("k", k)
 
-    def _value(self, size: int, v: ir.Value) -> ir.Value:
-        return self._entry("v", self.g.norm("v_norm", v, size, gain=False) if self.g.spec.v_norm else v)
+    def _value(self, sizes: Sizes, v: ir.Value) -> ir.Value:
+        if self.g.spec.v_norm:
+            v = self._norm("v_norm", v, sizes.kv_heads, sizes.head_dim, gain=False)
+        return self._entry("v", v)
+
+    def _norm(self, stage: str, x: ir.Value, heads: int, size: int, *, gain: bool = True) -> ir.Value:
+        """Normalise each head. Several heads of several tokens are laid end to end for it.
+
+        After a norm of [heads, tokens, size], QNN 2.51 gets the next op wrong or cannot compile it, at 2 to 7 heads.
+        """
+        g = self.g
+        if not g.form.tuned or self._attend.heads_apart or 1 in (heads, g.tokens):
+            return g.norm(stage, x, size, gain=gain)
+        return g.reshape(g.norm(stage, g.reshape(x, 1, 1, -1, size), size, gain=gain), 1, heads, g.tokens, size)
 
     def _mix(self, stage: str, x: ir.Value, size: int) -> ir.Value:
         turn = self.g.weight("qk_mix.matrix", size, size, role="mix")

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from sparkport.runtime.bundle.spec import Spec
 from sparkport.runtime.errors import SparkportError
 
 TAKEN_FOR = " as "
@@ -42,9 +43,9 @@ CHIPS = (
     Chip("SM8325", ("SM8325",), 34, 68, 4, fp16=False),
     Chip("8 Gen 1", ("SM8450",), 36, 69, 8),
     Chip("8 Plus Gen 1", ("SM8475",), 42, 69, 8),
-    Chip("7 Plus Gen 3", ("SM7675",), 70, 73, 4),
+    Chip("7 Plus Gen 3", ("SM7675",), 70, 73, 4, fp16=False),
     Chip("8 Gen 2", ("SM8550",), 43, 73, 8),
-    Chip("8s Gen 3", ("SM8635",), 68, 73, 4),
+    Chip("8s Gen 3", ("SM8635",), 68, 73, 4, fp16=False),
     Chip("8 Gen 3", ("SM8650",), 57, 75, 8),
     Chip("8 Elite", ("SM8750",), 69, 79, 8),
     Chip("8 Elite Gen 5", ("SM8850",), 87, 81, 8),
@@ -74,6 +75,15 @@ def check_runs(chip: Chip, recipe: str, kv_bits: int | None) -> None:
         raise SparkportError(f"The {chip.name} (HTP {chip.htp}) cannot run blockwise 4-bit weights. Use {instead}.")
     if kv_bits == 16 and not chip.wide_cache:
         raise SparkportError(f"The {chip.name} (HTP {chip.htp}) cannot hold a 16-bit KV cache. Use {instead}.")
+
+
+def check_routes(chip: Chip, spec: Spec) -> None:
+    """Refuse a mixture where QNN has no TopK, which it computes in float."""
+    if not chip.fp16 and any(spec.sizes(layer).experts for layer in range(spec.layers)):
+        raise SparkportError(
+            f"The {chip.name} has no float arithmetic on its NPU, and a mixture needs it to choose its experts. "
+            "Use another chip, or a dense model."
+        )
 
 
 def _plain(name: str) -> str:

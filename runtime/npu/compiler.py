@@ -8,19 +8,17 @@ from sparkport.runtime.bundle.graph import Graph
 from sparkport.runtime.bundle.manifest import Binary
 from sparkport.runtime.files import VALIDATION, check_writable, file_sha256, key_of, remove, replacing
 from sparkport.runtime.locking import locked
-from sparkport.runtime.npu.chips import Chip, check_runs
-from sparkport.runtime.npu.fingerprints import compile_into, compiler_name, known_fingerprint
-from sparkport.runtime.npu.loaders import finish_loader, read_loader, read_ports
+from sparkport.runtime.npu.chips import Chip, check_routes, check_runs
+from sparkport.runtime.npu.fingerprints import compile_into, known_fingerprint
+from sparkport.runtime.npu.loaders import read_loader, read_ports
 from sparkport.runtime.npu.memory import graphs_to_load
 from sparkport.runtime.progress import note, track
-
-# What a loader says of its origin, so that a stale or foreign binary shows even where QNN is not installed.
-COMPILER, GRAPH_KEY, BINARY_HASH = "sparkport.compiler", "sparkport.graph", "sparkport.binary_sha256"
 
 
 def check_bundle_runs(bundle: Bundle, chip: Chip) -> None:
     blocks = any(weight.block for part in bundle.manifest.slices for weight in part.quantised_weights.values())
     check_runs(chip, "w4a16" if blocks else bundle.settings.recipe, bundle.settings.kv_bits)
+    check_routes(chip, bundle.spec)
 
 
 def compile_bundle(bundle: Bundle, chip: Chip) -> Bundle:
@@ -51,9 +49,7 @@ def _compile(bundle: Bundle, slice_name: str, graphs: list[Graph], chip: Chip) -
     if not _is_whole(folder := bundle.folder / name, graphs, chip):
         with replacing(folder) as scratch:
             scratch.mkdir()
-            stamp = {COMPILER: compiler_name(), BINARY_HASH: compile_into(scratch, graphs, chip, chip.vtcm_mb).sha256}
-            for graph in graphs:
-                finish_loader(scratch / graph.path.name, stamp | {GRAPH_KEY: str(graph.key)})
+            compile_into(scratch, graphs, chip, chip.vtcm_mb)
             remove(folder)
     [file] = folder.glob("*.bin")
     return Binary(

@@ -10,7 +10,7 @@ from sparkport.export.weights import Weights
 from sparkport.models.checkpoint import Checkpoint
 from sparkport.runtime.bundle.manifest import Settings
 from sparkport.runtime.errors import SparkportError
-from sparkport.runtime.npu.chips import EMULATED_CHIP, Chip
+from sparkport.runtime.npu.chips import EMULATED_CHIP, Chip, check_routes
 from sparkport.runtime.npu.memory import too_large
 from sparkport.runtime.progress import note
 
@@ -22,7 +22,9 @@ _FP16_LARGEST, _FP16_SCORES = 65504, 512
 
 def check_sizes(checkpoint: Checkpoint, settings: Settings, chip: Chip | None) -> None:
     spec, context = checkpoint.spec, settings.context
-    plan_slices(spec, settings)
+    slices = [(planned.layers, planned.head) for planned in plan_slices(spec, settings)]
+    if chip:
+        check_routes(chip, spec)
     held = max(
         context if spec.kinds[layer] == "full" else min(context, spec.window or 0) for layer in settings.layer_range
     )
@@ -40,7 +42,7 @@ def check_sizes(checkpoint: Checkpoint, settings: Settings, chip: Chip | None) -
         note("At this context a 16-bit cache makes attention several times dearer on the NPU. Consider --kv-bits 8.")
     if (
         settings.whole(spec)
-        and (excess := too_large(spec, settings, chip or EMULATED_CHIP))
+        and (excess := too_large(spec, settings, slices, chip or EMULATED_CHIP))
         and (chip or settings.kv_bits)
     ):
         note(f"Warning: {excess}")

@@ -1,0 +1,34 @@
+"""QNN computes what the CPU does, over families, heads, head sizes, tokens, contexts, layouts, recipes and chips.
+
+`SPARKPORT_SHAPES=300 pytest -m slow` of this file draws more. Run that for a new QNN, or a new form of graph.
+"""
+
+import os
+
+import pytest
+
+from sparkport.runtime.npu.chips import find_chip
+from tests.families import write_model
+from tests.runtime.npu.shapes import compare, draw
+
+QUICK = (3, 4)
+SEEDS = range(int(os.environ.get("SPARKPORT_SHAPES", 40)))
+
+
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed not in QUICK)) for seed in SEEDS])
+def test_a_drawn_shape(tmp_path, emulator, seed):
+    rows = compare(tmp_path, *draw(seed))
+    assert len(rows) >= 6 and all(row.passed for row in rows), (draw(seed), rows)
+
+
+@pytest.mark.parametrize("chunk", [24, pytest.param(16, marks=pytest.mark.slow)])
+def test_norms_of_a_few_heads_of_q_k_and_v(tmp_path, emulator, chunk):
+    config = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
+    build = {"context": 40, "chunk": chunk, "draft": 0, "quick": True, "calibration_tokens": 256}
+    assert [row.passed for row in compare(tmp_path, "gemma4", config, build, find_chip("8elite"))] == [True] * 4
+
+
+@pytest.mark.parametrize(("family", "recipe"), [("granitemoe", "w8a16"), ("granite", "fp16")])
+def test_what_needs_float_arithmetic_is_refused_at_once_on_a_chip_without_it(cli, tmp_path, family, recipe):
+    flags = "--recipe", recipe, "--soc", "8sgen3", "--out", tmp_path / "bundle"
+    assert cli("build", "--model", write_model(tmp_path / "model", family), *flags).refused("no float arithmetic")
