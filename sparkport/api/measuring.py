@@ -57,7 +57,7 @@ class Cycles(Record):
 def measure(task: Task) -> list[Row]:
     """A row for each back end. Whatever goes wrong is that row's error, so that the others go on."""
     try:
-        bundle = _built(task, task.build) if task.build else Bundle(task.bundle)
+        bundle = _built(task, task.build) if task.build else _intact(task.bundle)
         source, settings = bundle.manifest.source, bundle.settings
         facts = {"model": source.name, "source_sha256": source.sha256, "random_weights": source.random}
         facts |= {"recipe": settings.recipe, "context": settings.context, **_cycles(task, bundle).model_dump()}
@@ -75,12 +75,18 @@ def _rows(task: Task) -> list[Row]:
     return [Row(label=task.label, bundle=task.bundle, varied=task.varied, backend=name) for name in task.backends]
 
 
+def _intact(folder: Path) -> Bundle:
+    """Check every file's hash, since the results that are kept from an earlier run would hide any damage."""
+    bundle = Bundle(folder)
+    for name in bundle.manifest.files:
+        bundle.path(name)
+    return bundle
+
+
 def _built(task: Task, build: Call) -> Bundle:
     with suppress(SparkportError):  # one that is missing or damaged is built again
-        bundle = Bundle(task.bundle)
+        bundle = _intact(task.bundle)
         if task.kept.get(Built, task.bundle.name) == Built(call_key=build.key, weights_key=weights_key(bundle)):
-            for name in bundle.manifest.files:
-                bundle.path(name)
             note(f"Keeping {task.label} from an earlier run")
             return bundle
     note(f"Building {task.label}")

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from sparkport import api
+from sparkport.api import measuring
 from sparkport.commands import comparing, making
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.npu.estimate import read_estimate
@@ -67,6 +68,15 @@ def test_a_second_run_redoes_only_what_failed_or_was_damaged(cli, grid, calls):
     weights = command[-1] / "recipe-w8a16" / "head.data"
     weights.write_bytes(weights.read_bytes()[::-1])
     assert cli(*command, "--json").json == first.json and calls == ["build"] * 3
+
+
+def test_a_given_bundle_that_was_damaged_since_its_last_run_fails(cli, fp32_bundle, tmp_path, monkeypatch):
+    monkeypatch.setattr(measuring, "_cycles", lambda *_: measuring.Cycles())
+    bundle = shutil.copytree(fp32_bundle, tmp_path / "bundle")
+    command = "compare", fp32_bundle, bundle, "--windows", 2, "--out", tmp_path / "out"
+    assert cli(*command).status == 0
+    (bundle / "head.data").write_bytes((bundle / "head.data").read_bytes()[::-1])
+    assert (run := cli(*command)).status == 1 and "head.data does not have its recorded hash" in run.out + run.err
 
 
 @pytest.mark.slow

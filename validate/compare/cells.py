@@ -14,7 +14,7 @@ def columns(rows: Sequence[Row]) -> dict[str, list[str]]:
         "on": lambda row: several_places(rows) and place(row),
         "KL": lambda row: row.scored and f"{kl_text(row.kl)} ± {kl_text(row.kl_stderr, row.kl)}",
         "difference": _difference,
-        "verdict": _verdict,
+        "verdict": _standing,
         "top-1": lambda row: row.scored and f"{row.top1:.1%}",
         "size": lambda row: row.bytes and do_filesizeformat(row.bytes, binary=True),
         "decode": lambda row: row.decode_cycles and f"{row.decode_cycles:,}",
@@ -84,7 +84,7 @@ def _difference(row: Row) -> str | None:
     return f"{kl_text(difference.kl, row.kl, '+')} ± {kl_text(difference.stderr, row.kl)}"
 
 
-def _verdict(row: Row) -> str | None:
+def _standing(row: Row) -> str | None:
     if (difference := row.difference) is None:
         return None
     return f"{'worse than' if difference.worse else 'better than' if difference.better else 'level with'} {row.against}"
