@@ -1,6 +1,6 @@
 """`eval`: teacher-forced windows of held-out text, against the fp32 reference's logits."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 
@@ -11,7 +11,7 @@ from sparkport.models.reference import Reference
 from sparkport.runtime.backends.base import Backend
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array
-from sparkport.runtime.engine.teacher_forcing import forced_blocks
+from sparkport.runtime.engine.teacher_forcing import Schedule, forced_blocks
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.files import cache_entry, key_of
 from sparkport.validate.clipping import ClipCounter
@@ -21,6 +21,8 @@ from sparkport.validate.saved_reference import BLOCK_ROWS, Arrays, Header, Saved
 from sparkport.validate.schedules import named_graph, onwards
 from sparkport.validate.scores import Evaluation, score_blocks
 from sparkport.validate.source import LazySource
+
+Run = Callable[[Bundle, Backend, list[list[int]], Schedule], Iterator[tuple[int, int, Array]]]
 
 CACHED_LOGITS_BYTES = 2 << 30
 """Beyond this the cache keeps the head's inputs, and the reference's head runs again for each block."""
@@ -64,7 +66,12 @@ def window_logits(bundle: Bundle, source: LazySource, windows: list[list[int]], 
 
 
 def score_windows(
-    bundle: Bundle, backend: Backend, saved: SavedReference, windows: int | None = None, graph: str | None = None
+    bundle: Bundle,
+    backend: Backend,
+    saved: SavedReference,
+    windows: int | None = None,
+    graph: str | None = None,
+    run: Run = forced_blocks,
 ) -> Evaluation:
     """The first so many `windows`, through the graphs of one name: by default those that read a prompt."""
     tokens, passages = saved.windows[:windows], calibration_passages(bundle)
@@ -72,7 +79,7 @@ def score_windows(
     shared = passages.intersection(saved.header.passages) | find_passages(tokens.ravel().tolist(), passages)
     counter = ClipCounter(backend, bundle) if bundle.settings.kv_bits else None
     schedule = onwards(bundle, key, saved.header.position, tokens.shape[1])
-    blocks = forced_blocks(bundle, counter or backend, tokens.tolist(), schedule)
+    blocks = run(bundle, counter or backend, tokens.tolist(), schedule)
     result = score_blocks(saved, blocks, Result.origin(bundle, backend.device))
     # One passage alone may be boilerplate.
     result = result.replace(graph=key.name, calibration_text=len(shared) >= min(2, len(passages)) > 0)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jinja2
 
-from sparkport.export.genai.record import README, PackageRecord, Verdict
+from sparkport.export.genai.record import README, GateSummary, PackageRecord
 from sparkport.runtime.files import write_text
 from sparkport.runtime.npu.chips import find_chip
 from sparkport.runtime.text import read_text
@@ -14,7 +14,7 @@ TESTED_WITH = {"onnxruntime-genai": "0.18.0", "onnxruntime": "1.32.0", "onnxrunt
 
 
 def write_readme(
-    folder: Path, record: PackageRecord, verdict: Verdict | None = None, versions: Mapping[str, str] | None = None
+    folder: Path, record: PackageRecord, verdict: GateSummary | None = None, versions: Mapping[str, str] | None = None
 ) -> None:
     """`verdict` and `versions` are those of the package's own gate."""
     source = read_text(Path(__file__).with_name("readme.md.jinja"))

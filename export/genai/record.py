@@ -29,12 +29,17 @@ VERSION = 1
 Format = Literal["genai", "bundle"]
 
 
-class Verdict(Record):
+class GateSummary(Record):
     """What a gate found, in a sentence."""
 
     passed: bool
     summary: str
     not_checked: tuple[str, ...] = ()
+
+    @property
+    def failed(self) -> bool:
+        """A verdict that was out of date has neither passed nor failed."""
+        return self.summary.startswith("Failed")
 
 
 class Licence(Record):
@@ -60,7 +65,7 @@ class PackageRecord(Record):
     bundle_sha256: str
     bundle_format_version: int
     graphs_key: str
-    bundle_verdict: Verdict | None = None
+    bundle_verdict: GateSummary | None = None
     soc: str | None = None
     qnn_version: str | None = None
     shared_weights: bool = False

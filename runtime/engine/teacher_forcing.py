@@ -19,6 +19,8 @@ from sparkport.runtime.state.slice_state import SliceState
 
 Schedule = Callable[[Bundle, int, int], list[Step]]
 """From a bundle, a first position and a count of tokens to the steps that they take, one after another."""
+Watch = Callable[[Slice, int, Step, Tensors], None]
+"""It is shown the outputs of each slice of layers, with the number of the sequence and the step."""
 Run = Callable[[Step, list[Tensors]], list[Tensors]]
 
 # Bounds the caches and logits in memory, and the size of a job on a device.
@@ -44,7 +46,11 @@ def forced_logits(
 
 
 def forced_blocks(
-    bundle: Bundle, backend: Backend, sequences: Sequence[Sequence[int]], schedule: Schedule = one_graph
+    bundle: Bundle,
+    backend: Backend,
+    sequences: Sequence[Sequence[int]],
+    schedule: Schedule = one_graph,
+    watch: Watch = lambda *_: None,
 ) -> Iterator[tuple[int, int, Array]]:
     """The logits a step at a time: the sequence's number, the first position, and float32 [tokens, vocab]."""
     bundle.require_whole()
@@ -60,6 +66,7 @@ def forced_blocks(
     starts = {i: (openings[i], ExtraInputs().put_tokens(bundle, 0, sequences[i])) for i in hidden}
     for part in track(body, "Slices"):
         for i, step, outputs in _through(bundle, backend, part, hidden, starts, schedule):
+            watch(part, i, step, outputs)
             rows = hidden[i][:, step.start - openings[i].tokens :][:, : step.count]
             rows[...] = outputs["hidden"][:, : rows.shape[1]]
     for i, step, outputs in _through(bundle, backend, head, hidden, starts, schedule):

@@ -1,6 +1,9 @@
 """A chat template, rendered as transformers renders it."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -39,11 +42,28 @@ def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
+_DATE: ContextVar[datetime | None] = ContextVar("date", default=None)
+
+
+@contextmanager
+def on_date(date: datetime) -> Iterator[None]:
+    """Within the block, templates take this date for today's."""
+    token = _DATE.set(date)
+    try:
+        yield
+    finally:
+        _DATE.reset(token)
+
+
+def _strftime_now(form: str) -> str:
+    return (_DATE.get() or datetime.now()).strftime(form)
+
+
 _SANDBOX = jinja2.sandbox.ImmutableSandboxedEnvironment(
     trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
 )
 _SANDBOX.filters["tojson"] = _to_json
-_SANDBOX.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+_SANDBOX.globals |= {"raise_exception": _refuse, "strftime_now": _strftime_now}
 
 
 class Template:

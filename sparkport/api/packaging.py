@@ -8,7 +8,7 @@ from sparkport.api.arguments import Count, File, path, public
 from sparkport.api.outputs import guard_outputs
 from sparkport.export.genai import record as records
 from sparkport.export.genai.layout import Layout
-from sparkport.export.genai.record import Format, PackageRecord, Verdict
+from sparkport.export.genai.record import Format, GateSummary, PackageRecord
 from sparkport.export.genai.writer import PACKAGE, write_package
 from sparkport.runtime.backends.qnn import require_qnn
 from sparkport.runtime.bundle.bundle import Bundle
@@ -92,9 +92,9 @@ def _chip(bundle: Bundle, soc: str | None, cpu: bool) -> Chip | None:
     return chip
 
 
-def gate_summary(folder: Path, sha256: str) -> Verdict | None:
+def gate_summary(folder: Path, sha256: str) -> GateSummary | None:
     found = read_verdict(folder, sha256)
     if found.status == "not gated":
         return None
     summary = f"{found.status.capitalize()}. {found.reason}"
-    return Verdict(passed=found.status == "passed", summary=summary, not_checked=found.not_checked)
+    return GateSummary(passed=found.status == "passed", summary=summary, not_checked=found.not_checked)

@@ -13,7 +13,7 @@ from sparkport.runtime.files import write_text
 from sparkport.runtime.schema import Record
 from sparkport.validate.bisect.findings import Bisection
 from sparkport.validate.gate.expected import Expected
-from sparkport.validate.gate.verdict import read_validation, read_verdict
+from sparkport.validate.gate.verdict import current_validation, read_verdict
 from sparkport.validate.report.headline import headline, not_checked
 from sparkport.validate.report.page import render
 from sparkport.validate.report.samples import sample_text
@@ -46,7 +46,7 @@ def report(
         opened.require_whole()
         opened.require_tokenizer()
     verdict = read_verdict(opened.folder, opened.sha256)
-    current = read_validation(opened.folder) if verdict.status in ("passed", "failed") else None
+    current = current_validation(opened.folder, opened.sha256)
     found = read_result(Bisection, path(bisection), "Write it with `sparkport bisect --out`.") if bisection else None
     if found and found.bundle_sha256 != opened.sha256:
         raise SparkportError(f"{bisection} is of another bundle, or of this one before it changed. Run bisect again.")

@@ -112,7 +112,7 @@ def test_a_saved_reference_scores_a_new_bundle_of_the_same_source(run):
 
 def test_a_saved_reference_gates(run):
     stored = read_json("w8a16/validation.json")
-    gated = run("gate w8a16 --cases cases.json --reference gate.reference").json
+    gated = run("gate w8a16 --cases cases.json --reference gate.reference --no-emulator").json
     assert gated["bundle_sha256"] == stored["bundle_sha256"]
     passed = checks(gated)
     assert all(passed[name] for name in ("files", "quantised_weights", "source_tensors", "probe", "reload"))
@@ -123,7 +123,10 @@ def test_a_saved_reference_gates(run):
 @pytest.mark.parametrize("release", ["v1"])
 def test_a_bundle_of_4_bits_keeps_its_limits_and_a_new_one_has_tighter_ones(run):
     assert run(f"build --model source --recipe w4a16 --quick {SIZES} --out new").status == 0
-    old, new = (run(f"gate {bundle} --cases cases.json --reference gate.reference").json for bundle in ("w4a16", "new"))
+    old, new = (
+        run(f"gate {bundle} --cases cases.json --reference gate.reference --no-emulator").json
+        for bundle in ("w4a16", "new")
+    )
     assert old["limits"] == {"max_kl": 0.2, "min_top1": 0.72}
     assert new["limits"]["max_kl"] < 0.2 and new["limits"]["min_top1"] > 0.72
 

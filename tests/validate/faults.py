@@ -109,3 +109,40 @@ def flip_byte(path):
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1
     path.write_bytes(data)
+
+
+def rehash(folder):
+    """As if the writer itself had made the mistake."""
+    data = json.loads((folder / "sparkport_package.json").read_text())
+    for name, file in data["files"].items():
+        file.update(record_files(folder, [name])[name].model_dump())
+    (folder / "sparkport_package.json").write_text(json.dumps(data))
+
+
+def edit_json(path, change):
+    change(data := json.loads(path.read_text()))
+    path.write_text(json.dumps(data))
+
+
+def without_stage(name):
+    return lambda folder: edit_json(
+        folder / "genai_config.json", lambda c: c["model"]["decoder"]["pipeline"][0].pop(name)
+    )
+
+
+def ignore_tree(graph):
+    """Whatever the masks say of the new tokens, let each see all that come before it."""
+    nodes = []
+    for port in (port for port in graph.input if port.name.startswith("mask")):
+        _, _, tokens, keys = (dim.dim_value for dim in port.type.tensor_type.shape.dim)
+        seen = np.pad(np.tri(tokens, dtype=bool), ((0, 0), (keys - tokens, 0)))
+        names = [f"{port.name}.{name}" for name in ("seen", "shown", "given", "either", "causal")]
+        graph.initializer.extend(map(numpy_helper.from_array, (seen, np.float32(65535)), names))
+        for node in graph.node:
+            node.input[:] = [names[4] if name == port.name else name for name in node.input]
+        nodes += [
+            helper.make_node("Cast", [port.name], [names[2]], to=TensorProto.FLOAT),
+            helper.make_node("Where", names[:3], [names[3]]),
+            helper.make_node("Cast", [names[3]], [names[4]], to=TensorProto.UINT16),
+        ]
+    graph.CopyFrom(helper.make_graph([*nodes, *graph.node], graph.name, graph.input, graph.output, graph.initializer))

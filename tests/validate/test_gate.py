@@ -1,31 +1,33 @@
 import json
 import re
 import shutil
+from datetime import datetime
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from sparkport import api
 from sparkport.models.source import open_checkpoint
 from sparkport.runtime.backends.cpu.backend import CpuBackend
 from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.language import template
+from sparkport.validate.gate import runner
 from sparkport.validate.gate.cases import Case, built_in_cases, case_tokens, final_answer, read_cases
 from sparkport.validate.gate.checks.chat import chat_check
-from sparkport.validate.gate.checks.graphs import check_graphs
 from sparkport.validate.gate.checks.probe import check_probe, check_reload
 from sparkport.validate.gate.checks.source_tensors import check_source_tensors, source_digests
 from sparkport.validate.gate.checks.weights import check_quantised_weights
-from sparkport.validate.gate.record import GraphRow
 from sparkport.validate.gate.replies import Reply, follow_on_device, judge, replies_on
+from sparkport.validate.gate.subjects import Subject
 from sparkport.validate.gate.verdict import read_verdict
-from sparkport.validate.scores import Band
-from tests.families import write_model
 from tests.models.editing import edit_json
-from tests.tiny import SHARED, SMOL, needs_shared, write_checkpoint
+from tests.tiny import SHARED, SMOL, TEMPLATE, needs_shared, write_checkpoint
 from tests.validate.faults import copy, flip_byte, reseal, scale_tensor
 
-SHORT = ("--windows", 2)
+SHORT = ("--windows", 2, "--no-emulator")
 
 
 def failed(result):
@@ -64,7 +66,7 @@ def cases(tmp_path_factory):
 @pytest.fixture(scope="module")
 def gated(cli, build_talker, cases):
     bundle = build_talker()
-    run = cli("gate", bundle, "--cases", cases, *SHORT, "--save-reference", bundle.parent / "reference")
+    run = cli("gate", bundle, "--cases", cases, "--windows", 2, "--save-reference", bundle.parent / "reference")
     assert run.status == 0, run.out + run.err
     return bundle
 
@@ -72,8 +74,8 @@ def gated(cli, build_talker, cases):
 def test_a_sound_bundle_passes(gated):
     result = json.loads((gated / "validation.json").read_text())
     assert (result["complete"], result["bundle_sha256"], result["where"]) == (True, Bundle(gated).sha256, "cpu")
-    names = "files tokenizer real_weights quantised_weights source_tensors tables probe reload accuracy graphs chat"
-    assert [check["name"] for check in result["checks"]] == names.split()
+    names = "files tokenizer real_weights quantised_weights source_tensors tables probe reload emulator accuracy graphs"
+    assert [check["name"] for check in result["checks"]] == [*names.split(), "chat"]
     assert (result["binaries"], result["not_checked"]) == ("none", [])
     right, excused = result["cases"]
     assert (right["output"], right["final_answer"], right["output_tokens"]) == ("a</think>7", "7", 4)
@@ -84,15 +86,6 @@ def test_a_sound_bundle_passes(gated):
 def test_a_sound_bundle_of_4_bits_passes(cli, build_talker, cases):
     run = cli("gate", build_talker("--recipe", "w4a16", "--draft", 4), "--cases", cases, *SHORT)
     assert run.status == 0, run.out
-
-
-@pytest.mark.parametrize("family", ["granitemoe", "granite"])
-def test_a_wrong_graph_of_a_mixture_points_to_near_ties(tmp_path, family):
-    fault = Band(first=3, last=64, tokens=62, kl=0.1)
-    figures = {"tokens": 64, "longest_gap": 0, "kl": 0.1, "max_kl": 0.01, "by_position": [fault], "fault": fault}
-    row = GraphRow(graph="prefill", context=64, against="fp32", **figures)
-    check = check_graphs([row], open_checkpoint(write_model(tmp_path, family)).spec)
-    assert not check.passed and ("near tie" in check.detail) == (family == "granitemoe")
 
 
 def test_a_saved_reference_stands_for_the_source(cli, gated, cases, tmp_path):
@@ -110,8 +103,8 @@ def test_a_file_from_eval_checks_what_it_can_and_says_the_rest(cli, gated, cases
     assert cli("eval", bundle, "--window-tokens", 20, "--save-reference", tmp_path / "eval.ref").status == 0
     reseal(bundle, source=Bundle(bundle).manifest.source.replace(model=str(tmp_path / "gone")))
     limits = ("--max-kl", 0.5, "--min-top1", 0.25)
-    run = cli("gate", bundle, "--cases", cases, "--reference", tmp_path / "eval.ref", *limits)
-    for lacking in ("The tokenizer", "The tensors that must", "Positions from 20 on"):
+    run = cli("gate", bundle, "--cases", cases, "--reference", tmp_path / "eval.ref", *limits, "--no-emulator")
+    for lacking in ("The tokenizer", "The tensors that must", "Positions from 20 on", "Whether the NPU"):
         assert f"Not checked: {lacking}" in run.out
     assert "(at most 0.5)" in run.out and "(at least 25%)" in run.out and "from prefill" in run.out
     assert "on cpu\n" in run.out and "was not at hand to compare with" in run.out and run.status == 1
@@ -119,7 +112,7 @@ def test_a_file_from_eval_checks_what_it_can_and_says_the_rest(cli, gated, cases
 
 def test_the_verdict_holds_until_the_bundle_changes(gated, tmp_path):
     verdict = read_verdict(gated, Bundle(gated).sha256)
-    assert (verdict.status, verdict.reason) == ("passed", "All 11 checks passed on the CPU.")
+    assert (verdict.status, verdict.reason) == ("passed", "All 12 checks passed on the CPU.")
     assert read_verdict(gated, "another").status == "out of date"
     assert read_verdict(tmp_path, "any").status == "not gated"
 
@@ -313,3 +306,45 @@ def test_a_packed_checkpoint_of_another_source_fails(cli, packed, tmp_path):
 def test_real_models_pass(cli, make, model, context, recipe):
     run = cli("gate", make("build", "--model", model, "--context", context, "--recipe", recipe))
     assert run.status == 0, run.out
+
+
+def test_a_template_that_prints_the_date_gives_the_same_gate_on_any_day(make, talker, cases, tmp_path, monkeypatch):
+    source = shutil.copytree(talker, tmp_path / "source")
+    (source / "chat_template.jinja").write_text(TEMPLATE.replace("Help.", "{{ strftime_now('%d %B') }}"))
+    bundle, results = make("build", "--model", source, "--recipe", "fp16", "--context", 48, "--chunk", 16), []
+    for today in (datetime(2031, 5, 1), datetime(2031, 9, 30)):
+        monkeypatch.setattr(template, "datetime", SimpleNamespace(now=lambda today=today: today))
+        assert today.strftime("%d %B") in Bundle(bundle).tokenizer.render_chat([{"role": "user", "content": "?"}])
+        result = api.gate(bundle, cases=cases, windows=1, emulator=False)
+        results.append((result.graphs, result.evaluation, result.cases[0].prompt_tokens))
+    assert results[0] == results[1]
+
+
+def test_a_bundle_that_is_replaced_while_the_gate_runs_gets_no_verdict(cli, gated, cases, tmp_path, monkeypatch):
+    bundle = copy(gated, tmp_path)
+    (bundle / "validation.json").unlink()
+
+    def replace_it(subject: Subject):
+        flip_byte(bundle / "head.data")
+        reseal(bundle)
+        return []
+
+    monkeypatch.setattr(runner, "CHECKS", [runner.CHECKS[0], replace_it])
+    assert cli("gate", bundle, "--cases", cases).refused("changed while the gate ran")
+    assert not (bundle / "validation.json").exists()
+
+
+@pytest.mark.slow
+def test_a_bundle_that_was_cut_down_to_a_chip(cli, make, build_talker, cases, emulator, tmp_path, monkeypatch):
+    whole = build_talker("--kv-bits", 8)
+    cut, flags = make("package", whole, "--format", "bundle", "--soc", "8gen1"), ("--cases", cases, "--json")
+    result = cli("gate", cut, *flags, "--windows", 1, "--save-reference", tmp_path / "saved").json
+    assert result["complete"] and {row["depth"] for row in result["binary_files"]} == {"compared"}
+    assert {row["soc"] for row in result["emulator"]} == {"8gen1"} and api.info(cut).verdict.status == "passed"
+
+    monkeypatch.setenv("SPARKPORT_CACHE", str(tmp_path / "another machine"))
+    assert cli("gate", cut, *flags).refused("cut down", "--source")
+    alone = cli("gate", cut, *flags, "--backend", "qnn", "--reference", tmp_path / "saved").json
+    assert (alone["complete"], alone["binaries"]) == (True, "run") and "left out" in alone["not_checked"][0]
+    flip_byte(cut / Bundle(cut).manifest.binaries[0].file)
+    assert failed(cli("gate", reseal(cut), *flags, "--source", whole).json) == ["binaries"]

@@ -2,6 +2,8 @@
 
 import json
 import random
+import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,8 +11,26 @@ import pytest
 from sparkport import api
 from sparkport.runtime.backends.cpu.backend import CpuBackend
 from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.files import file_sha256
+from sparkport.runtime.npu.fingerprints import BINARY_HASH
+from sparkport.runtime.npu.loaders import finish_loader, read_loader
+from sparkport.validate.gate import runner
 from sparkport.validate.gate.checks.graphs import Allowance, sampled_positions
-from tests.validate.faults import copy, edit_graphs, edit_table, edit_tokenizer, garble, reseal
+from sparkport.validate.gate.subjects import Subject
+from tests.validate.faults import (
+    copy,
+    edit_graphs,
+    edit_json,
+    edit_table,
+    edit_tokenizer,
+    flip_byte,
+    garble,
+    ignore_tree,
+    rehash,
+    reseal,
+    without_stage,
+)
 
 
 def positions(folder, rng):
@@ -37,6 +57,23 @@ def head(folder, rng):
     name = rng.choice(list(Bundle(folder).keys))
     edit_graphs(folder, garble(rng.choice(["x", "logits"])), [name], part=-1)
     return "graphs", name, None
+
+
+def tree(folder, rng):
+    edit_graphs(folder, ignore_tree, ["draft"])
+    return "graphs", "draft is wrong on a tree", None
+
+
+def unrunnable(folder, rng):
+    def edit(graph):
+        node = rng.choice([node for node in graph.node if node.op_type == "MatMul"])
+        if rng.random() < 0.5:
+            node.op_type = "NoSuchOp"
+        else:
+            node.input[1] = node.input[0]
+
+    edit_graphs(folder, edit, [rng.choice(list(Bundle(folder).keys))])
+    return "loads", "onnxruntime could not", None
 
 
 def table(folder, rng):
@@ -101,9 +138,9 @@ def binary(folder, rng):
     return "binaries", path.name, None
 
 
-RUN = [positions, cache_writes, cache_reads, head, embedding]
+RUN = [positions, cache_writes, cache_reads, head, embedding, unrunnable]
 READ = [table, first_token, token_ids, merges, chat_format]
-QUICK = [(positions, 0), *((plant, seed) for plant in READ for seed in range(4))]
+QUICK = [(positions, 0), (tree, 0), (unrunnable, 0), *((plant, seed) for plant in READ for seed in range(4))]
 SLOW = [pytest.param(plant, seed, marks=pytest.mark.slow) for plant in RUN for seed in range(1, 5)]
 
 
@@ -112,9 +149,11 @@ def gate(w8_bundle, tmp_path_factory):
     """The model is random, so it answers no case. All else passes."""
     folder = tmp_path_factory.mktemp("gate")
     (folder / "cases").write_text(json.dumps({"prompt": "Hi", "expect": "Paris", "max_tokens": 1}))
-    healthy = api.gate(copy(w8_bundle, folder), cases=folder / "cases", windows=2, save_reference=folder / "saved")
+    healthy = api.gate(
+        copy(w8_bundle, folder), cases=folder / "cases", windows=2, save_reference=folder / "saved", emulator=False
+    )
     assert [check.name for check in healthy.checks if not check.passed] == ["chat"]
-    return lambda bundle, **flags: api.gate(bundle, cases=folder / "cases", reference=folder / "saved", **flags)
+    return partial(api.gate, cases=folder / "cases", reference=folder / "saved", emulator=False)
 
 
 def caught(result, name, says, position):
@@ -159,6 +198,97 @@ def test_it_says_whether_the_binaries_were_run(gate, compiled, build_short, tmp_
     unshared = api.gate(folder, backend="qnn", cases=cases, windows=1)
     assert (unshared.binaries, unshared.not_checked) == ("run", [])
     assert [check.passed for check in unshared.checks if check.name in ("binaries", "graphs")] == [True, True]
+
+
+def stop_tokens(folder, rng, _):
+    wrong = rng.choice([[], [rng.randrange(2, 300)], [1, rng.randrange(2, 300)]])
+    edit_json(folder / "genai_config.json", lambda config: config["model"].update(eos_token_id=wrong))
+    if rng.random() < 0.5:
+        edit_json(folder / "sparkport_package.json", lambda record: record["chat"].update(stop=wrong))
+    return "config", "stops at the tokens", None
+
+
+def provider(folder, rng, _):
+    def change(config):
+        stages = config["model"]["decoder"]["pipeline"][0].values()
+        options = rng.choice([x["session_options"] for x in stages if "provider_options" in x["session_options"]])
+        qnn = options["provider_options"][0]["qnn"]
+        options["provider_options"] = rng.choice([[], [{"npu": qnn}], [{"qnn": qnn | {"soc_model": "57"}}]])
+
+    edit_json(folder / "genai_config.json", change)
+    return "config", "genai_config.json: ", None
+
+
+def other_binary(folder, rng, _):
+    """Its loaders are made to hold its hash, or none, so that only compiling again can tell."""
+    flip_byte(path := rng.choice(sorted(folder.glob("*_qnn.bin"))))
+    for file in folder.glob("*.onnx"):
+        if (loader := read_loader(file)) and loader.binary == path.name:
+            finish_loader(file, {BINARY_HASH: file_sha256(path)})
+    return "binaries", "not what its graphs compile to", None
+
+
+def failed_bundle(folder, rng, flags):
+    flags["source"] = bundle = copy(flags["source"], folder.parent)
+    shutil.copyfile(flags["gated"] / "validation.json", bundle / "validation.json")
+    return "bundle", "The gate failed on chat", None
+
+
+def failed_when_packaged(folder, rng, flags):
+    flags["source"] = None
+    verdict = {"passed": False, "summary": "Failed. The gate failed on accuracy, on the CPU."}
+    edit_json(folder / "sparkport_package.json", lambda record: record.update(bundle_verdict=verdict))
+    return "bundle", "failed on accuracy", None
+
+
+def own_tokenizer(folder, rng, flags):
+    flags["source"] = None
+    edit_json(folder / "tokenizer.json", lambda data: data["model"]["merges"].pop(rng.randrange(20)))
+    return "tokenizer", "differs from the source's in its merges", None
+
+
+def host_stage(folder, rng, _):
+    without_stage("store_decode")(folder)
+    return rng.choice(["second_turn", "full_context"]), "from the bundle", None
+
+
+FOR_A_CHIP = [provider, other_binary]
+IN_GENAI = [failed_bundle, failed_when_packaged, own_tokenizer, host_stage, other_binary]
+PACKAGED = [
+    *((plant, seed) for plant in (stop_tokens, provider) for seed in range(4)),
+    *(pytest.param(plant, seed, marks=[pytest.mark.slow] * seed) for plant in IN_GENAI for seed in range(2)),
+]
+
+
+@pytest.fixture(scope="module")
+def chip_package(make, passed_bundle, emulator):
+    return make("package", passed_bundle, "--soc", "8elite")
+
+
+@pytest.mark.parametrize(("plant", "seed"), PACKAGED)
+def test_a_planted_fault_in_a_package_fails(request, gate, passed_bundle, tmp_path, monkeypatch, plant, seed):
+    sound = request.getfixturevalue("chip_package" if plant in FOR_A_CHIP else "cpu_package")
+    folder, flags = shutil.copytree(sound, tmp_path / "package"), {"source": passed_bundle}
+    flags["gated"] = gate.keywords["reference"].with_name("bundle")  # it failed, since it answers no case
+    wanted = plant(folder, random.Random(f"{plant.__name__} {seed}"), flags)
+    rehash(folder)
+    reference = None if flags["source"] else gate.keywords["reference"]
+    if reference:
+        monkeypatch.setenv("SPARKPORT_CACHE", str(tmp_path / "another machine"))
+    assert caught(api.gate(folder, source=flags["source"], reference=reference, emulator=False), *wanted)
+
+
+def test_a_package_that_is_replaced_while_the_gate_runs_gets_no_verdict(cpu_package, w4_bundle, tmp_path, monkeypatch):
+    folder = shutil.copytree(cpu_package, tmp_path / "package")
+
+    def replace_it(subject: Subject):
+        api.package(w4_bundle, cpu=True, out=folder)
+        return []
+
+    monkeypatch.setattr(runner, "CHECKS", [runner.CHECKS[0], replace_it])
+    with pytest.raises(SparkportError, match="changed while the gate ran"):
+        api.gate(folder)
+    assert api.info(folder).verdict.status == "not gated" and "w4a16" in (folder / "README.md").read_text()
 
 
 def test_a_graph_that_is_no_graph_fails(gate, w8_bundle, tmp_path):

@@ -20,6 +20,10 @@ from sparkport.validate.parity import layer_outputs
 _EXACT_DB, _APPROXIMATE_DB = 40, 10
 
 
+def runs_every_token(bundle: Bundle) -> bool:
+    return bundle.manifest.first_token is None
+
+
 def first_position(bundle: Bundle, tokens: Sequence[int]) -> int:
     """Return the first position that the graphs run. The host computes those before it in float."""
     return Opener(bundle)(tokens).tokens

@@ -1,6 +1,7 @@
 """validation.json: what was checked, where, and of exactly which files."""
 
 from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
 from typing import Literal
 
 from sparkport.runtime.files import VALIDATION as VALIDATION
@@ -64,6 +65,34 @@ class GraphRow(Measured):
     """The first stretch of positions that is over the limit."""
 
 
+class RoutingRow(Measured):
+    """Of a run's `choices`, one for each token and layer, the fp32 model `followed` so many near ties."""
+
+    run: str
+    choices: int
+    followed: int
+    faults: int
+    """The choices that differ where there is no near tie."""
+    error: Figure
+    """The largest usual error of an expert's logit, as a share of the spread of its router's logits."""
+    kl_without_following: Figure
+
+
+class EmulatorRow(Record):
+    """One graph on QNN, beside the CPU on the same inputs. `snr_db` is of the worst token of its worst `output`."""
+
+    graph: str
+    soc: str
+    least_db: float
+    output: str | None = None
+    snr_db: float | None = None
+    error: str | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.snr_db is not None and self.snr_db >= self.least_db
+
+
 class BinaryRow(Inspection):
     evidence: Evidence
 
@@ -91,14 +120,15 @@ class CaseRow(Record):
     detail: str
 
 
-Findings = Iterable[Check | NotChecked | Inspection | Evaluation | GraphRow | CaseRow]
-"""What a check yields. The runner files each under its own key of validation.json."""
+Finding = Check | NotChecked | Inspection | Evaluation | GraphRow | RoutingRow | EmulatorRow | CaseRow
+Findings = Iterable[Finding | Future[Sequence[Finding]]]
+"""What a check yields: results, which the runner files under their keys of validation.json, or work that goes on."""
 
 
 class Validation(Result):
     """`bundle_sha256` is the hash of the manifest, or for a checkpoint of all its files' names and hashes."""
 
-    format_version: int = 2
+    format_version: int = 3
     complete: bool
     bundle_sha256: str
     checks: list[Check]
@@ -109,4 +139,6 @@ class Validation(Result):
     limits: Limits | None = None
     evaluation: Evaluation | None = None
     graphs: list[GraphRow] = []
+    routing: list[RoutingRow] = []
+    emulator: list[EmulatorRow] = []
     cases: list[CaseRow] = []

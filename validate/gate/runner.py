@@ -1,6 +1,7 @@
 """Run the checks that apply to a bundle, a package or a packed checkpoint, and gather what they find."""
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any, TypeVar, get_type_hints
 
 from sparkport.runtime.errors import BackendError, DamagedBundle
@@ -9,20 +10,34 @@ from sparkport.validate.gate import legacy
 from sparkport.validate.gate.checks import (
     accuracy,
     binaries,
+    bundle_verdict,
     chat,
+    emulator,
     files,
+    genai_config,
     genai_logits,
     genai_tokenizer,
     graphs,
     packed,
     probe,
     refusals,
+    routing,
     source_tensors,
     tables,
     tokenizer,
+    trees,
     weights,
 )
-from sparkport.validate.gate.record import CaseRow, Check, Findings, GraphRow, NotChecked, Validation
+from sparkport.validate.gate.record import (
+    CaseRow,
+    Check,
+    EmulatorRow,
+    Findings,
+    GraphRow,
+    NotChecked,
+    RoutingRow,
+    Validation,
+)
 from sparkport.validate.gate.subjects import Subject
 from sparkport.validate.scores import Evaluation
 
@@ -30,15 +45,19 @@ T = TypeVar("T")
 
 CHECKS: list[Callable[[Any], Findings]] = [
     files.check,
-    tokenizer.check,
+    tokenizer.check_bundle,
+    tokenizer.check_package,
     weights.check_real,
     weights.check_quantised,
     source_tensors.check,
     packed.check,
     tables.check,
     legacy.check_first_token,
+    genai_config.check,
     binaries.check_bundle,
     binaries.check_package,
+    bundle_verdict.check,
+    emulator.check_package,
     refusals.check,
     legacy.check_refusals,
     genai_tokenizer.check,
@@ -46,8 +65,11 @@ CHECKS: list[Callable[[Any], Findings]] = [
     probe.check_bundle,
     probe.check_checkpoint,
     chat.ask,
+    emulator.check_bundle,
+    routing.check,
     accuracy.check,
     graphs.check,
+    trees.check,
     chat.check,
 ]
 """In the order in which they run. Each applies to the kinds that the type of its parameter `subject` names."""
@@ -55,7 +77,8 @@ CHECKS: list[Callable[[Any], Findings]] = [
 
 def run_gate(subject: Subject) -> Validation:
     with subject.resources:
-        found = list(_findings(subject))
+        started = list(_findings(subject))
+        found = [x for item in started for x in (item.result() if isinstance(item, Future) else [item])]
 
     def of(kind: type[T]) -> list[T]:
         return [finding for finding in found if isinstance(finding, kind)]
@@ -66,11 +89,13 @@ def run_gate(subject: Subject) -> Validation:
         **subject.header(),
         complete=all(check.passed for check in checks),
         checks=checks,
-        not_checked=[*of(NotChecked), *binaries.unchecked_binaries(rows)],
+        not_checked=[*binaries.unchecked_binaries(rows), *of(NotChecked)],
         binaries=binaries.weakest(subject, rows),
         binary_files=rows,
         evaluation=next(iter(of(Evaluation)), None),
         graphs=of(GraphRow),
+        routing=of(RoutingRow),
+        emulator=of(EmulatorRow),
         cases=of(CaseRow),
     )
 

@@ -17,6 +17,7 @@ from sparkport.runtime.bundle.manifest import Manifest
 from sparkport.runtime.errors import BackendError, SparkportError
 from sparkport.runtime.files import VALIDATION, file_sha256
 from sparkport.runtime.language.tokenizer import Tokenizer
+from sparkport.runtime.npu.loaders import Loader, read_loader
 from sparkport.runtime.progress import note, track
 from sparkport.runtime.text import read_text
 from sparkport.validate.evaluate import reference_logits
@@ -26,7 +27,7 @@ from sparkport.validate.gate.genai.running import opened
 from sparkport.validate.gate.genai.trials import Trial, follow, held_out_text
 from sparkport.validate.gate.packed.packing import Packing
 from sparkport.validate.gate.packed.runners import Runner, Runners
-from sparkport.validate.gate.record import Check, Limits
+from sparkport.validate.gate.record import Check, Limits, Validation
 from sparkport.validate.gate.replies import Reply, ask, replies_on
 from sparkport.validate.held_out import HeldOut
 from sparkport.validate.result import Result
@@ -55,6 +56,7 @@ class ModelSubject(Subject):
 
     record: Manifest | PackageRecord
     backend: Backend
+    emulator: bool
 
     def header(self) -> dict[str, Any]:
         origin = Result.made_from(self.record.source, self.record.settings.recipe, self.backend.device)
@@ -73,6 +75,8 @@ class BundleSubject(ModelSubject):
     read_text: Callable[[], HeldOut]
     cases: Sequence[Case] | None = None
     windows: int | None = None
+    whole_gate: bool = True
+    """False where it is gated for its package's sake: that leaves out the chat cases, and has its own NPU checks."""
     fatal = ("files", "tokenizer", "tables", "binaries")
 
     @cached_property
@@ -104,10 +108,11 @@ class PackageSubject(ModelSubject):
 
     record: PackageRecord
     bundle: Bundle | None
+    gate_bundle: Callable[[], Validation]
     saved: SavedReference | None = None
     max_kl: float | None = None
     min_top1: float | None = None
-    fatal = ("files",)
+    fatal = ("files", "config", "binaries")
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -116,6 +121,12 @@ class PackageSubject(ModelSubject):
             return self.bundle.tokenizer
         present = "tokenizer.json" in self.record.files
         return Tokenizer(read_text(self.folder / "tokenizer.json"), self.record.chat) if present else None
+
+    @cached_property
+    def loaders(self) -> dict[str, Loader]:
+        """The files that load a graph from a context binary, by name."""
+        found = {name: read_loader(self.folder / name) for name in self.record.files if name.endswith(".onnx")}
+        return {name: loader for name, loader in found.items() if loader}
 
     @cached_property
     def genai(self) -> Connection:

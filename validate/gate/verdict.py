@@ -28,13 +28,23 @@ def read_validation(folder: Path) -> Validation | None:
     return read_result(Validation, path, "Run `sparkport gate` again.") if path.exists() else None
 
 
+def current_validation(folder: Path, sha256: str) -> Validation | None:
+    """Return the folder's validation if it is of the files that have this hash."""
+    validation = read_validation(folder)
+    return validation if validation and validation.bundle_sha256 == sha256 else None
+
+
 def read_verdict(folder: Path, sha256: str) -> Verdict:
-    """`sha256` is the hash that the folder has now."""
+    """Say whether the folder has passed the gate. `sha256` is the hash that it has now."""
     validation = read_validation(folder)
     if validation is None:
         return Verdict(status="not gated", reason="Run sparkport gate on it for a verdict.")
     if validation.bundle_sha256 != sha256:
         return Verdict(status="out of date", reason="It has changed since it was gated. Run sparkport gate again.")
+    return verdict_of(validation)
+
+
+def verdict_of(validation: Validation) -> Verdict:
     failed = ", ".join(check.name.replace("_", " ") for check in validation.checks if not check.passed)
     outcome = f"All {len(validation.checks)} checks passed" if validation.complete else f"The gate failed on {failed},"
     return Verdict(

@@ -16,6 +16,8 @@ _CAUSES = {
     "binaries": "what was compiled for the chip is not this model",
     "accuracy": "it was not shown to be close enough to the original model",
     "graphs": "it goes wrong at some places in a conversation",
+    "emulator": "the NPU computes it differently from the CPU",
+    "routing": "it chooses other experts than the original model",
     "chat": "it did not pass the test questions",
     "probe": "it gives no usable output",
     "reload": "it gives other results each time that it is loaded",

@@ -1,11 +1,14 @@
 """Sessions that leave a graph's arithmetic alone."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import onnxruntime as ort
 
 from sparkport.runtime.bundle.encoding import Tensors
+from sparkport.runtime.errors import BackendError
 
 
 def quiet_telemetry() -> None:
@@ -34,9 +37,23 @@ def cpu_session(
     options.add_session_config_entry("session.disable_prepacking", "1")
     options.enable_cpu_mem_arena = False
     options.enable_mem_pattern = False
-    return ort.InferenceSession(model if isinstance(model, bytes) else str(model), options, ["CPUExecutionProvider"])
+    with _explained("load"):
+        return ort.InferenceSession(
+            model if isinstance(model, bytes) else str(model), options, ["CPUExecutionProvider"]
+        )
 
 
 def run_session(session: ort.InferenceSession, feeds: Tensors) -> Tensors:
     names = [output.name for output in session.get_outputs()]
-    return dict(zip(names, session.run(names, feeds), strict=True))
+    with _explained("run"):
+        return dict(zip(names, session.run(names, feeds), strict=True))
+
+
+@contextmanager
+def _explained(verb: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # onnxruntime's errors share no base class
+        raise BackendError(f"onnxruntime could not {verb} a graph: {error}") from None

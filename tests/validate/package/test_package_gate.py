@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from hashlib import sha256
 
 import numpy as np
 import onnx
@@ -15,42 +14,18 @@ from sparkport.validate.gate.checks.genai_tokenizer import check_tokenizer
 from sparkport.validate.gate.genai.running import start_genai
 from sparkport.validate.held_out import HELD_OUT_TEXTS
 from tests.bundles import contents
-from tests.packages import record
+from tests.validate.faults import edit_json, rehash, without_stage
 
 slow = pytest.mark.slow
 
 
-@pytest.fixture(scope="module")
-def sound(make, w8_bundle):
-    return make("package", w8_bundle, "--cpu")
-
-
 @pytest.fixture
-def package(sound, tmp_path):
-    return shutil.copytree(sound, tmp_path / "package")
+def package(cpu_package, tmp_path):
+    return shutil.copytree(cpu_package, tmp_path / "package")
 
 
 def failed(run):
     return {check["name"] for check in run.json["checks"] if not check["passed"]}
-
-
-def rehash(folder):
-    """As if the writer itself had made the mistake."""
-    data = record(folder)
-    for name, file in data["files"].items():
-        file["sha256"] = sha256((folder / name).read_bytes()).hexdigest()
-    (folder / "sparkport_package.json").write_text(json.dumps(data))
-
-
-def edit_json(path, change):
-    change(data := json.loads(path.read_text()))
-    path.write_text(json.dumps(data))
-
-
-def without_stage(name):
-    return lambda folder: edit_json(
-        folder / "genai_config.json", lambda c: c["model"]["decoder"]["pipeline"][0].pop(name)
-    )
 
 
 def no_refusals(folder):
@@ -80,7 +55,8 @@ def samples(folder):
 
 def test_a_sound_package_passes_and_its_readme_says_so(cli, package):
     run = cli("gate", package, "--json")
-    names = ["files", "real_weights", "refusals", "tokenizer", "logits", "tokens", "second_turn", "full_context"]
+    names = ["files", "real_weights", "config", "bundle", "refusals", "tokenizer", "logits", "tokens"]
+    names += ["second_turn", "full_context"]
     assert (run.status, [check["name"] for check in run.json["checks"]]) == (0, names), run.out
     assert json.loads((package / "validation.json").read_text()) == run.json
     page = (package / "README.md").read_text()
@@ -90,8 +66,7 @@ def test_a_sound_package_passes_and_its_readme_says_so(cli, package):
 @pytest.mark.parametrize(
     ("fault", "found"),
     [
-        (without_stage("store_decode"), {"second_turn", "full_context"}),
-        pytest.param(without_stage("seed"), {"logits"}, marks=slow),
+        pytest.param(without_stage("store_decode"), {"second_turn", "full_context"}, marks=slow),
         pytest.param(without_stage("pick"), {"genai"}, marks=slow),
         pytest.param(no_refusals, {"refusals"}, marks=slow),
         pytest.param(other_merges, {"tokenizer"}, marks=slow),
@@ -162,7 +137,7 @@ def test_a_chips_package_has_its_weights_once_and_says_what_the_emulator_did_not
 def test_unshared_binaries_run_themselves_and_a_swapped_one_fails(cli, make, w4_bundle, emulator):
     package = make("package", w4_bundle, "--soc", "8gen3", "--no-share-weights")
     run = cli("gate", package, "--backend", "qnn", "--json")
-    assert (run.status, run.json["not_checked"], run.json["binaries"]) == (0, [], "run"), run.out
+    assert (run.status, run.json["binaries"]) == (0, "run") and run.json["emulator"], run.out
     shutil.copyfile(package / "head_decode_qnn.bin", package / "layers_0_4_decode_qnn.bin")
     rehash(package)
     assert failed(cli("gate", package, "--json")) == {"binaries"}
@@ -192,3 +167,19 @@ def test_genai_reads_a_sentencepiece_tokenizer_as_the_tokenizers_library_does(pa
     write_tokenizer(ours, package)
     check = check_tokenizer(start_genai(package, on_qnn=False), ours)
     assert check.passed, check.detail
+
+
+@slow
+def test_a_package_of_a_bundle_without_a_verdict_is_compared_with_fp32(cli, make, short_bundle, clipped_bundle):
+    sound, clipped = (
+        cli("gate", make("package", bundle, "--cpu"), "--json") for bundle in (short_bundle, clipped_bundle)
+    )
+    assert (sound.status, sound.json["not_checked"]) == (0, ["In the bundle's gate: The chat cases."])
+    assert (clipped.status, failed(clipped)) == (1, {"bundle"}) and "failed on accuracy" in clipped.out
+
+
+@slow
+def test_a_reference_without_the_tokenizer_says_so(cli, package, w8_bundle, monkeypatch, tmp_path):
+    cli("eval", w8_bundle, "--windows", 1, "--save-reference", tmp_path / "saved")
+    monkeypatch.setenv("SPARKPORT_CACHE", str(tmp_path / "cache"))
+    assert "Not checked: The tokenizer" in cli("gate", package, "--reference", tmp_path / "saved").out

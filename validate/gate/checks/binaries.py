@@ -1,46 +1,51 @@
 """Inspect each context binary that ships, and say whether it was run, only inspected, or neither."""
 
-import json
-from collections.abc import Iterator, Sequence
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from sparkport.export.genai.record import CONFIG
-from sparkport.runtime.backends.qnn import QnnBackend, qnn_installed
-from sparkport.runtime.errors import BackendError
-from sparkport.runtime.npu.chips import Chip, find_chip
-from sparkport.runtime.npu.inspection import Inspection, inspect_binaries
-from sparkport.runtime.npu.loaders import Ports, read_loader
-from sparkport.validate.gate.genai.running import runs_binaries
+from sparkport.runtime.bundle.manifest import Binary
+from sparkport.runtime.npu.chips import find_chip
+from sparkport.runtime.npu.inspection import Inspection, inspect_binaries, inspect_binary
+from sparkport.runtime.progress import track
+from sparkport.validate.gate.genai.running import runs_binaries, write_slices
 from sparkport.validate.gate.record import BinaryRow, Check, Evidence, Findings
 from sparkport.validate.gate.subjects import BundleSubject, PackageSubject, Subject
 
 _WEAKEST_FIRST: tuple[Evidence, ...] = ("neither", "inspected", "run")
 _DEPTHS = {
     "compared": "byte for byte what the graphs compile to",
-    "described": "with the right chip, graphs and ports",
+    "described": "with loaders that hold their hashes, for the right chip and ports",
     "unread": "with the right loaders",
 }
 
 
 def check_bundle(subject: BundleSubject) -> Findings:
-    return _findings(inspect_binaries(subject.bundle), "compile")
+    return _findings(inspect_binaries(subject.bundle) if subject.whole_gate else (), "compile")
 
 
 def check_package(subject: PackageSubject) -> Findings:
-    if (soc := subject.record.soc) is None:
+    record, loaders, inspections = subject.record, subject.loaders, []
+    if record.soc is None:
         return
-    found = Inspection(file="*_qnn.bin", soc=soc, depth="unread", limit="QNN is not installed")
-    if qnn_installed():
-        [stages] = json.loads((subject.folder / CONFIG).read_bytes())["model"]["decoder"]["pipeline"]
-        on_npu = [stage for stage in stages.values() if "provider_options" in stage["session_options"]]
-        try:
-            with QnnBackend(compile_only=True) as qnn:
-                problems = [x for stage in on_npu for x in _problems(subject.folder, stage, find_chip(soc), qnn)]
-        except BackendError as error:
-            problems = [str(error)]
-        found = found.replace(depth="described", limit=None, problems=tuple(x.rstrip(".") for x in problems))
-    yield from _findings([found], "package")
+    with tempfile.TemporaryDirectory(prefix="sparkport-") as scratch:
+        graphs = write_slices(record, subject.bundle, Path(scratch)) if subject.bundle else None
+        order, chip = list(dict.fromkeys([*(graphs or ()), *loaders])), find_chip(record.soc)
+        if bare := [name for name in order if name not in loaders or loaders[name].binary not in record.files]:
+            yield Check(name="binaries", passed=False, detail=f"{bare[0]} loads no context binary of the package's.")
+            return
+        for file in track(sorted({loader.binary for loader in loaders.values()}), "Inspecting binaries"):
+            held = {name: name for name in order if loaders[name].binary == file}
+            binary = Binary(
+                soc=chip.key,
+                qnn_version=str(record.qnn_version),
+                file=file,
+                shared=len(held) > 1,
+                vtcm_mb=chip.vtcm_mb,
+                graphs=held,
+            )
+            inspections.append(inspect_binary(subject.folder, binary, record.files, graphs))
+    yield from _findings(inspections, "package")
 
 
 def binary_rows(subject: Subject, inspections: Sequence[Inspection], checks: Sequence[Check]) -> list[BinaryRow]:
@@ -87,20 +92,3 @@ def _ran(subject: Subject, found: Inspection) -> bool:
     graphs = (graph for part in bundle.manifest.slices for graph in bundle.graphs(part) if graph.path.name in names)
     on_its_chip = backend.device.soc is not None and find_chip(backend.device.soc).key == found.soc
     return on_its_chip and all(map(backend.ran_shipped, graphs))
-
-
-def _problems(folder: Path, stage: dict[str, Any], chip: Chip, qnn: QnnBackend) -> Iterator[str]:
-    file = stage["filename"]
-    if (loader := read_loader(folder / file)) is None:
-        yield f"{file} does not load a graph from a context binary."
-        return
-    if any({port.name for port in getattr(loader.ports, side)} != set(stage[side]) for side in ("inputs", "outputs")):
-        yield f"{file} does not have the ports that {CONFIG} binds."
-    if (found := qnn.describe(folder / loader.binary)) is None:
-        yield f"This QNN cannot say what {loader.binary} holds. Gate with the one that compiled it."
-    elif found.soc_model != chip.soc_model:
-        yield f"{loader.binary} is for the chip with id {found.soc_model}, not for the {chip.name}."
-    elif (loader.name, loader.used) not in {
-        (g.name, Ports(frozenset(g.inputs), frozenset(g.outputs))) for g in found.graphs
-    }:
-        yield f"{loader.binary} does not hold the graph that {file} loads."

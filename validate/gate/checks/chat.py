@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 
 from sparkport.runtime.progress import note
-from sparkport.validate.gate.record import CaseRow, Check, Findings
+from sparkport.validate.gate.record import CaseRow, Check, Findings, NotChecked
 from sparkport.validate.gate.replies import judge
 from sparkport.validate.gate.subjects import BundleSubject, CheckpointSubject
 
 
 def ask(subject: BundleSubject) -> Findings:
     """Generate the replies before the fp32 model scores anything, so that their peak memory is the bundle's."""
+    if not subject.whole_gate:
+        return [NotChecked("The chat cases.")]
     if subject.bundle.tokenizer and subject.replies:
         return []
     return [Check(name="chat", passed=False, detail="The bundle has no tokenizer, so it cannot be asked anything.")]
@@ -17,7 +19,7 @@ def ask(subject: BundleSubject) -> Findings:
 
 def check(subject: BundleSubject | CheckpointSubject) -> Findings:
     if isinstance(subject, BundleSubject):
-        tokenizer, context = subject.bundle.tokenizer, subject.bundle.settings.context
+        tokenizer, context = subject.bundle.tokenizer if subject.whole_gate else None, subject.bundle.settings.context
     else:
         tokenizer, context = subject.tokenizer, subject.context
     if tokenizer:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from hashlib import sha256
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -15,6 +16,7 @@ from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.bundle.manifest import Embedding
 from sparkport.runtime.bundle.side import SIDE_WEIGHTS
+from sparkport.runtime.errors import DamagedBundle
 from sparkport.runtime.files import key_of
 from sparkport.validate.gate.expected import lacking
 from sparkport.validate.gate.record import Check, Findings
@@ -43,7 +45,7 @@ def untouched_names(bundle: Bundle) -> list[str]:
     if head:
         names += [_HEAD_GAIN] if head == bundle.manifest.embedding else [_HEAD_GAIN, _HEAD_TABLE]
     names += [name + _SCALES for name, table in _tables(bundle).items() if table.scales and name in names]
-    if not settings.kv_bits:
+    if not (settings.kv_bits or bundle.manifest.left_out):
         names += [*(name for layer in settings.layer_range for name in layer_names(spec, layer)), *head_names(spec)]
     return names
 
@@ -94,11 +96,18 @@ def _bundle_digests(bundle: Bundle) -> Iterator[tuple[str, str]]:
         yield from ((name, digest(values)) for name, values in bundle.side_weights.items())
     if manifest.head_table:
         yield _HEAD_GAIN, digest(bundle.table(manifest.slices[-1], "head_gain"))
-    for part in () if bundle.settings.kv_bits else manifest.slices:
+    for part in () if bundle.settings.kv_bits or manifest.left_out else manifest.slices:
         graphs = [ir.load(graph.path).graph for graph in bundle.graphs(part)]
         tensors = ((name, value.const_value) for graph in graphs for name, value in graph.initializers.items())
         places = {(name, t.path, t.nbytes, t.offset or 0) for name, t in tensors if isinstance(t, ir.ExternalTensor)}
-        yield from ((name, digest(np.fromfile(path, np.uint8, size, offset=at))) for name, path, size, at in places)
+        yield from ((name, digest(_stored(path, size, at))) for name, path, size, at in places)
+
+
+def _stored(path: str, size: int, offset: int) -> Array:
+    try:
+        return np.fromfile(path, np.uint8, size, offset=offset)
+    except (OSError, ValueError):
+        raise DamagedBundle(f"a graph reads weights that are not in {Path(path).name}") from None
 
 
 def _digest(blocks: Iterable[Array]) -> str:

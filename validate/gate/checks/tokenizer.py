@@ -5,13 +5,12 @@ from hashlib import sha256
 
 import tokenizers
 
-from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.language.tokenizer import Tokenizer
 from sparkport.validate.gate.cases import check_cases
 from sparkport.validate.gate.expected import lacking
 from sparkport.validate.gate.record import Check, Findings
-from sparkport.validate.gate.subjects import BundleSubject
+from sparkport.validate.gate.subjects import BundleSubject, PackageSubject
 
 # A saved reference holds hashes of what these give, so another text needs another name.
 _PLAIN = "The quick brown fox, in 1984, paid $12.50 for it.\nIt's QUITE a story: naïve, 你好, and print(x + 1)!"
@@ -20,19 +19,37 @@ _SPLITTING = "splitting of unusual text"
 _SINCE_FORMAT_2 = ("further chat templates", "names of special tokens", "generation config")
 
 
-def check(subject: BundleSubject) -> Findings:
+def check_bundle(subject: BundleSubject) -> Findings:
     source = subject.expected.source
     hashes = subject.expected.text("tokenizer", lambda: json.dumps(tokenizer_hashes(source.checkpoint.tokenizer())))
     if hashes is None:
         yield lacking("The tokenizer, chat template and stop tokens")
     else:
-        yield (result := check_tokenizer(subject.bundle, json.loads(hashes)))
+        try:
+            result = check_tokenizer(subject.bundle.tokenizer, json.loads(hashes), "bundle")
+        except SparkportError as error:
+            result = Check(name="tokenizer", passed=False, detail=str(error))
+        yield result
         if not result.passed:
             return
     # The user's text and cases are read as soon as the tokenizer is known to be sound, and refused before long work.
     subject.text  # noqa: B018
     if subject.cases:
         check_cases(subject.bundle.require_tokenizer(), subject.cases)
+
+
+def check_package(subject: PackageSubject) -> Findings:
+    """Without the bundle, genai is compared with the package's own files, so those must be the source's."""
+    if subject.bundle or subject.tokenizer is None:
+        return
+    if subject.saved is None or "tokenizer" not in subject.saved:
+        yield lacking("The tokenizer, chat template and stop tokens against the source's")
+        return
+    source = json.loads(subject.saved["tokenizer"].tobytes())
+    # For genai's sake, a package's decoder may keep the space that SentencePiece puts before a text.
+    if _hash(subject.tokenizer.decode(subject.tokenizer.encode(_PLAIN)).removeprefix(" ")) == source.get("decoding"):
+        del source["decoding"]
+    yield check_tokenizer(subject.tokenizer, source, "package")
 
 
 def tokenizer_hashes(tokenizer: Tokenizer | None) -> dict[str, str]:
@@ -55,23 +72,24 @@ def tokenizer_hashes(tokenizer: Tokenizer | None) -> dict[str, str]:
         "stop tokens": sorted(chat.stop),
         **dict(zip(_SINCE_FORMAT_2, (chat.templates, chat.special_tokens, chat.generation), strict=True)),
     }
-    return {name: sha256(json.dumps(part, sort_keys=True).encode()).hexdigest() for name, part in parts.items()}
+    return {name: _hash(part) for name, part in parts.items()}
 
 
-def check_tokenizer(bundle: Bundle, source: dict[str, str]) -> Check:
-    try:
-        found = tokenizer_hashes(bundle.tokenizer)
-    except SparkportError as error:
-        return Check(name="tokenizer", passed=False, detail=str(error))
-    if not (found and source):
+def _hash(part: object) -> str:
+    return sha256(json.dumps(part, sort_keys=True).encode()).hexdigest()
+
+
+def check_tokenizer(tokenizer: Tokenizer | None, source: dict[str, str], kind: str) -> Check:
+    found = tokenizer_hashes(tokenizer)
+    if not (tokenizer and source):
         problems = [f"The {'source' if source else 'bundle'} has a tokenizer, and the other none."] * (found != source)
         return Check.of("tokenizer", problems, "Neither the bundle nor the source has one.")
     differing = [name for name in found if found[name] != source.get(name, found[name])]
     detail = "The vocabulary, merges, chat template and stop tokens are the source's."
-    if bundle.manifest.chat.generation is None:  # release 0.1.0 made it, and took tokenizer.json as it was saved
+    if tokenizer.chat.generation is None:  # release 0.1.0 made it, and took tokenizer.json as it was saved
         detail += " Transformers splits some unusual text otherwise: build again to follow it." * (
             _SPLITTING in differing
         )
         differing = [name for name in differing if name not in (_SPLITTING, *_SINCE_FORMAT_2)]
-    problems = [f"It differs from the source's in its {', '.join(differing)}. Build the bundle again."]
+    problems = [f"It differs from the source's in its {', '.join(differing)}. Make the {kind} again."]
     return Check.of("tokenizer", problems * bool(differing), detail)

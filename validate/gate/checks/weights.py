@@ -2,16 +2,15 @@
 
 from collections.abc import Iterator
 from math import prod
-from pathlib import Path
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
 from sparkport.runtime.bundle.bundle import Bundle
-from sparkport.runtime.bundle.manifest import Slice
+from sparkport.runtime.bundle.manifest import GraphEntry, Slice
 from sparkport.runtime.errors import DamagedBundle
-from sparkport.validate.gate.record import Check, Findings
+from sparkport.validate.gate.record import Check, Findings, NotChecked
 from sparkport.validate.gate.subjects import BundleSubject, ModelSubject
 
 _BITS = {onnx.TensorProto.INT4: 4, onnx.TensorProto.INT8: 8}
@@ -24,7 +23,10 @@ def check_real(subject: ModelSubject) -> Findings:
 
 
 def check_quantised(subject: BundleSubject) -> Findings:
-    yield check_quantised_weights(subject.bundle)
+    if subject.bundle.manifest.left_out:
+        yield NotChecked("The graphs that were left out: name the bundle that has them with --source.")
+    else:
+        yield check_quantised_weights(subject.bundle)
 
 
 def check_quantised_weights(bundle: Bundle) -> Check:
@@ -32,17 +34,22 @@ def check_quantised_weights(bundle: Bundle) -> Check:
         f"{entry.file}: {problem}"
         for part in bundle.manifest.slices
         for entry in part.graphs.values()
-        for problem in _departures(part, _read_graph(bundle.path(entry.file)))
+        for problem in _departures(part, _read_graph(bundle, entry))
     ]
     count = sum(len(part.quantised_weights) for part in bundle.manifest.slices)
     return Check.of("quantised_weights", problems, f"The graphs have the manifest's {count}, and its encodings.")
 
 
-def _read_graph(path: Path) -> onnx.GraphProto:
+def _read_graph(bundle: Bundle, entry: GraphEntry) -> onnx.GraphProto:
     try:
-        return onnx.load(path, load_external_data=False).graph
+        graph = onnx.load(bundle.path(entry.file), load_external_data=False).graph
     except DecodeError:
-        raise DamagedBundle(f"{path.name} is not an ONNX graph") from None
+        raise DamagedBundle(f"{entry.file} is not an ONNX graph") from None
+    for values, ports in ((graph.input, entry.inputs), (graph.output, entry.outputs)):
+        shapes = {value.name: tuple(dim.dim_value for dim in value.type.tensor_type.shape.dim) for value in values}
+        if shapes != {name: port.shape for name, port in ports.items()}:
+            raise DamagedBundle(f"{entry.file} does not have the inputs and outputs that the manifest gives it")
+    return graph
 
 
 def _departures(part: Slice, graph: onnx.GraphProto) -> Iterator[str]:

@@ -7,16 +7,19 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 from sparkport.export.genai.layout import Layout
 from sparkport.export.genai.pipeline import HOST_OPTIONS, slice_options
 from sparkport.export.genai.record import CONFIG, PackageRecord
-from sparkport.export.genai.slices import BINARIES, write_graphs
+from sparkport.export.genai.slices import BINARIES, renamed_graph, write_graphs
 from sparkport.runtime.backends.base import Device
 from sparkport.runtime.backends.worker.connection import Connection
 from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.bundle.graph import Graph
 from sparkport.runtime.files import child_environment
 from sparkport.runtime.npu.chips import Chip, find_chip
+from sparkport.runtime.text import read_json
 
 
 def runs_binaries(record: PackageRecord, device: Device) -> bool:
@@ -50,15 +53,27 @@ def opened(folder: Path, record: PackageRecord, device: Device, bundle: Bundle |
         yield genai
 
 
+def read_configs(folder: Path, record: PackageRecord) -> dict[str, Any]:
+    """Return each of the package's genai configs by its file's name."""
+    names = (name for name in record.files if Path(name).match("*config*.json"))
+    configs = {name: read_json(folder / name) for name in names}
+    return {name: x for name, x in configs.items() if "pipeline" in x.get("model", {}).get("decoder", {})}
+
+
+def write_slices(record: PackageRecord, bundle: Bundle, folder: Path) -> dict[str, Graph]:
+    """Write the graphs that the package's binaries were compiled from, and return them by name, in that order."""
+    layout = Layout(bundle, record.context)
+    paths = {path: part for part in layout.slices for path in write_graphs(layout, part, folder)}
+    return {path.name: renamed_graph(bundle, part, path) for path, part in paths.items()}
+
+
 def _stand_in(folder: Path, record: PackageRecord, chip: Chip | None, bundle: Bundle | None, copy: Path) -> Path:
     for name in record.files:
         if not Path(name).match(BINARIES):
             shutil.copyfile(folder / name, copy / name)
     if record.soc:
         assert bundle is not None
-        layout = Layout(bundle, record.context)
-        for part in layout.slices:
-            write_graphs(layout, part, copy)
+        write_slices(record, bundle, copy)
     config = json.loads((copy / CONFIG).read_bytes())
     for stage in config["model"]["decoder"]["pipeline"][0].values():
         if stage["session_options"] != HOST_OPTIONS:

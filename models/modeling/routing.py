@@ -1,0 +1,29 @@
+"""Let a caller overrule which experts a mixture's routers choose. The model's own code still weighs them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+Choose = Callable[[np.ndarray, np.ndarray], np.ndarray]
+"""From a router's logits [tokens, experts] and its own choice [tokens, chosen] to the experts that are to be used."""
+
+
+class Steered(TorchFunctionMode):
+    """Within the block, `choose` decides every top-k. Only routers take one, of their logits or their softmax."""
+
+    def __init__(self, choose: Choose) -> None:
+        super().__init__()
+        self._choose = choose
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if func not in (torch.topk, torch.Tensor.topk):
+            return result
+        scores = args[0]
+        is_softmax = scores.min() >= 0 and torch.allclose(scores.sum(-1), torch.ones(()))
+        logits = scores.clamp(min=1e-37).log() if is_softmax else scores
+        chosen = torch.from_numpy(self._choose(logits.numpy(), result.indices.numpy()))
+        return scores.gather(-1, chosen), chosen
