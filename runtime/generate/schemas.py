@@ -13,6 +13,7 @@ Schema = dict[str, Any]
 MAX_DEPTH, MAX_PARTS, MAX_DEFINITIONS, MAX_KEYS, MAX_KEY_PATTERNS = 128, 2000, 500, 500, 32
 MAX_TEXT, MAX_BYTES = 4000, 256 * 1024
 _EXACT = 2**53 - 1  # it holds numbers as doubles
+_HAIR = 1e-9
 
 _ONE = {"items", "additionalItems", "additionalProperties", "propertyNames", "not"}
 _MANY = {"items", "prefixItems", "allOf", "anyOf", "oneOf"}
@@ -123,6 +124,10 @@ def _check(schema: Schema) -> None:
     unenforced += [key for key in schema if key.startswith("unevaluated") and schema[key] not in ({}, True)]
     unenforced += ["if"] * ("if" in schema and ("then" in schema or "else" in schema))
     unenforced += ["contains"] * ("contains" in schema)
+    # The same key could be written twice, and would count once.
+    free_keys = schema.get("additionalProperties") is not False or "patternProperties" in schema
+    if free_keys and isinstance(least := schema.get("minProperties"), int | float):
+        unenforced += ["minProperties with free keys"] * (least > max(1, len(as_list(schema.get("required")))))
     if unenforced:
         _refuse(f"it uses {unenforced[0]}")
     if not all(isinstance(key, str) for key in as_list(schema.get("required"))):
@@ -131,7 +136,12 @@ def _check(schema: Schema) -> None:
     for text in map(json.dumps, [*values, *as_list(schema.get("enum"))]):
         if len(text) > MAX_TEXT:
             _refuse(f"a key, a value or a pattern is longer than {MAX_TEXT} characters")
-        json.loads(text, parse_int=lambda digits: abs(int(digits)) > _EXACT and _refuse(f"{digits} is 2^53 or more"))
+        json.loads(text, parse_int=_check_exact, parse_float=_check_exact)
+
+
+def _check_exact(number: str) -> None:
+    if abs(float(number)) > _EXACT:
+        _refuse(f"it asks for {number:.40}, which is 2^53 or more")
 
 
 def _keys(schemas: list[Schema]) -> dict[str, bool]:
@@ -146,6 +156,9 @@ def _exact_bounds(schema: Schema) -> None:
             if schema[key] * sign < 0:
                 _refuse(f"its {key} allows only numbers of 2^53 or more")
             schema[key] = sign * _EXACT
+        # llguidance lets a whole exclusive bound itself through, if the other bound is less than 1 away.
+        if type(bound := schema.get(keys[1])) in (int, float) and bound % 1 == 0 and schema.get("type") != "integer":
+            schema[keys[1]] -= sign * _HAIR
     if isinstance(step := schema.get("multipleOf"), int | float) and not 0 < step <= _EXACT:
         _refuse("multipleOf must be above 0 and below 2^53")
 

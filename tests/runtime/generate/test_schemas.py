@@ -48,6 +48,8 @@ SCHEMAS = {name: pydantic.TypeAdapter(kind).json_schema() for name, kind in TYPE
     "keywords as keys": {"type": "object", "properties": {"format": {"const": {"$ref": 1}}}, "required": ["format"]},
     "pointer": {"type": "array", "prefixItems": [{"enum": [1]}, {"$ref": "#/prefixItems/0"}], "items": False},
     "own guidance": {"type": "array", "items": {"type": "null"}, "x-guidance": {"item_separator": ";"}},
+    "above 0": {"type": "number", "exclusiveMinimum": 0, "maximum": 0.5},
+    "below 0": {"type": "number", "minimum": -0.5, "exclusiveMaximum": 0},
     "near 2^53": {"type": "integer", "minimum": 2**53 - 3, "maximum": 2**53 + 3},
 }
 
@@ -112,6 +114,8 @@ def chain(count, last):
         ({"allOf": [{"required": [f"{i}.{j}" for j in range(100)]} for i in range(6)]}, "500 different keys"),
         ({"description": "a" * 300_000}, "262144 bytes"),
         ({"pattern": "a" * 5000}, "4000 characters"),
+        ({"type": "object", "minProperties": 2}, "minProperties"),
+        ({"const": [1e20]}, "2.53 or more"),
         ({"$ref": "other.json"}, "points to nothing"),
         ({"enum": [2**53 + 1]}, "9007199254740993"),
         ({"type": "integer", "minimum": 2**53 + 1}, "minimum"),
