@@ -62,7 +62,7 @@ class Reply:
         """Return whether the prompt leaves a thought open, or None if the answer may open one itself."""
         if markup.thought is None:
             return False
-        opening, decode = markup.thought.open.strip(), self._tokenizer.stream(shown=spelling(markup))
+        opening = markup.thought.open.strip()
         if self._begun:
             return self._begun.rfind(opening) > self._begun.rfind(markup.thought.close)
-        return "".join(map(decode, self.prompt[-_TAIL_TOKENS:])).rstrip().endswith(opening) or None
+        return self._tokenizer.decode(self.prompt[-_TAIL_TOKENS:], opening).rstrip().endswith(opening) or None

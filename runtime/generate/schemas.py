@@ -157,7 +157,7 @@ def _exact_bounds(schema: Schema) -> None:
                 _refuse(f"its {key} allows only numbers of 2^53 or more")
             schema[key] = sign * _EXACT
         # llguidance lets a whole exclusive bound itself through, if the other bound is less than 1 away.
-        if type(bound := schema.get(keys[1])) in (int, float) and bound % 1 == 0 and schema.get("type") != "integer":
+        if type(schema.get(keys[1])) in (int, float) and schema[keys[1]] % 1 == 0 and schema.get("type") != "integer":
             schema[keys[1]] -= sign * _HAIR
     if isinstance(step := schema.get("multipleOf"), int | float) and not 0 < step <= _EXACT:
         _refuse("multipleOf must be above 0 and below 2^53")

@@ -56,13 +56,14 @@ class Tokenizer:
             raise SparkportError("The text is not valid Unicode. Set the terminal to UTF-8.") from None
         return list((self._escaping if escaped else self._tokenizer).encode(text, add_special_tokens=special).ids)
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(list(ids), skip_special_tokens=True))
+    def decode(self, ids: Sequence[int], shown: str = "") -> str:
+        """Return the text, without the special tokens that are not in `shown`."""
+        hidden = self._hidden(shown)
+        return str(self._tokenizer.decode([i for i in ids if i not in hidden], skip_special_tokens=False))
 
     def stream(self, after: Sequence[int] = (), shown: str = "") -> TextStream:
         """Return a decoder for the tokens that follow `after`. It hides the special ones that are not in `shown`."""
-        hidden = frozenset(i for i, token in self._added.items() if token.special and token.content not in shown)
-        return TextStream(self._tokenizer, hidden, after)
+        return TextStream(self._tokenizer, self._hidden(shown), after)
 
     def encode_chat(
         self,
@@ -116,6 +117,9 @@ class Tokenizer:
         source = " ".join([self.chat.template or "", *self.chat.templates.values()])
         added = {token.content: token.special for token in self._added.values()}
         return describe(source, added, self.chat.markup, lambda chat: self.render(chat, {}))
+
+    def _hidden(self, shown: str) -> frozenset[int]:
+        return frozenset(i for i, token in self._added.items() if token.special and token.content not in shown)
 
     @cached_property
     def _added(self) -> dict[int, tokenizers.AddedToken]:

@@ -15,7 +15,7 @@ from sparkport.runtime.backends.cpu.backend import CpuBackend
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.language import template
 from sparkport.validate.gate import runner
-from sparkport.validate.gate.cases import Case, built_in_cases, case_tokens, final_answer, read_cases
+from sparkport.validate.gate.cases import Case, built_in_cases, case_tokens, read_cases
 from sparkport.validate.gate.checks.chat import chat_check
 from sparkport.validate.gate.checks.probe import check_probe, check_reload
 from sparkport.validate.gate.checks.source_tensors import check_source_tensors, source_digests
@@ -237,7 +237,6 @@ def test_the_built_in_cases(gated, context):
     }
     for case, (right, wrong) in answers.items():
         assert [answer for answer in right + wrong if re.search(case.expect, answer)] == right
-    assert [final_answer("Hi", text) for text in ("<think>7", " 7\n", "<think>1</think> 7")] == ["", "7", "7"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

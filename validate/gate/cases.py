@@ -10,6 +10,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, field_validator, model_validator
 
 from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.language.markup import Markup, spelling
 from sparkport.runtime.language.messages import Message, Tool
 from sparkport.runtime.language.tokenizer import Tokenizer
 from sparkport.runtime.schema import Record
@@ -17,7 +18,6 @@ from sparkport.runtime.text import read_text
 
 MAX_TOKENS = 512
 _FORM = r'Give a JSON list, or JSON Lines, of cases such as {"prompt": "What is 2 + 2?", "expect": "\\b4\\b"}.'
-_THINKING, _THOUGHT = "<think>", "</think>"
 _NOT_BLANK = re.compile(r"\S")
 _ESCAPES = {"\b": r"\b", "\f": r"\f"}
 
@@ -109,11 +109,16 @@ def check_cases(tokenizer: Tokenizer, cases: Sequence[Case]) -> None:
             raise SparkportError(f"The case {case.name!r} cannot be asked. {error}") from None
 
 
-def final_answer(prompt: str, output: str) -> str:
-    """What follows the thinking. `prompt` is as templated, since a template may open the thinking itself."""
-    if _THOUGHT in output:
-        return output.rpartition(_THOUGHT)[2].strip()
-    return "" if _THINKING in output or prompt.rstrip().endswith(_THINKING) else output.strip()
+def final_answer(tokenizer: Tokenizer, prompt: Sequence[int], output: Sequence[int]) -> str:
+    """Return the text that follows the thinking, which the prompt's template may have opened."""
+    thought = tokenizer.dialect.thought
+    opening, shown = thought.open.strip(), spelling(Markup(thought=thought))
+    asked, text = (tokenizer.decode(tokens, shown) for tokens in (prompt, output))
+    if thought.close not in text and (opening in text or asked.rstrip().endswith(opening)):
+        return ""
+    for marker in thought.dropped:
+        text = text.replace(marker, "")
+    return text.rpartition(thought.close)[2].strip()
 
 
 def _json_values(text: str, path: Path) -> Iterator[Any]:

@@ -119,7 +119,7 @@ class _Reading:
     def __init__(self, reply: Reply, tokens: list[int], tokenizer: Tokenizer) -> None:
         self.stopped = bool(tokens) and tokens[-1] in tokenizer.chat.stop
         self.text = tokenizer.decode(tokens[: len(tokens) - self.stopped])
-        self.answer = final_answer(tokenizer.decode(reply.prompt), self.text)
+        self.answer = final_answer(tokenizer, reply.prompt, tokens[: len(tokens) - self.stopped])
         self.matched = re.search(reply.case.expect, self.answer) is not None
         self.right = self.matched and self.stopped
 

@@ -21,6 +21,7 @@ from sparkport.runtime.language.parts import Splitter
 from sparkport.runtime.language.prompt import chat_prompt
 from sparkport.runtime.language.response_template import own_markup
 from sparkport.runtime.language.tokenizer import ChatFormat, Tokenizer
+from sparkport.validate.gate.cases import final_answer
 from tests.models.test_llama_cpp import llama_cpp  # noqa: F401
 from tests.tiny import EOS, SMOL, write_checkpoint
 
@@ -213,6 +214,13 @@ def test_a_message_is_read_back_through_the_published_template(tokenizer_of, lla
 )
 def test_a_message_is_read_back_through_a_published_tokenizer(model, family):
     check_round_trips(open_checkpoint(model).tokenizer(), family, 200)
+
+
+@pytest.mark.parametrize(("opening", "close"), [("<think>", "</think>"), ("<|channel>thought\n", "<channel|>")])
+def test_the_gate_judges_what_follows_a_familys_thought(tokenizer_of, opening, close):
+    tokenizer = tokenizer_of("", GEMMA.special * ("channel" in close))
+    turns = [("Hi", f"{opening}7"), (opening, "7"), ("Hi", " 7\n"), ("Hi", f"{opening}1{close} 7")]
+    assert [final_answer(tokenizer, *map(tokenizer.encode, turn)) for turn in turns] == ["", "", "7", "7"]
 
 
 ANSWERS = {
