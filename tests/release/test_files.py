@@ -79,6 +79,7 @@ def test_the_capture_calibrates_the_exported_layer(run):
     assert run("verify --bundle new --model source --min-snr 20").status == 0
 
 
+@pytest.mark.parametrize("release", ["v1"])  # both releases have the same file
 def test_the_recipe_builds(run):
     built = run(f"build --model source --recipe recipe.toml {SIZES} --out new").json
     assert (built["recipe"], built["kv_bits"]) == ("w4a16", 16)

@@ -104,6 +104,7 @@ def command(bundle, before=""):
             process.kill()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name == "nt", reason="it sends SIGINT")
 def test_ctrl_c_ends_running_and_waiting_requests_quietly(talking):
     body = json.dumps({"prompt": "a", "max_tokens": 150, "n": 128, "logit_bias": {"1": -100}, "stream": True})
