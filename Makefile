@@ -6,7 +6,7 @@ DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 BACKEND = $(shell $(BIN)/python -c "from sparkport.runtime.backends.qnn import qnn_installed as q; print('qnn' if q() else 'cpu')")
 
-.PHONY: demo test lint test-slow
+.PHONY: demo test lint test-slow test-apps
 
 demo: $(VENV)/installed
 	$(BIN)/sparkport export --model $(DEMO_MODEL) --context 256 --out out/demo-float
@@ -26,6 +26,11 @@ lint: $(VENV)/installed-dev
 test-slow: $(VENV)/installed-dev
 	$(BIN)/pip install --quiet -c constraints.txt 'lm-eval[api,hf]' -e '.[frameworks]'
 	$(PYTEST) -m slow
+
+# tests/clients/test_apps.py says what this needs. The default jars are Debian's libandroid-json-java and libjna-java.
+test-apps: export CLASSPATH ?= /usr/share/java/com.android.json.jar:/usr/share/java/jna.jar
+test-apps: $(VENV)/installed-dev
+	$(BIN)/pytest -m apps tests/clients
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

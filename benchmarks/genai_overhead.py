@@ -1,68 +1,115 @@
-"""genai's own work for a greedy token, outside the slices, beside our runtime's, as the cache fills.
+"""The CPU's work in genai outside the NPU's graphs, as the cache fills: a plain token, and a client's pass.
 
-In the package each slice is replaced by a graph with the same ports that only hands back constants.
+Each slice is replaced by a graph with the same ports that hands back constants. The head's says a held-out text, so
+that drafts succeed about as often as on a real answer, and all of them once the text repeats. The time that these
+stand-ins take by themselves is subtracted.
 """
 
 import argparse
 import json
 import tempfile
 import time
+import timeit
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+import onnxruntime
 
-from benchmarks.host_overhead import Replaying
 from sparkport import api
+from sparkport.clients.sparkport_client import Client, og
+from sparkport.export.genai.pipeline import HOST_OPTIONS
+from sparkport.export.genai.stage import HostGraph
+from sparkport.export.writer import DataFile
 from sparkport.runtime.bundle.bundle import Bundle
-from sparkport.runtime.generate.model import Model
+from sparkport.validate.held_out import HELD_OUT_TEXTS
+
+_DTYPES = {f"tensor({name})": name for name in ("bool", "uint8", "int16", "uint16", "int64")}
 
 
-def stub(path: Path, token: int) -> None:
-    model = onnx.load(path, load_external_data=False)
-    nodes, constants = [], []
-    for port in model.graph.output:
+def stand_in(path: Path, text: list[int], data: DataFile) -> list[str]:
+    """Replace a slice, and return the inputs of what takes its place."""
+    graph, g = onnx.load(path, load_external_data=False).graph, HostGraph(path.stem, data)
+    for port in (*graph.input, *graph.output):
         tensor = port.type.tensor_type
-        values = np.zeros(
-            [dim.dim_value for dim in tensor.shape.dim], helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-        )
-        if port.name == "logits":
-            values[:, token] = 1
-        constants.append(numpy_helper.from_array(values, f"{port.name}.constant"))
-        nodes.append(helper.make_node("Identity", [constants[-1].name], [port.name]))
-    model.graph.CopyFrom(helper.make_graph(nodes, "stub", model.graph.input, model.graph.output, constants))
-    onnx.save(model, path)
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
+        shape = [dim.dim_value for dim in tensor.shape.dim]
+        if port in graph.input:
+            g.input(port.name, dtype, shape)
+        elif port.name != "logits":
+            g.output(port.name, g.Identity(np.zeros(shape, dtype)), dtype, shape)
+        else:
+            ahead = g.Reshape(g.Size(g.input("tokens", "int64", ("count",))), [1, 1])
+            if shape[0] > 1:
+                ahead = g.ReduceSum(g.cast(g.input("follows", "bool", [shape[0]] * 2), "int64"), [1])
+            best = g.Gather(np.array(text), g.Add(g.input("start", "int64", ()), ahead))
+            noise = np.random.default_rng(0).normal(20000, 3000, shape).astype(dtype)
+            g.output(
+                "logits", g.ScatterElements(noise, best, np.full((shape[0], 1), 60000, dtype), axis=1), dtype, shape
+            )
+    return list(g.save([]).inputs)
 
 
-def genai_tokens(bundle: Bundle, prompt: list[int]) -> Iterator[None]:
-    import onnxruntime_genai as og
+def own_ms(files: list[Path]) -> float:
+    """Return the least time in which these stand-ins run, with nothing else going on."""
+    options, total = onnxruntime.SessionOptions(), 0.0
+    options.intra_op_num_threads = 1
+    for file in files:
+        session = onnxruntime.InferenceSession(file, options)
+        feeds = {
+            port.name: np.zeros([1 if size == "count" else size for size in port.shape], _DTYPES[port.type])
+            for port in session.get_inputs()
+        }
+        total += min(timeit.repeat(partial(session.run, None, feeds), timer=time.process_time, number=1, repeat=20))
+    return 1000 * total
 
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        api.package(bundle.folder, out=folder, cpu=True)
-        config = json.loads(Path(folder, "genai_config.json").read_bytes())
-        for name, stage in config["model"]["decoder"]["pipeline"][0].items():
-            if name.startswith(tuple(part.name for part in bundle.manifest.slices)):
-                stub(Path(folder, stage["filename"]), prompt[-1])
-        model = og.Model(folder)
-        generator = og.Generator(model, og.GeneratorParams(model))
-        generator.append_tokens(prompt)
-        for _ in range(bundle.settings.context - len(prompt)):
-            generator.generate_next_token()
-            yield
+
+def plain_steps(folder: Path, prompt: list[int], count: int) -> Iterator[list[int]]:
+    model = og.Model(str(folder))
+    generator = og.Generator(model, og.GeneratorParams(model))
+    generator.append_tokens(prompt)
+    for _ in range(count):
+        generator.generate_next_token()
+        yield [0]
+
+
+def report(name: str, steps: Iterator[list[int]], context: int, less: float) -> None:
+    counts, clock = np.array([(len(tokens), time.process_time()) for tokens in steps]).T
+    quarter, ms = (4 * counts.cumsum()[1:] / (context + 1)).astype(int), np.diff(clock) * 1000 - less
+    means = (f"{ms[quarter == at].mean():.2f} ({counts[1:][quarter == at].mean():.1f})" for at in range(4))
+    print(f"{name:24}", *means, sep="  ", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("bundle")
+    parser.add_argument("bundle", help="A quantised one.")
     bundle = Bundle(parser.parse_args().bundle)
-    prompt = bundle.require_tokenizer().encode_chat([{"role": "user", "content": "Hello"}])
-    ours = Model(bundle, Replaying()).generate_tokens(prompt, speculate=False)
-    print("median ms of CPU a token, by quarter of the context")
-    for name, tokens in (("genai", genai_tokens(bundle, prompt)), ("sparkport", ours)):
-        quarters = np.array_split(np.diff([time.process_time() for _ in tokens]) * 1000, 4)
-        print(f"{name:10}", *(f"{np.median(part):.3f}" for part in quarters))
+    context, slices = bundle.settings.context, tuple(part.name for part in bundle.manifest.slices)
+    print("mean ms of CPU a pass (and tokens a pass), by quarter of the context")
+    for name in ("english", "code"):
+        tokens = bundle.require_tokenizer().encode((HELD_OUT_TEXTS / f"{name}.txt").read_text("utf-8"))
+        text = np.resize(tokens, 2 * context).tolist()
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            folder = Path(api.package(bundle.folder, out=scratch, cpu=True).package)
+            data = DataFile(folder / "stand_ins.data")
+            inputs = {
+                file.name: stand_in(file, text, data) for file in folder.glob("*.onnx") if file.name.startswith(slices)
+            }
+            for file in [folder / "genai_config.json", *folder.glob("client_config_*.json")]:
+                config = json.loads(file.read_bytes())
+                for stage in config["model"]["decoder"]["pipeline"][0].values():
+                    if stage["filename"] in inputs:
+                        stage |= {"inputs": inputs[stage["filename"]], "session_options": HOST_OPTIONS}
+                file.write_text(json.dumps(config))
+            about = json.loads((folder / "sparkport_client.json").read_bytes())
+            (folder / "sparkport_client.json").write_text(json.dumps(about | {"contexts": [context]}))
+            client = Client(folder)
+            plain, draft = (own_ms([folder / f"{part}_{role}.onnx" for part in slices]) for role in ("decode", "draft"))
+            report(f"{name}, plain", plain_steps(folder, text[:16], context - 16), context, plain)
+            report(f"{name}, greedy", client.steps(text[:16], temperature=0), context, draft)
+            report(f"{name}, top_p 0.95", client.steps(text[:16], temperature=1, top_k=0, top_p=0.95), context, draft)
 
 
 if __name__ == "__main__":

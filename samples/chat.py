@@ -1,4 +1,7 @@
-"""Chat with a package in stock onnxruntime-genai: python chat.py PACKAGE. It needs nothing of sparkport's."""
+"""A chat loop of one's own over a package's plain config: python chat.py PACKAGE. It needs only onnxruntime-genai.
+
+An app that can use the client in the package should: that one also speculates, and takes turns back.
+"""
 
 import argparse
 import json
@@ -58,6 +61,8 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=256)
     arguments = parser.parse_args()
     chat = Chat(arguments.package, arguments.max_tokens)
+    for stream in (sys.stdin, sys.stdout):
+        stream.reconfigure(encoding="utf-8")  # a pipe on Windows would have the local code page
     print("Ask a question on each line.", file=sys.stderr)
     for question in filter(None, map(str.strip, sys.stdin)):
         try:

@@ -8,6 +8,7 @@ from sparkport.runtime.errors import SparkportError
 
 if TYPE_CHECKING:
     from sparkport.runtime.generate.model import Model
+    from sparkport.runtime.package.model import PackageModel
 
 __all__ = ["SparkportError", "load"]
 __version__ = "0.3.0"
@@ -16,12 +17,13 @@ __version__ = "0.3.0"
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
-def load(bundle: str | Path, backend: str = "cpu", soc: str | None = None) -> "Model":
-    """Open a bundle of a whole model for `logits` and `generate`."""
+def load(bundle: str | Path, backend: str = "cpu", soc: str | None = None) -> "Model | PackageModel":
+    """Open a bundle of a whole model, or a package, for `logits` and `generate`. A package runs in genai."""
+    from sparkport.export.genai.package import Package, open_folder
     from sparkport.runtime.backends.choice import backend_for
-    from sparkport.runtime.bundle.bundle import Bundle
     from sparkport.runtime.generate.model import Model
 
-    opened = Bundle(bundle)
+    if isinstance(opened := open_folder(bundle), Package):
+        return opened.load(backend, soc)
     opened.require_whole()
     return Model(opened, backend_for(opened, backend, soc))

@@ -14,7 +14,7 @@ from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.progress import track
 from sparkport.runtime.schema import Record
 
-_PROMPT_TOKENS = 128
+PROMPT_TOKENS = 128
 
 
 class GraphTimes(Record):
@@ -49,6 +49,8 @@ class Benchmark(Record):
     first_token_seconds: float | None = None
     prefill_tokens_per_second: float | None = None
     decode_tokens_per_second: float | None = None
+    tokens_per_pass: float | None = None
+    """Of a package, whose rate includes speculation."""
     copied_bytes_per_token: int | None = None
     graphs: tuple[GraphTimes, ...]
 
@@ -88,7 +90,7 @@ def time_bundle(
     )
     if not whole or room < 1:
         return result
-    prompt = prompt_tokens or min(_PROMPT_TOKENS, bundle.settings.chunk or 1, room)
+    prompt = prompt_tokens or min(PROMPT_TOKENS, bundle.settings.chunk or 1, room)
     rates = _generate(bundle, backend, prompt, runs) if backend.interactive else _add_up(bundle, graphs, prompt)
     return result.replace(
         rates_from="generation" if backend.interactive else "graphs",

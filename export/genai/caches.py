@@ -12,14 +12,11 @@ from sparkport.runtime.bundle.manifest import GraphKey, Slice
 
 
 def store(layout: Layout, key: GraphKey, data: DataFile) -> Stage:
-    """Keep a step's entries, but for those of its padding."""
-    g, entries = HostGraph(f"store_{key.role}", data), []
-    for cache in layout.caches:
-        [shape] = {port.shape for port in cache.part.graphs[key.name].outputs.values() if port.stage == cache.stage}
-        new = g.input(of_step(cache.stage), cache.dtype, shape)
-        # A rolling graph returns its whole window, with the new entry last.
-        entries.append(new if shape[2] == key.tokens else g.Gather(new, [-1], axis=2))
-    scatter(g, layout, g.input("start", "int64", ()), g.Size(g.input("tokens", "int64", ("count",))), entries)
+    """Keep a step's entries, but for those of its padding. Of a draft, keep the rows of the accepted path."""
+    g = HostGraph(f"store_{layout.label(key)}", data)
+    path = g.input("path", "int64", ("accepted",)) if key.role == "draft" else None
+    count = g.Size(path or g.input("tokens", "int64", ("count",)))
+    scatter(g, layout, g.input("start", "int64", ()), count, new_entries(g, layout.caches, key), path)
     for cache in layout.caches:
         if cache.name.endswith(".recurrent_state") and key == layout.prompt:
             # genai finds a recurrent state by the convolution state that goes with it.
@@ -28,9 +25,20 @@ def store(layout: Layout, key: GraphKey, data: DataFile) -> Stage:
     return g.save([key])
 
 
+def new_entries(g: HostGraph, caches: Sequence[Cache], key: GraphKey) -> list[ir.Value]:
+    """Take as inputs what the slices computed for the step's tokens."""
+    entries = []
+    for cache in caches:
+        [shape] = {port.shape for port in cache.part.graphs[key.name].outputs.values() if port.stage == cache.stage}
+        new = g.input(of_step(cache.stage), cache.dtype, shape)
+        # A rolling graph returns its whole window, with the new entry last.
+        entries.append(new if shape[2] == key.tokens else g.Gather(new, [-1], axis=2))
+    return entries
+
+
 def lend(layout: Layout, part: Slice, key: GraphKey, data: DataFile) -> Iterator[Stage]:
     """Where the slice reads an earlier one's new entry, and that comes in a whole window, a stage that cuts it out."""
-    g, names = HostGraph(f"lend_{part.name}_{key.role}", data), layout.names(part, key)
+    g, names = HostGraph(f"lend_{part.name}_{layout.label(key)}", data), layout.names(part, key)
     given = {name: port for name, port in layout.ports(part, key).items() if port.role == "shared"}
     if rolled := {name: port for name, port in given.items() if layout.comes_rolled(port, key)}:
         for name, port in rolled.items():
@@ -40,20 +48,27 @@ def lend(layout: Layout, part: Slice, key: GraphKey, data: DataFile) -> Iterator
         yield g.save([key])
 
 
-def scatter(g: HostGraph, layout: Layout, start: ir.Value, count: ir.Value, entries: Sequence[ir.Value]) -> None:
-    """Write the first `count` of each cache's `entries` [1, heads, rows, size] at the positions from `start` on."""
-    alike = {(cache.kind, cache.shape): cache for cache in layout.caches}
-    places = {group: _place(g, layout, cache, start, count) for group, cache in alike.items()}
+def scatter(
+    g: HostGraph,
+    layout: Layout,
+    start: ir.Value,
+    count: ir.Value,
+    entries: Sequence[ir.Value],
+    path: ir.Value | None = None,
+) -> None:
+    """Write `count` of each cache's `entries` [1, heads, rows, size] from position `start` on: the first, or a path."""
+    places = {}
+    for group, cache in {(cache.kind, cache.shape): cache for cache in layout.caches}.items():
+        rows = g.Range(g.Max(g.Sub(count, layout.ring(cache.kind)), 0), count, 1)  # those that stay in the ring
+        places[group] = g.Gather(path, rows) if path else rows, slot_indices(g, layout, cache, g.Add(rows, start))
     for cache, new in zip(layout.caches, entries, strict=True):
         rows, indices = places[cache.kind, cache.shape]
         written = g.ScatterND(g.input(cache.past, cache.dtype, cache.shape), indices, g.Gather(new, rows, axis=2))
         g.output(cache.present, written, cache.dtype, cache.shape)
 
 
-def _place(g: HostGraph, layout: Layout, cache: Cache, start: ir.Value, count: ir.Value) -> tuple[ir.Value, ir.Value]:
-    """Return the step's rows that stay in the ring, and their indices [1, heads, rows, 3] there."""
-    ring, heads = layout.ring(cache.kind), cache.shape[1]
-    rows = g.Range(g.Max(g.Sub(count, ring), 0), count, 1)
-    slots = g.Add(g.Mod(g.Add(rows, start), ring), layout.unused_slots(cache.kind))
-    of_heads = np.arange(heads).reshape(1, heads, 1, 1) * np.array([0, 1, 0])
-    return rows, g.Add(g.Mul(g.Unsqueeze(slots, [1]), [0, 0, 1]), of_heads)
+def slot_indices(g: HostGraph, layout: Layout, cache: Cache, positions: ir.Value) -> ir.Value:
+    """Return where the entries of these positions lie in a cache, as indices [1, heads, positions, 3]."""
+    slots = g.Add(g.Mod(positions, layout.ring(cache.kind)), layout.unused_slots(cache.kind))
+    of_heads = np.arange(cache.shape[1]).reshape(1, -1, 1, 1) * np.array([0, 1, 0])
+    return g.Add(g.Mul(g.Unsqueeze(slots, [1]), [0, 0, 1]), of_heads)

@@ -32,12 +32,12 @@ def advance(layout: Layout, manifest: Manifest, data: DataFile) -> Stage:
     g.output("tokens", tokens, "int64", ("count",))
     g.output("start", g.Identity(start), "int64", ())
     g.output("next_position", g.Where(g.Less(position, 0), position, g.Where(unknown, _BAD_TOKEN, end)), "int64", ())
-    return g.save(layout.keys, forward={"next_position": "position"})
+    return g.save(layout.keys)
 
 
 def prepare(layout: Layout, key: GraphKey, manifest: Manifest, data: DataFile) -> Stage:
     """Embed the tokens, and make their rotary tables and masks. `manifest` names the package's tables."""
-    g, spec, width = HostGraph(f"prepare_{key.role}", data), layout.spec, key.tokens
+    g, spec, width = HostGraph(f"prepare_{layout.label(key)}", data), layout.spec, key.tokens
     zero = _refusals(g, layout, g.input("position", "int64", ()))
     start = g.Add(g.input("start", "int64", ()), zero)
     tokens = g.Add(g.input("tokens", "int64", ("count",)), zero)
@@ -48,11 +48,14 @@ def prepare(layout: Layout, key: GraphKey, manifest: Manifest, data: DataFile) -
         rows = look_up(g, manifest.side_table, (spec.vocab, spec.layers * spec.side), tokens)
         _sides(g, layout, rows, embedded, (width, spec.layers, spec.side))
     readers = {name: part for part in layout.slices for name in part.graphs[key.name].inputs}
+    # Row i of a prompt follows all those before it, and that of a draft only its ancestors.
+    follows = g.input("follows", "bool", (width, width)) if key.role == "draft" else g.Identity(np.tri(width) > 0)
+    depths = g.Sub(g.ReduceSum(g.cast(follows, "int64"), [1]), 1)
     for kind in spec.rope:
         if part := readers.get(f"cos_{kind}"):
-            _rotary(g, layout, part, kind, g.Add(start, np.arange(width).reshape(1, 1, width)), width)
+            _rotary(g, layout, part, kind, g.Add(start, g.Reshape(depths, [1, 1, width])), width)
         if part := readers.get(f"mask_{kind}"):
-            _mask(g, layout, part, kind, start, layout.ports(part, key)[f"mask_{kind}"].shape)
+            _mask(g, layout, part, kind, start, follows, depths, layout.ports(part, key)[f"mask_{kind}"].shape)
     return g.save([key])
 
 
@@ -83,7 +86,7 @@ def _refusals(g: HostGraph, layout: Layout, position: ir.Value) -> ir.Value:
 
 def _rotary(g: HostGraph, layout: Layout, part: Slice, kind: Kind, positions: ir.Value, width: int) -> None:
     """Look the angles up, so that the codes are the bundle's own whatever cosine the phone has."""
-    everywhere = np.arange(layout.context + layout.prompt.tokens)
+    everywhere = np.arange(layout.plain.context + layout.prompt.tokens)
     for name, values in zip(
         (f"cos_{kind}", f"sin_{kind}"), rotary_tables(layout.spec.rope[kind], everywhere), strict=True
     ):
@@ -92,21 +95,27 @@ def _rotary(g: HostGraph, layout: Layout, part: Slice, kind: Kind, positions: ir
         g.output(name, rows, encoding.dtype, (1, 1, width, values.shape[-1]))
 
 
-def _mask(g: HostGraph, layout: Layout, part: Slice, kind: Kind, start: ir.Value, shape: Sequence[int]) -> None:
-    """The columns are any unused slots, the ring, and the new tokens. Row t looks back t less far into the ring."""
+def _mask(
+    g: HostGraph,
+    layout: Layout,
+    part: Slice,
+    kind: Kind,
+    start: ir.Value,
+    follows: ir.Value,
+    depths: ir.Value,
+    shape: Sequence[int],
+) -> None:
+    """The columns are any unused slots, the ring, and the new tokens. `depths` [rows, 1] are counted from `start`."""
     ring, (width, columns) = layout.ring(kind), shape[2:]
-    reach = layout.spec.window if kind == "sw" and layout.spec.window else ring + width
-    rows = np.arange(width)[:, None]
-    # How far before `start` each slot's token is: 1 for the newest. Adding beats an integer division for each slot.
-    distance = g.Sub(g.Mod(start, ring), g.table(f"slots_{kind}", np.arange(ring)))
-    distance = g.Where(g.Greater(distance, 0), distance, g.Add(distance, ring))
-    past = g.LessOrEqual(distance, g.Min(start, reach - 1 - rows))
-    new = (rows >= rows.T) & (rows - rows.T < reach)
-    visible = g.Concat(
-        np.zeros((width, columns - ring - width), bool), past, g.table(f"causal_{kind}_{width}", new), axis=1
-    )
     encoding = layout.bundle.encoding(part, f"mask_{kind}")
     seen, hidden = map(float, encoding.encode(np.array([0, MASKED])))
-    g.output(
-        f"mask_{kind}", g.Reshape(g.cast(g.Where(visible, seen, hidden), encoding.dtype), shape), encoding.dtype, shape
-    )
+    # How far before `start` each slot's token is: 1 for the newest. Adding beats an integer division for each slot.
+    distance = g.Sub(g.Mod(start, ring), g.table(f"slots_{ring}", np.arange(ring)))
+    distance, reach = g.Where(g.Greater(distance, 0), distance, g.Add(distance, ring)), start
+    if kind == "sw" and (window := layout.spec.window):
+        reach = g.Min(start, g.Sub(window - 1, depths))
+        follows = g.And(follows, g.Less(g.Sub(depths, g.Transpose(depths)), window))
+    past, new = (g.cast(g.Where(x, seen, hidden), encoding.dtype) for x in (g.LessOrEqual(distance, reach), follows))
+    unused = np.full((width, columns - ring - width), hidden, encoding.dtype)
+    mask = g.Concat(unused, g.Expand(past, [width, ring]), new, axis=1)
+    g.output(f"mask_{kind}", g.Reshape(mask, shape), encoding.dtype, shape)

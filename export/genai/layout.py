@@ -1,6 +1,6 @@
 """Which of a bundle's graphs genai runs, and the names by which it binds their ports to one another."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 
@@ -11,7 +11,7 @@ from sparkport.runtime.bundle.spec import Kind
 from sparkport.runtime.errors import SparkportError
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Cache:
     """A buffer that genai allocates: a layer's keys or values."""
 
@@ -39,9 +39,11 @@ def of_step(stage: str) -> str:
 class Layout:
     """Every cache is driven as a ring. Attention does not care in which slot a key is, so that suits `roll` too."""
 
-    def __init__(self, bundle: Bundle, context: int | None = None) -> None:
+    def __init__(self, bundle: Bundle, context: int | None = None, within: "Layout | None" = None) -> None:
+        """Lay out the plain config; or, `within` that one, the clients' config for a context."""
         self.bundle, self.spec, self.slices = bundle, bundle.spec, bundle.manifest.slices
         self.context = context or bundle.settings.context
+        self.plain: Layout = within or self
         keys = {key.role: key for key in bundle.keys.values() if key.context == self.context}
         if not keys:
             contexts = ", ".join(map(str, sorted({key.context for key in bundle.keys.values()})))
@@ -52,11 +54,19 @@ class Layout:
                 f"genai needs prefill graphs, and {bundle.folder} has only decode graphs. "
                 "Make the bundle with `sparkport build`, or use --format bundle."
             )
-        self.keys = self.prompt, self.token = keys["prefill"], keys["decode"]
+        self.decode = keys["decode"]
+        self.keys = self.prompt, self.token = keys["prefill"], keys.get("draft", self.decode) if within else self.decode
         self.caches = list(self._caches())
 
+    def for_clients(self, contexts: Sequence[int]) -> list["Layout"]:
+        return [Layout(self.bundle, context, self) for context in contexts]
+
+    def label(self, key: GraphKey) -> str:
+        """Name a kind of step in the names of files."""
+        return key.role if self.context == self.plain.context else f"{key.role}_{self.context}"
+
     def ring(self, kind: Kind) -> int:
-        """The slots in use."""
+        """Count the slots that are in use."""
         return Geometry(self.spec, self.context, "ring").slots(kind)
 
     def unused_slots(self, kind: Kind) -> int:
@@ -68,8 +78,8 @@ class Layout:
         return port.kind is not None and self.bundle.geometry.drops_oldest(port.kind, key.tokens)
 
     def keys_of(self, part: Slice) -> tuple[GraphKey, ...]:
-        """The head only ever takes the last token."""
-        return self.keys if part.layer_range else (self.token,)
+        """The head takes only the last token of a prompt."""
+        return self.keys if part.layer_range else tuple(dict.fromkeys((self.decode, self.token)))
 
     def ports(self, part: Slice, key: GraphKey) -> dict[str, Port]:
         signature = self.bundle.signature(part, key)
@@ -96,12 +106,14 @@ class Layout:
             if port.layer in part.layer_range
         ]
         recurrent, states = _recurrent_shape({port.shape for _, port in owned}), count()
+        # A shorter context keeps the names of the longest, since one config may load the graphs of both.
+        named = {} if self.plain is self else {cache.stage: cache.name for cache in self.plain.caches}
         for part, port in owned:
             assert port.kind
             side = "key" if port.tensor == "k" else "value"
             name = f"{next(states)}.recurrent_state" if port.shape == recurrent else f"{port.layer}.{side}"
             dtype = self.bundle.encoding(part, port.stage).dtype
-            yield Cache(name, port.stage, port.kind, port.shape, dtype, part)
+            yield Cache(named.get(port.stage, name), port.stage, port.kind, port.shape, dtype, part)
 
 
 def _recurrent_shape(shapes: set[tuple[int, ...]]) -> tuple[int, ...] | None:

@@ -1,19 +1,18 @@
 """genai's pipeline: the host's work as small CPU graphs around the bundle's own, and the config that orders them."""
 
 import json
-from collections.abc import Iterator
-from itertools import product
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from sparkport.export.genai import legacy
-from sparkport.export.genai.caches import lend, store
+from sparkport.export.genai.caches import store
 from sparkport.export.genai.inputs import advance, prepare
 from sparkport.export.genai.layout import Layout
 from sparkport.export.genai.record import CONFIG
 from sparkport.export.genai.scores import SCORES, finish, pick
-from sparkport.export.genai.slices import slice_stage
-from sparkport.export.genai.stage import Stage
+from sparkport.export.genai.slices import body_stages, slice_graphs, slice_stage
+from sparkport.export.genai.stage import HostGraph, Stage
 from sparkport.export.writer import DataFile
 from sparkport.runtime.bundle.manifest import Manifest
 from sparkport.runtime.npu.chips import Chip
@@ -21,6 +20,8 @@ from sparkport.runtime.npu.chips import Chip
 HOST_DATA = "host.data"
 # genai's sequence also holds the padding of each appended prompt. This leaves room for thousands of turns, in 4 MB.
 _MOST_PADDING = 1 << 20
+CLIENT_LENGTH = 4 * _MOST_PADDING
+_SWITCHES = ("filename", "run_on_prompt", "run_on_token_gen", "session_options")
 _STATES = {"key": "key", "value": "value", "conv": "conv_state", "recurrent": "recurrent_state"}
 # As float32 they take 2.8 GB. A larger model dequantises them for every token, which is several times slower.
 _MOST_FLOAT_WEIGHTS = 700_000_000
@@ -30,16 +31,13 @@ HOST_OPTIONS = {"intra_op_num_threads": 1, "log_severity_level": 3}
 
 def stages(layout: Layout, manifest: Manifest, data: DataFile) -> Iterator[Stage]:
     """Give the stages in the order in which they run, and write the host's graphs on the way."""
-    *body, head = layout.slices
     yield advance(layout, manifest, data)
     yield from (prepare(layout, key, manifest, data) for key in layout.keys)
     yield from legacy.seed(layout, data)
-    for part, key in product(body, layout.keys):
-        yield from lend(layout, part, key, data)
-        yield slice_stage(layout, part, key)
+    yield from body_stages(layout, data)
     yield from (store(layout, key, data) for key in layout.keys)
     yield pick(layout, data)
-    yield slice_stage(layout, head, layout.token)
+    yield slice_stage(layout, layout.slices[-1], layout.token)
     yield from (finish(layout, key, manifest, data) for key in layout.keys)
 
 
@@ -67,9 +65,57 @@ def slice_options(chip: Chip | None, dequantise_once: bool = False) -> dict[str,
     return {"intra_op_num_threads": 1, "session.disable_cpu_ep_fallback": "1", "provider_options": [{"qnn": provider}]}
 
 
-def write_pipeline(layout: Layout, manifest: Manifest, folder: Path, chip: Chip | None) -> None:
+class Pipelines:
+    """Writes the plain config, and the overlays that turn it into a client's. `layouts` has the plain one first."""
+
+    def __init__(self, layouts: Sequence[Layout], data: DataFile, chip: Chip | None, shared: bool) -> None:
+        self._layouts, self._data, self._chip, self._shared = layouts, data, chip, shared
+        self._plain: dict[str, Any] = {}
+
+    def write_plain(self, manifest: Manifest) -> None:
+        layout = self._layouts[0]
+        self._plain = self._entries(layout, stages(layout, manifest, self._data))
+        self._write(CONFIG, _config(layout, self._plain))
+
+    def write_overlay(self, name: str, layout: Layout, own: Iterable[Stage]) -> None:
+        """genai updates a stage of the same name and appends any other, so the plain ones are switched off."""
+        g = HostGraph("nothing", self._data)
+        g.output("nothing", g.Identity(0), "int64", ())
+        off = {key: value for key, value in self._entry(layout, g.save([])).items() if key in _SWITCHES}
+        entries = {f"client.{name}": entry for name, entry in self._entries(layout, own).items()}
+        decoder = {"num_hidden_layers": layout.spec.layers + 1, "pipeline": [dict.fromkeys(self._plain, off) | entries]}
+        model = {"context_length": CLIENT_LENGTH, "decoder": decoder}
+        self._write(name, {"model": model, "search": {"max_length": CLIENT_LENGTH}})
+
+    def _entries(self, layout: Layout, stages: Iterable[Stage]) -> dict[str, Any]:
+        """A config loads every graph of a shared binary: QNN's plugin keeps any other, and then fails the next load."""
+        entries = {stage.name: self._entry(layout, stage) for stage in stages}
+        for part in layout.slices if self._shared else ():
+            for other, key in slice_graphs(self._layouts, part).values():
+                idle = replace(slice_stage(other, part, key), keys=())
+                entries.setdefault(idle.name, self._entry(layout, idle))
+        return entries
+
+    def _entry(self, layout: Layout, stage: Stage) -> dict[str, Any]:
+        weights = sum(weight.elements for part in layout.slices for weight in part.quantised_weights.values())
+        often = layout.token in stage.keys and weights <= _MOST_FLOAT_WEIGHTS
+        return {
+            "filename": stage.file,
+            "inputs": stage.inputs,
+            "outputs": stage.outputs,
+            "output_names_forwarder": stage.forward,
+            "run_on_prompt": any(key.role == "prefill" for key in stage.keys),
+            "run_on_token_gen": any(key.role != "prefill" for key in stage.keys),
+            "is_lm_head": stage.last_chunk_only,
+            "session_options": slice_options(self._chip, often) if stage.on_npu else HOST_OPTIONS,
+        }
+
+    def _write(self, name: str, config: dict[str, Any]) -> None:
+        self._data.path.with_name(name).write_bytes(json.dumps(config, indent=1).encode())
+
+
+def _config(layout: Layout, pipeline: dict[str, Any]) -> dict[str, Any]:
     spec, chat, chunk = layout.spec, layout.bundle.manifest.chat, layout.prompt.tokens
-    written = list(stages(layout, manifest, DataFile(folder / HOST_DATA)))
     pad = spec.vocab  # no token, since a model's own pad can occur in a prompt
     length = layout.context + min(layout.context * (chunk - 1), _MOST_PADDING) + 1
     decoder = {
@@ -87,7 +133,7 @@ def write_pipeline(layout: Layout, manifest: Manifest, folder: Path, chip: Chip 
         "inputs": {f"past_{name}_names": f"past.%d.{state}" for name, state in _STATES.items()},
         "outputs": {"logits": SCORES}
         | {f"present_{name}_names": f"present.%d.{state}" for name, state in _STATES.items()},
-        "pipeline": [{stage.name: _entry(layout, stage, chip) for stage in written}],
+        "pipeline": [pipeline],
     }
     model = {
         "type": "decoder-pipeline",
@@ -99,18 +145,4 @@ def write_pipeline(layout: Layout, manifest: Manifest, folder: Path, chip: Chip 
         "decoder": decoder,
     }
     search = {"do_sample": False, "max_length": length, "past_present_share_buffer": True}
-    (folder / CONFIG).write_bytes(json.dumps({"model": model, "search": search}, indent=1).encode())
-
-
-def _entry(layout: Layout, stage: Stage, chip: Chip | None) -> dict[str, Any]:
-    small = sum(w.elements for part in layout.slices for w in part.quantised_weights.values()) <= _MOST_FLOAT_WEIGHTS
-    return {
-        "filename": stage.file,
-        "inputs": stage.inputs,
-        "outputs": stage.outputs,
-        "output_names_forwarder": stage.forward,
-        "run_on_prompt": layout.prompt in stage.keys,
-        "run_on_token_gen": layout.token in stage.keys,
-        "is_lm_head": stage.last_chunk_only,
-        "session_options": slice_options(chip, small and layout.token in stage.keys) if stage.on_npu else HOST_OPTIONS,
-    }
+    return {"model": model, "search": search}

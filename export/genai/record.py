@@ -24,7 +24,7 @@ from sparkport.runtime.text import read_json, read_text
 RECORD = "sparkport_package.json"
 CONFIG = "genai_config.json"
 README = "README.md"
-VERSION = 1
+VERSION = 2
 
 Format = Literal["genai", "bundle"]
 
@@ -72,6 +72,10 @@ class PackageRecord(Record):
     """Whether a context binary holds several graphs. The emulator cannot load such a one."""
     npu_memory: NpuMemory | None = None
     context: int
+    client_contexts: tuple[int, ...] = ()
+    """Those that the clients have a config for. A package without clients has none."""
+    opening_tokens: int = 0
+    """How many tokens of a system prompt have their cache stored."""
     first_token: int | None = None
     second_tokens: SecondTokens | None = None
     embedding_bits: int
@@ -79,6 +83,13 @@ class PackageRecord(Record):
     """From the bundle's logits, on the CPU, where the table was rounded."""
     licence: Licence = Licence()
     files: dict[FileName, FileRecord] = {}
+
+    @property
+    def shipped_settings(self) -> Settings:
+        """The bundle's settings, less the graphs that a genai package leaves out."""
+        shorter = tuple(context for context in self.client_contexts if context < self.context)
+        draft = self.settings.draft if self.client_contexts else None
+        return self.settings.replace(context=self.context, shorter_contexts=shorter, draft=draft)
 
     def takes(self, tokens: Sequence[int]) -> bool:
         seconds = self.second_tokens

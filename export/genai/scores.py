@@ -4,10 +4,10 @@ import onnx_ir as ir
 
 from sparkport.export.genai import legacy
 from sparkport.export.genai.layout import Layout
-from sparkport.export.genai.stage import HostGraph, Stage
+from sparkport.export.genai.stage import HostGraph, Operand, Stage
 from sparkport.export.genai.tables import look_up
 from sparkport.export.writer import DataFile
-from sparkport.runtime.bundle.manifest import Embedding, GraphKey, Manifest
+from sparkport.runtime.bundle.manifest import GraphKey, Manifest
 from sparkport.runtime.engine.head import CANDIDATES
 
 SCORES = "scores"
@@ -16,7 +16,7 @@ SCORES = "scores"
 def pick(layout: Layout, data: DataFile) -> Stage:
     """The head takes only the prompt's last token."""
     g, head = HostGraph("pick", data), layout.slices[-1]
-    port = layout.ports(head, layout.token)["x"]
+    port = layout.ports(head, layout.decode)["x"]
     dtype = layout.bundle.encoding(head, port.stage).dtype
     x = g.input("x", dtype, (1, layout.prompt.tokens, layout.spec.hidden))
     last = g.Sub(g.Size(g.input("tokens", "int64", ("count",))), [1])
@@ -25,28 +25,32 @@ def pick(layout: Layout, data: DataFile) -> Stage:
 
 
 def finish(layout: Layout, key: GraphKey, manifest: Manifest, data: DataFile) -> Stage:
-    """Turn the head's codes into float scores. `manifest` names the package's tables."""
-    g, bundle, head = HostGraph(f"finish_{key.role}", data), layout.bundle, layout.slices[-1]
-    encoding = bundle.encoding(head, "logits")
-    scores = g.decode(g.input("logits", encoding.dtype, (1, layout.spec.vocab)), encoding)
-    if manifest.head_table:
-        scores = _rescored(g, layout, manifest.head_table, scores)
-    if cap := layout.spec.logit_cap:
-        scores = g.Mul(g.Tanh(g.Div(scores, cap)), cap)
-    scores = legacy.first_scores(g, layout, scores)
-    shape = (1, 1, layout.spec.vocab)
-    g.output(SCORES, g.Reshape(scores, shape), "float32", shape)
+    """Give genai the logits of the last token."""
+    g, shape = HostGraph(f"finish_{key.role}", data), (1, 1, layout.spec.vocab)
+    logits = HeadRows(g, layout, manifest, 1).logits(g, 0)
+    g.output(SCORES, g.Reshape(legacy.first_scores(g, layout, logits), shape), "float32", shape)
     return g.save([key], last_chunk_only=True)
 
 
-def _rescored(g: HostGraph, layout: Layout, table: Embedding, rough: ir.Value) -> ir.Value:
-    """Score the best candidates again exactly, as the runtime's `head_logits` does."""
-    bundle, spec, head = layout.bundle, layout.spec, layout.slices[-1]
-    port = layout.ports(head, layout.token)["x"]
-    encoding = bundle.encoding(head, port.stage)
-    x = g.decode(g.input("x", encoding.dtype, port.shape), encoding)
-    x = g.to_checkpoint(x, bundle.basis(head, port.stage), [spec.hidden])
-    normed = g.RMSNormalization(x, g.table("head_gain", bundle.table(head, "head_gain")), epsilon=spec.eps)
-    _, best = g.TopK(rough, [min(CANDIDATES, spec.vocab)], sorted=0, outputs=2)
-    exact = g.MatMul(look_up(g, table, (spec.vocab, spec.hidden), best), normed)
-    return g.ScatterElements(rough, best, exact, axis=1)
+class HeadRows:
+    """The head's codes for so many rows, as a graph's inputs. `manifest` names the package's tables."""
+
+    def __init__(self, g: HostGraph, layout: Layout, manifest: Manifest, rows: int) -> None:
+        self._bundle, self._spec, self._head = layout.bundle, layout.spec, layout.slices[-1]
+        self._table, self._stage = manifest.head_table, layout.ports(self._head, layout.decode)["x"].stage
+        self._encoding, self._x_encoding = (layout.bundle.encoding(self._head, s) for s in ("logits", self._stage))
+        self._codes = g.input("logits", self._encoding.dtype, (rows, self._spec.vocab))
+        self._x = self._table and g.input("x", self._x_encoding.dtype, (1, rows, self._spec.hidden))
+
+    def logits(self, g: HostGraph, row: Operand) -> ir.Value:
+        """Return one row's float32 [vocab], as the runtime's `head_logits` does."""
+        bundle, spec = self._bundle, self._spec
+        logits = g.decode(g.Gather(self._codes, row), self._encoding)
+        if self._x:
+            x = g.decode(g.Gather(self._x, row, axis=1), self._x_encoding)
+            x = g.to_checkpoint(x, bundle.basis(self._head, self._stage), [spec.hidden])
+            gain = g.table("head_gain", bundle.table(self._head, "head_gain"))
+            _, best = g.TopK(logits, [min(CANDIDATES, spec.vocab)], sorted=0, outputs=2)
+            rows = look_up(g, self._table, (spec.vocab, spec.hidden), best)
+            logits = g.ScatterElements(logits, best, g.MatMul(rows, g.RMSNormalization(x, gain, epsilon=spec.eps)))
+        return g.Mul(g.Tanh(g.Div(logits, spec.logit_cap)), spec.logit_cap) if spec.logit_cap else logits

@@ -2,12 +2,16 @@
 
 import shutil
 import tempfile
+from collections.abc import Iterator, Sequence
+from itertools import product
 from pathlib import Path
 
 import onnx
 
+from sparkport.export.genai.caches import lend
 from sparkport.export.genai.layout import Layout
 from sparkport.export.genai.stage import Stage
+from sparkport.export.writer import DataFile
 from sparkport.runtime.backends.qnn import compiler_version
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.graph import Graph
@@ -23,32 +27,44 @@ BINARIES = "*_qnn.bin"
 
 
 def slice_stage(layout: Layout, part: Slice, key: GraphKey) -> Stage:
-    graph, names = part.graphs[key.name], layout.names(part, key)
+    graph, names, steps = part.graphs[key.name], layout.names(part, key), [key]
+    if part.head and key == layout.decode:
+        steps = [step for step in layout.keys if step.role != "draft"]
     return Stage(
-        f"{part.name}_{key.role}",
+        f"{part.name}_{key.role if part.head else layout.label(key)}",
         [names[name] for name in graph.inputs],
         [names[name] for name in graph.outputs],
-        [key] if part.layer_range else layout.keys,
+        steps,
         on_npu=True,
-        last_chunk_only=not part.layer_range,
+        last_chunk_only=part.head,
         forward={} if part.head else {"hidden": "x"},
     )
 
 
-def write_graphs(layout: Layout, part: Slice, folder: Path) -> list[Path]:
-    """The ONNX files, and beside them the weights that they share."""
-    shutil.copyfile(layout.bundle.path(part.weights), folder / part.weights)
-    paths = []
-    for key in layout.keys_of(part):
-        model = onnx.load(layout.bundle.path(part.graphs[key.name].file), load_external_data=False)
+def body_stages(layout: Layout, data: DataFile) -> Iterator[Stage]:
+    for part, key in product(layout.slices[:-1], layout.keys):
+        yield from lend(layout, part, key, data)
+        yield slice_stage(layout, part, key)
+
+
+def slice_graphs(layouts: Sequence[Layout], part: Slice) -> dict[str, tuple[Layout, GraphKey]]:
+    """Return, by the name of its file, each graph of a slice that one of the configs runs."""
+    return {slice_stage(at, part, key).file: (at, key) for at in layouts for key in at.keys_of(part)}
+
+
+def write_graphs(layouts: Sequence[Layout], part: Slice, folder: Path) -> list[Path]:
+    """Write a slice's ONNX files, and beside them the weights that they share."""
+    bundle, graphs = layouts[0].bundle, slice_graphs(layouts, part)
+    shutil.copyfile(bundle.path(part.weights), folder / part.weights)
+    for file, (layout, key) in graphs.items():
+        model = onnx.load(bundle.path(part.graphs[key.name].file), load_external_data=False)
         names = layout.names(part, key)
         for port in (*model.graph.input, *model.graph.output, *model.graph.value_info):
             port.name = names.get(port.name, port.name)
         for edges in (edges for node in model.graph.node for edges in (node.input, node.output)):
             edges[:] = [names.get(name, name) for name in edges]
-        paths.append(folder / slice_stage(layout, part, key).file)
-        paths[-1].write_bytes(model.SerializeToString(deterministic=True))
-    return paths
+        (folder / file).write_bytes(model.SerializeToString(deterministic=True))
+    return [folder / file for file in graphs]
 
 
 def renamed_graph(bundle: Bundle, part: Slice, path: Path) -> Graph:
@@ -57,18 +73,19 @@ def renamed_graph(bundle: Bundle, part: Slice, path: Path) -> Graph:
     return Graph(path, (path.with_name(part.weights),), key)
 
 
-def write_binaries(layout: Layout, folder: Path, chip: Chip, shared: bool) -> str:
-    """Gives QNN's version. A binary holds its ports' names, so the bundle's own binaries cannot be used."""
-    for part in track(layout.slices, f"Compiling for the {chip.name}"):
+def write_binaries(layouts: Sequence[Layout], folder: Path, chip: Chip, shared: bool) -> str:
+    """Compile, and return QNN's version. A binary holds its ports' names, so the bundle's own cannot be used."""
+    bundle = layouts[0].bundle
+    for part in track(layouts[0].slices, f"Compiling for the {chip.name}"):
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            graphs = write_graphs(layout, part, Path(scratch))
+            graphs = write_graphs(layouts, part, Path(scratch))
             for group in [graphs] if shared else [[graph] for graph in graphs]:
-                compile_into(folder, [renamed_graph(layout.bundle, part, path) for path in group], chip, chip.vtcm_mb)
+                compile_into(folder, [renamed_graph(bundle, part, path) for path in group], chip, chip.vtcm_mb)
     return str(compiler_version())
 
 
 def memory_of(layout: Layout, folder: Path, chip: Chip) -> NpuMemory:
-    """genai keeps every binary loaded."""
+    """Estimate the memory of one config, with all of its binaries loaded."""
     held: dict[str, Held] = {}
     for part in layout.slices:
         for key in layout.keys_of(part):

@@ -1,7 +1,8 @@
 """A step of genai's pipeline, and a builder for the small graphs that do the host's work on the CPU."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,10 @@ from sparkport.runtime.bundle.basis import Basis
 from sparkport.runtime.bundle.encoding import Array, Encoding
 from sparkport.runtime.bundle.manifest import GraphKey
 
-_OPSET, _IR_VERSION = 23, 10
+_OPSET, _ML_OPSET, _IR_VERSION = 23, 4, 10
 
 Operand = ir.Value | Array | int | float | Sequence[int]
+Body = Callable[..., Sequence[ir.Value]]
 
 
 @dataclass(frozen=True)
@@ -38,17 +40,46 @@ class Stage:
 class HostGraph:
     """`graph.Add(a, 1)` adds a node. Python's numbers become int64 and float32 constants."""
 
-    def __init__(self, name: str, data: DataFile) -> None:
+    def __init__(self, name: str, data: DataFile, outer: "HostGraph | None" = None) -> None:
         self._graph = ir.Graph([], [], nodes=[], opset_imports={"": _OPSET}, name=name)
         self._data = data
+        self._root: HostGraph = outer._root if outer else self
+        self._names = (f"v{number}" for number in count())  # a subgraph's names must differ from those around it
 
     def __getattr__(self, kind: str) -> Any:
-        def node(*inputs: Operand, name: str | None = None, outputs: int = 1, **attributes: Any) -> Any:
-            made = ir.node(kind, [self._value(x) for x in inputs], attributes, num_outputs=outputs, name=name)
-            self._graph.append(made)
-            return made.outputs[0] if outputs == 1 else made.outputs
+        def node(*inputs: Operand, name: str | None = None, outputs: int = 1, domain: str = "", **given: Any) -> Any:
+            values = [ir.val(next(self._root._names)) for _ in range(outputs)]
+            operands = [self._value(x) for x in inputs]
+            self._graph.append(ir.node(kind, operands, given, domain=domain, outputs=values, name=name))
+            self._root._graph.opset_imports.setdefault(domain, _ML_OPSET)
+            return values[0] if outputs == 1 else values
 
         return node
+
+    def branch(self, condition: ir.Value, then: Body, otherwise: Body) -> Any:
+        """Run one of two bodies, each a function from its own graph to its results."""
+        graphs = [self._subgraph(body, {}) for body in (then, otherwise)]
+        return self.If(condition, then_branch=graphs[0], else_branch=graphs[1], outputs=len(graphs[0].outputs))
+
+    def loop(self, most: Operand, body: Body, **carried: tuple[str, Operand]) -> Any:
+        """Run `body` up to `most` times on the `carried` values, each given by its type and its first value.
+
+        The body returns whether to go on, the next of each value, and any further results, which are stacked.
+        """
+        graph = self._subgraph(body, {name: dtype for name, (dtype, _) in carried.items()})
+        first = (value for _, value in carried.values())
+        return self.Loop(most, np.array(True), *first, body=graph, outputs=len(graph.outputs) - 1)
+
+    def _subgraph(self, body: Body, carried: dict[str, str]) -> ir.Graph:
+        g = HostGraph(next(self._root._names), self._data, self)
+        inputs = {name: ir.val(next(self._root._names), _type(dtype)) for name, dtype in carried.items()}
+        for dtype in ("int64", "bool") if carried else ():
+            g.input(next(self._root._names), dtype, ())
+        g._graph.inputs.extend(inputs.values())
+        results = body(g, **inputs)
+        made = (x if x.graph is g._graph and x.producer() else g.Identity(x) for x in results)
+        g._graph.outputs.extend(list(made))
+        return g._graph
 
     def input(self, name: str, dtype: str, shape: Sequence[int | str], default: Array | None = None) -> ir.Value:
         value = ir.val(name, _type(dtype), ir.Shape(shape))
@@ -58,12 +89,16 @@ class HostGraph:
             self._graph.register_initializer(value)
         return value
 
+    def state(self, name: str, first: Array) -> ir.Value:
+        """An input that is `first` until a stage has forwarded a value to it. Its length may change."""
+        return self.input(name, first.dtype.name, (f"{name}_length", *first.shape[1:]), default=first)
+
     def output(self, name: str, value: ir.Value, dtype: str, shape: Sequence[int | str]) -> None:
         value.name, value.dtype, value.shape = name, _type(dtype), ir.Shape(shape)
         self._graph.outputs.append(value)
 
     def table(self, name: str, values: Array) -> ir.Value:
-        """A constant that is stored once for all graphs."""
+        """Return a constant that is stored once for all graphs."""
         if (name := f"table.{name}") not in self._data.tensors:
             self._data.add(name, values)
         return self.stored(self._data.tensors[name])
@@ -80,7 +115,7 @@ class HostGraph:
         return self.Greater(self.ReduceSum(self.cast(flags, "int64"), keepdims=0), 0)
 
     def refuse(self, wrong: ir.Value, message: str) -> ir.Value:
-        """Zero, or an error. ONNX has no assert, but onnxruntime's error names the node that read out of bounds."""
+        """Return zero, or fail. ONNX has no assert, but onnxruntime's error names a node that read out of bounds."""
         return self.Gather([0], self.cast(wrong, "int64"), name=message)
 
     def encode(self, x: ir.Value, encoding: Encoding) -> ir.Value:
@@ -118,7 +153,10 @@ class HostGraph:
         return x if basis.offset is None else self.Add(x, basis.offset)
 
     def save(self, keys: Sequence[GraphKey], **facts: Any) -> Stage:
+        """Write the graph. An output `next_x` becomes `x` for the stages and the steps that follow."""
         inputs, outputs = ([str(port.name) for port in ports] for ports in (self._graph.inputs, self._graph.outputs))
+        kept = {name: name.removeprefix("next_") for name in outputs if name.startswith("next_")}
+        facts.setdefault("forward", kept)
         stage = Stage(str(self._graph.name), inputs, outputs, keys, **facts)
         model = ir.to_proto(ir.Model(self._graph, ir_version=_IR_VERSION, producer_name="sparkport"))
         Path(self._data.path.parent, stage.file).write_bytes(model.SerializeToString(deterministic=True))
@@ -128,7 +166,7 @@ class HostGraph:
         if isinstance(x, ir.Value):
             return x
         values = x if isinstance(x, np.ndarray) else np.array(x, np.float32 if isinstance(x, float) else np.int64)
-        return self.stored(ir.tensor(values.copy(), name=f"constant{len(self._graph.initializers)}"))
+        return self.stored(ir.tensor(values.copy(), name=next(self._root._names)))
 
 
 def _type(dtype: str) -> ir.DataType:

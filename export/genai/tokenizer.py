@@ -6,12 +6,16 @@ from typing import Any
 
 import tokenizers
 
+from sparkport.export.genai.template.expressions import Untranslatable
+from sparkport.export.genai.template.translation import translate
 from sparkport.runtime.language.tokenizer import Tokenizer
+from sparkport.runtime.progress import note
 
 _BYTE_LEVEL_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
-def write_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
+def write_tokenizer(tokenizer: Tokenizer, folder: Path, strict: bool = True) -> None:
+    """Unless `strict`, a template that cannot be translated is written as it is, with a warning."""
     content, chat = json.loads(tokenizer.tokenizer_json), tokenizer.chat
     if steps := (content.get("pre_tokenizer") or {}).get("pretokenizers"):
         content["pre_tokenizer"]["pretokenizers"] = [plain for step in steps for plain in _as_splits(step)]
@@ -21,7 +25,9 @@ def write_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
         decoders[:] = [step for step in decoders if step["type"] != "Strip"]
     spell = tokenizers.Tokenizer.from_str(tokenizer.tokenizer_json).id_to_token
     named = {
-        name: spell(token) for name, token in (("bos_token", chat.bos), ("eos_token", chat.eos)) if token is not None
+        name: str(spell(token))
+        for name, token in (("bos_token", chat.bos), ("eos_token", chat.eos))
+        if token is not None
     }
     settings = {
         "tokenizer_class": _reader(content["model"]),
@@ -29,8 +35,15 @@ def write_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
         "unk_token": content["model"].get("unk_token"),
         **named,
         **chat.special_tokens,
-        **({} if chat.template is None else {"chat_template": chat.template}),
     }
+    if chat.template is not None:
+        try:
+            settings["chat_template"] = translate(tokenizer, named | chat.special_tokens)
+        except Untranslatable as error:
+            if strict:
+                raise
+            note(f"Warning: {error}")
+            settings["chat_template"] = chat.template
     for name, data in (("tokenizer.json", content), ("tokenizer_config.json", settings)):
         (folder / name).write_bytes(json.dumps(data, ensure_ascii=False).encode())
 

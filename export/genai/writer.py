@@ -1,16 +1,20 @@
 """Write a package. It appears whole, in a new folder or in place of an earlier package."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
+from sparkport.export.genai.clients import write_clients
 from sparkport.export.genai.cutting import cut_bundle
 from sparkport.export.genai.layout import Layout
 from sparkport.export.genai.licence import copy_licence
-from sparkport.export.genai.pipeline import write_pipeline
+from sparkport.export.genai.pipeline import HOST_DATA, Pipelines
 from sparkport.export.genai.readme import write_readme
 from sparkport.export.genai.record import README, RECORD, PackageRecord, remember_bundle
 from sparkport.export.genai.slices import memory_of, write_binaries, write_graphs
+from sparkport.export.genai.speculative.opening import run_opening
 from sparkport.export.genai.tables import write_tables
 from sparkport.export.genai.tokenizer import write_tokenizer
+from sparkport.export.writer import DataFile
 from sparkport.runtime.bundle.bundle import Bundle, record_files
 from sparkport.runtime.bundle.manifest import Manifest
 from sparkport.runtime.files import RECORDS, write_text
@@ -21,15 +25,15 @@ from sparkport.runtime.publishing import Replaceable, publishing
 PACKAGE = Replaceable("package", RECORD, (README, *RECORDS))
 
 
-def write_package(bundle: Bundle, plan: PackageRecord, out: Path) -> PackageRecord:
-    """`plan` lacks only what writing finds out: the files, the licence and what compiling gives."""
+def write_package(bundle: Bundle, plan: PackageRecord, opening: Sequence[int], out: Path) -> PackageRecord:
+    """`plan` lacks only the files, the licence and what compiling gives. The cache of `opening` is stored."""
     chip = find_chip(plan.soc) if plan.soc else None
     with publishing(out, PACKAGE) as folder:
         manifest = write_tables(bundle, folder, narrow=plan.embedding_bits == 8).replace(
             second_tokens=plan.second_tokens
         )
         if plan.kind == "genai":
-            record = _write_genai(Layout(bundle, plan.context), plan, manifest, folder, chip)
+            record = _write_genai(bundle, plan, manifest, opening, folder, chip)
         else:
             binaries = cut_bundle(bundle, manifest, folder, chip).binaries
             memory = npu_memory(Bundle(folder), chip) if chip else None
@@ -42,18 +46,28 @@ def write_package(bundle: Bundle, plan: PackageRecord, out: Path) -> PackageReco
     return record
 
 
+def layouts_of(bundle: Bundle, record: PackageRecord) -> list[Layout]:
+    """Return the layout of the plain config, and then that of each of the clients' contexts."""
+    plain = Layout(bundle, record.context)
+    return [plain, *plain.for_clients(record.client_contexts)]
+
+
 def _write_genai(
-    layout: Layout, plan: PackageRecord, manifest: Manifest, folder: Path, chip: Chip | None
+    bundle: Bundle, plan: PackageRecord, manifest: Manifest, opening: Sequence[int], folder: Path, chip: Chip | None
 ) -> PackageRecord:
-    write_pipeline(layout, manifest, folder, chip)
-    if tokenizer := layout.bundle.tokenizer:
-        write_tokenizer(tokenizer, folder)
+    layouts, data = layouts_of(bundle, plan), DataFile(folder / HOST_DATA)
+    layout, pipelines = layouts[0], Pipelines(layouts, data, chip, plan.shared_weights)
+    if tokenizer := bundle.tokenizer:
+        write_tokenizer(tokenizer, folder, strict=bool(plan.client_contexts))
+    pipelines.write_plain(manifest)
+    if plan.client_contexts:
+        write_clients(pipelines, layouts[1:], manifest, run_opening(layout, opening), data, plan.soc)
     if chip is None:
         for part in layout.slices:
-            write_graphs(layout, part, folder)
+            write_graphs(layouts, part, folder)
         return plan
-    qnn_version = write_binaries(layout, folder, chip, plan.shared_weights)
-    return plan.replace(qnn_version=qnn_version, npu_memory=memory_of(layout, folder, chip))
+    qnn_version = write_binaries(layouts, folder, chip, plan.shared_weights)
+    return plan.replace(qnn_version=qnn_version, npu_memory=memory_of(layouts[-1], folder, chip))
 
 
 def _names(folder: Path) -> list[str]:

@@ -43,9 +43,9 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 class Bundle:
     """Opening checks the manifest and each file's size; a file's hash is checked when it is first used."""
 
-    def __init__(self, folder: str | Path) -> None:
+    def __init__(self, folder: str | Path, manifest: Manifest | None = None) -> None:
         self.folder = Path(folder).expanduser().resolve()
-        self.manifest = _read_manifest(self.folder)
+        self.manifest = manifest or _read_manifest(self.folder)
         self.spec, self.settings = self.manifest.spec, self.manifest.settings
         self.geometry, self.keys = self.manifest.geometry, self.settings.graphs
         self._checked: set[str] = set()

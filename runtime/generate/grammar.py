@@ -12,7 +12,7 @@ from sparkport.runtime.generate.schemas import enforceable
 from sparkport.runtime.language.tokenizer import Tokenizer
 
 # With free whitespace, a small model can pad an answer for ever.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class Grammars:
@@ -36,7 +36,7 @@ class Grammars:
 
     def constraint(self, options: Options) -> "Grammar":
         limits = self._library.LLParserLimits(verbose_errors=False)
-        return Grammar(self._library.LLMatcher(self._words, _lark(options), log_level=0, limits=limits), self._vocab)
+        return Grammar(self._library.LLMatcher(self._words, lark(options), log_level=0, limits=limits), self._vocab)
 
 
 class Grammar:
@@ -63,7 +63,7 @@ class Grammar:
             raise SparkportError(f"The JSON schema cannot be enforced: {cause}. Correct or simplify it.")
 
 
-def _lark(options: Options) -> str:
+def lark(options: Options) -> str:
     """Return the grammar of an answer under the schema, or of a call as one JSON object."""
     forms = [] if options.must_call else [_json(enforceable(options.json_schema or {}))]
     for function in (tool["function"] for tool in options.offered_tools):
@@ -75,4 +75,4 @@ def _lark(options: Options) -> str:
 
 
 def _json(schema: Any) -> str:
-    return "%json " + json.dumps({"x-guidance": _SPACING} | schema)
+    return "%json " + json.dumps({"x-guidance": SPACING} | schema)

@@ -97,3 +97,4 @@ class Template:
 
 
 compiled = lru_cache(16)(Template)
+parse = _SANDBOX.parse

@@ -1,11 +1,14 @@
 """Try a back end, or a port of the host."""
 
 from sparkport.api.arguments import Count, File, path, public
+from sparkport.export.genai.package import Package, open_folder
 from sparkport.runtime.backends.choice import backend_for
 from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.errors import SparkportError
 from sparkport.validate.bench import Benchmark, time_bundle
 from sparkport.validate.doctor import Diagnosis, diagnose
 from sparkport.validate.examples import Examples, write_examples
+from sparkport.validate.packages import time_package
 
 
 @public
@@ -19,7 +22,10 @@ def bench(
     ops: bool = False,
 ) -> Benchmark:
     """Time a bundle: loading, the first token, prefill, decode and each slice."""
-    opened = Bundle(bundle)
+    if isinstance(opened := open_folder(bundle), Package):
+        if ops:
+            raise SparkportError("genai gives no times for ops. Leave out --ops, or time the package's bundle.")
+        return time_package(opened, backend, soc, runs, prompt_tokens)
     with backend_for(opened, backend, soc) as running:
         return time_bundle(opened, running, runs, prompt_tokens, ops)
 

@@ -16,6 +16,7 @@ from sparkport.api.arguments import Count, File, Files, SourceFlags, path, paths
 from sparkport.api.outputs import guard_outputs
 from sparkport.api.packaging import gate_summary
 from sparkport.api.scoring import Limit
+from sparkport.export.genai.package import Package, check_backend, runs_binaries
 from sparkport.export.genai.readme import TESTED_WITH, write_readme
 from sparkport.export.genai.record import (
     RECORD,
@@ -30,12 +31,10 @@ from sparkport.runtime.bundle.bundle import MANIFEST, Bundle, is_bundle
 from sparkport.runtime.errors import DamagedBundle, SparkportError
 from sparkport.runtime.files import check_writable, file_sha256
 from sparkport.runtime.language.template import on_date
-from sparkport.runtime.npu.chips import find_chip
 from sparkport.runtime.progress import note
 from sparkport.validate.gate.cases import Case, built_in_cases, check_cases, read_cases
 from sparkport.validate.gate.checks.genai_logits import known_sequences
 from sparkport.validate.gate.expected import Expected
-from sparkport.validate.gate.genai.running import runs_binaries
 from sparkport.validate.gate.limits import limits_for
 from sparkport.validate.gate.origin import find_origin, restored
 from sparkport.validate.gate.packed.packing import Packing
@@ -83,13 +82,22 @@ def gate(
 
     for_bundles = (text, windows, window_tokens, save_reference, given.named, given.revision, given.adapter)
     if is_genai_package(folder):
-        if cases or any(for_bundles):
+        if any(for_bundles):
             raise SparkportError(
                 "A package is gated against its bundle or a saved reference. "
-                "Pass only --source, --reference, --backend, --soc, --max-kl, --min-top1."
+                "Pass only --source, --reference, --cases, --backend, --soc, --max-kl, --min-top1."
             )
         return _gate_package(
-            folder, recording, path(source), backend, soc, path(reference), emulator, max_kl=max_kl, min_top1=min_top1
+            folder,
+            recording,
+            path(source),
+            backend,
+            soc,
+            path(reference),
+            emulator,
+            asked,
+            max_kl=max_kl,
+            min_top1=min_top1,
         )
     if (folder / "config.json").exists() and not (folder / MANIFEST).exists():
         if source is None:
@@ -185,18 +193,19 @@ def _gate_package(
     soc: str | None,
     reference: Path | None,
     emulator: bool,
+    cases: list[Case] | None,
     **limits: float | None,
 ) -> Validation:
     """`source` is the bundle that it was made from. This writes validation.json, and the verdict into the README."""
     record = read_record(folder)
-    if backend not in ("cpu", "qnn"):
-        raise SparkportError(f"genai runs on this machine, not at {backend}. Use --backend cpu or qnn, on the device.")
-    if soc and record.soc and find_chip(soc).key != record.soc:
-        raise SparkportError(f"{folder} is for {record.soc}, not {soc}. Leave out --soc, or package for that chip.")
+    check_backend(folder, record, backend, soc)
     if limits["min_top1"] is not None and not reference:
         raise SparkportError("Against the bundle, every token must be the same. --min-top1 goes with --reference.")
     if find_spec("onnxruntime_genai") is None:
         raise SparkportError("A package is gated in onnxruntime-genai. Run `pip install 'sparkport[genai]'`.")
+    if cases:
+        (package := Package(folder)).require_client()
+        check_cases(package.require_tokenizer(), cases)
     saved = SavedReference(reference, record.source.sha256, record.settings.layers) if reference else None
     if saved:
         known_sequences(saved, record)  # refused now, if there are none
@@ -213,7 +222,9 @@ def _gate_package(
                 "place. Name the bundle with --source, or gate on the chip with --backend qnn."
             )
         gate_bundle = partial(_gate_unrecorded, bundle)
-        result = run_gate(PackageSubject(folder, record, running, emulator, bundle, gate_bundle, saved, **limits))
+        result = run_gate(
+            PackageSubject(folder, record, running, emulator, bundle, gate_bundle, saved, cases, **limits)
+        )
     versions = {name: version(name) for name in TESTED_WITH if name != "onnxruntime-qnn" or backend == "qnn"}
 
     def update_readme() -> None:

@@ -1,6 +1,5 @@
 """What a bundle or a package is, how it was made, and whether it was gated. Nothing is run."""
 
-from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
@@ -16,9 +15,7 @@ from sparkport.runtime.npu.estimate import read_estimate
 from sparkport.runtime.npu.memory import NpuMemory, npu_memory
 from sparkport.runtime.schema import Record
 from sparkport.validate.gate.verdict import Verdict, read_verdict
-from sparkport.validate.report.sizes import disk_sizes
-
-_KINDS_OF_FILE = {"*_qnn.bin": "Context binaries", "*.onnx": "Graphs", "*.data": "Weights and tables"}
+from sparkport.validate.report.sizes import disk_sizes, package_sizes
 
 
 class Info(Record):
@@ -81,20 +78,17 @@ def _of_bundle(bundle: Bundle) -> Info:
 
 
 def _of_genai_package(folder: Path, record: PackageRecord) -> Info:
-    sha256, sizes = file_sha256(folder / RECORD), Counter[str]()
-    for name, file in record.files.items():
-        kinds = (kind for pattern, kind in _KINDS_OF_FILE.items() if Path(name).match(pattern))
-        sizes[next(kinds, "Tokenizer and other files")] += file.bytes
+    sha256, sizes = file_sha256(folder / RECORD), package_sizes(record.files)
     calibration = record.calibration.model_dump(exclude={"passages"}) if record.calibration else None
     return Info(
         kind="genai package",
         folder=folder,
         sha256=sha256,
         source=record.source,
-        settings=record.settings.replace(context=record.context),
+        settings=record.shipped_settings,
         calibration=CalibrationSummary(**calibration) if calibration else None,
-        bytes=sizes.total(),
-        sizes=dict(sizes.most_common()),
+        bytes=sum(sizes.values()),
+        sizes=sizes,
         chips={record.soc: record.qnn_version} if record.soc else {},
         npu_memory=[record.npu_memory] if record.npu_memory else [],
         verdict=_verdict(folder, sha256, record.files),

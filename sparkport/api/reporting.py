@@ -6,14 +6,15 @@ from typing import Unpack
 from sparkport.api.arguments import File, SourceFlags, path, public, source_of
 from sparkport.api.debugging import bisect
 from sparkport.api.outputs import guard_outputs
+from sparkport.export.genai.package import Package, open_folder
 from sparkport.export.genai.record import changed_files
-from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.files import write_text
 from sparkport.runtime.schema import Record
 from sparkport.validate.bisect.findings import Bisection
 from sparkport.validate.gate.expected import Expected
 from sparkport.validate.gate.verdict import current_validation, read_verdict
+from sparkport.validate.packages import described
 from sparkport.validate.report.headline import headline, not_checked
 from sparkport.validate.report.page import render
 from sparkport.validate.report.samples import sample_text
@@ -40,7 +41,7 @@ def report(
     **source: Unpack[SourceFlags],
 ) -> Report:
     """Write one HTML page: the gate's verdict, the error of every layer and stage, generated text and sizes."""
-    opened, out = Bundle(bundle), path(out)
+    opened, out = open_folder(bundle), path(out)
     guard_outputs(out, inputs=[bundle, source, bisection])
     if prompt is not None:
         opened.require_whole()
@@ -53,10 +54,14 @@ def report(
 
     damage, cases = changed_files(opened.folder, opened.manifest), current.cases if current else []
     if not damage:
-        expected = Expected(opened, source_for(opened, source_of(source)))
-        if prompt is not None or not (current or found):
+        expected = Expected(opened, source_for(described(opened), source_of(source)))
+        if isinstance(opened, Package):
+            if prompt is not None or (opened.record.client_contexts and (not opened.record.soc or backend != "cpu")):
+                with opened.load(backend, soc) as model:
+                    cases = [*sample_text(opened, expected, prompt, model), *cases]
+        elif prompt is not None or not (current or found):
             cases = [*sample_text(opened, expected, prompt), *cases]
-        if current is None or current.evaluation:  # else the gate found that it should not be run
+        if not isinstance(opened, Package) and (current is None or current.evaluation):  # else it should not run
             found = found or bisect(bundle, backend=backend, soc=soc, narrow=False, **source)
     else:
         current, cases = None, []

@@ -12,6 +12,7 @@ from sparkport.api.arguments import Count, File, Files, SourceFlags, path, paths
 from sparkport.api.choices import choose_settings
 from sparkport.api.outputs import guard_outputs
 from sparkport.export.floats import export_bundle
+from sparkport.export.genai.package import Package, open_folder
 from sparkport.export.weights import CheckpointWeights
 from sparkport.models.reference import Reference
 from sparkport.models.source import open_checkpoint
@@ -21,10 +22,12 @@ from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.manifest import Gelu
 from sparkport.runtime.bundle.signature import Layout
 from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.package.model import PackageModel
 from sparkport.runtime.progress import note
 from sparkport.validate import parity
 from sparkport.validate.evaluate import reference_logits, score_windows
 from sparkport.validate.held_out import hold_out
+from sparkport.validate.packages import described, score_package
 from sparkport.validate.result import write_result
 from sparkport.validate.saved_reference import SavedReference
 from sparkport.validate.schedules import named_graph
@@ -52,10 +55,12 @@ def evaluate(
     **source: Unpack[SourceFlags],
 ) -> Evaluation:
     """Score a bundle on held-out text: KL, top-1, perplexity and SNR. `failure` names a limit that was missed."""
-    opened = Bundle(bundle)
+    opened = open_folder(bundle)
     opened.require_whole()
     guard_outputs(save_reference, inputs=[bundle, source, text, reference])
-    with backend_for(opened, backend, soc) as running:
+    if graph and isinstance(opened, Package):
+        raise SparkportError("In a package, the client chooses the graphs. Leave out --graph.")
+    with opened.load(backend, soc) if isinstance(opened, Package) else backend_for(opened, backend, soc) as running:
         if reference:
             saved = SavedReference.of(path(reference), opened)
             size = saved.windows.shape[1] - saved.header.position
@@ -66,10 +71,13 @@ def evaluate(
         else:
             held_out = hold_out(opened, paths(text), windows, window_tokens, position)
             named_graph(opened, graph, len(held_out.windows[0]))
-            saved = reference_logits(opened, source_for(opened, source_of(source)), held_out)
+            saved = reference_logits(opened, source_for(described(opened), source_of(source)), held_out)
         if save_reference:
             saved.copy(path(save_reference), {})
-        result = score_windows(opened, running, saved, windows, graph)
+        if isinstance(running, PackageModel):
+            result = score_package(running, saved, windows)
+        else:
+            result = score_windows(opened, running, saved, windows, graph)
     if result.calibration_text:
         note("Warning: this is the calibration text, so the figures flatter the bundle. Evaluate on other text.")
     if max_kl is not None and result.kl > max_kl:

@@ -26,8 +26,9 @@ def bench(
     lines = [
         f"{result.model} {result.recipe}{' (random weights)' * result.random_weights} on {result.backend}"
         f"{f', {result.soc}' if result.soc else ''} [{place}]",
-        f"{'slice':<16}{'graph':<14}{'tokens':>6}{'load ms':>11}{'median ms':>11}{'p95 ms':>11}",
     ]
+    if result.graphs:
+        lines.append(f"{'slice':<16}{'graph':<14}{'tokens':>6}{'load ms':>11}{'median ms':>11}{'p95 ms':>11}")
     for graph in result.graphs:
         times = (
             f"{1000 * seconds:>11.2f}" for seconds in (graph.load_seconds, graph.median_seconds, graph.p95_seconds)
@@ -41,6 +42,8 @@ def bench(
             f"prefill {result.prefill_tokens_per_second:.1f} tokens/s, "
             f"decode {result.decode_tokens_per_second:.2f} tokens/s [{place}]"
         )
+    if result.tokens_per_pass is not None:
+        lines.append(f"In genai, at {result.tokens_per_pass:.2f} tokens a pass on held-out text")
     if result.copied_bytes_per_token is not None:
         lines.insert(-2, f"The host copies {size(result.copied_bytes_per_token)} a token to and from the layers")
     if result.rates_from == "graphs":

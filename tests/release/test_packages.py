@@ -37,7 +37,8 @@ def test_a_stored_draft_table_guesses(run):
 
 @pytest.mark.parametrize("recipe", ["w8a16", "w4a16"])
 def test_a_quantised_bundle_can_be_packaged(run, recipe):
-    assert run(f"package {recipe} --cpu --out new").status == 0
+    assert run(f"package {recipe} --cpu --out new").err.count("Build it again") == 1
+    assert not list(Path("new").glob("*client*")) and run("generate new --prompt Hi").refused("no client")
     tokens, expected = stored_logits(f"{recipe}_prefill")
     logits = np.concatenate([genai_loop("new", tokens[:count], 1)[1] for count in (1, 2, 9, len(tokens))])
     assert snr_db(expected[[0, 1, 8, -1]], logits) > SAME_DB[recipe]

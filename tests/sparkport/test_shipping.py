@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 import sparkport
+from sparkport.api import choices
+from sparkport.validate.held_out import HELD_OUT_TEXTS
 from tests.packages import bundle_two_turns, two_turns
 from tests.tiny import SHARED, SMOL, needs_shared
 
@@ -15,6 +17,8 @@ SAMPLE = Path(__file__).parents[2] / "samples/chat.py"
 QUESTIONS = ("Tell me a long story about a dog.", "And what did the cat do?")
 ON_QNN = """
 import json, sys, onnxruntime_qnn as qnn
+from sparkport.api import choices
+from sparkport.validate.held_out import HELD_OUT_TEXTS
 from tests.packages import og, two_turns
 og.register_execution_provider_library(qnn.EP_NAME, qnn.get_library_path())
 open(sys.argv[1], "w").write(json.dumps(two_turns(*json.loads(sys.argv[2]))[0]))
@@ -83,3 +87,26 @@ def test_smollm2_on_the_cpu(make):
         answer = [tokens[at + 1] for at in range(first, first + 24) if at in chosen_after]
         assert not any(token in stop for token in answer[:-1]) and (answer[-1] in stop or len(answer) == 24)
     assert chat(package, QUESTIONS, 12).stdout.decode() == bundle_chat(bundle, QUESTIONS, 12)
+
+
+@pytest.mark.slow
+@needs_shared
+@pytest.mark.parametrize("backend", ["cpu", "qnn"])
+def test_spark_tinys_client_takes_turns_back_past_its_window_and_fills_its_contexts(
+    cli, make, emulator, monkeypatch, backend
+):
+    monkeypatch.setattr(choices, "SHORTER_CONTEXTS", (256,))
+    bundle = make("build", "--model", SHARED / "models/spark-tiny", "--context", 672, "--calibration-tokens", 2048)
+    target = ["--cpu"] if backend == "cpu" else ["--soc", "8elite", "--no-share-weights"]
+    package = make("package", bundle, *target)
+    checks = cli("gate", package, "--backend", backend, "--no-emulator", "--json").json["checks"]
+    print(*(check["detail"] for check in checks if check["name"] in ("rewinding", "speculation")))
+    assert {"rewinding", "speculation", "template"} <= {check["name"] for check in checks if check["passed"]}
+    with sparkport.load(package, backend) as model, sparkport.load(bundle, backend) as right:
+        text = model.tokenize((HELD_OUT_TEXTS / "english.txt").read_text("utf-8"))
+        for prompt, reused in ((text[:600], 0), (text[:600], 599), (text[:560] + text[700:740], 560)):
+            answer = list(model.generate_tokens(prompt))
+            assert (model.last.reused_tokens, model.last.finish) == (reused, "context")
+            assert model.last.tokens_per_pass > 1.2
+        logits = right.logits(prompt + answer)[599:-1]
+    assert (logits.max(1) - logits[range(72), answer]).max() < 0.1

@@ -9,6 +9,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any, ClassVar
 
+from sparkport.export.genai.package import Package
 from sparkport.export.genai.record import RECORD, PackageRecord
 from sparkport.runtime.backends.base import Backend
 from sparkport.runtime.backends.worker.connection import Connection
@@ -18,12 +19,13 @@ from sparkport.runtime.errors import BackendError, SparkportError
 from sparkport.runtime.files import VALIDATION, file_sha256
 from sparkport.runtime.language.tokenizer import Tokenizer
 from sparkport.runtime.npu.loaders import Loader, read_loader
+from sparkport.runtime.package.model import PackageModel
 from sparkport.runtime.progress import note, track
 from sparkport.runtime.text import read_text
 from sparkport.validate.evaluate import reference_logits
 from sparkport.validate.gate.cases import Case, built_in_cases
 from sparkport.validate.gate.expected import Expected
-from sparkport.validate.gate.genai.running import opened
+from sparkport.validate.gate.genai.running import runnable, start_genai
 from sparkport.validate.gate.genai.trials import Trial, follow, held_out_text
 from sparkport.validate.gate.packed.packing import Packing
 from sparkport.validate.gate.packed.runners import Runner, Runners
@@ -110,6 +112,7 @@ class PackageSubject(ModelSubject):
     bundle: Bundle | None
     gate_bundle: Callable[[], Validation]
     saved: SavedReference | None = None
+    cases: Sequence[Case] | None = None
     max_kl: float | None = None
     min_top1: float | None = None
     fatal = ("files", "config", "binaries")
@@ -131,7 +134,18 @@ class PackageSubject(ModelSubject):
     @cached_property
     def genai(self) -> Connection:
         note("Running the package in genai")
-        return self.resources.enter_context(opened(self.folder, self.record, self.backend.device, self.bundle))
+        self.resources.callback((genai := start_genai(self._runnable, bool(self.backend.device.soc))).close)
+        return genai
+
+    @cached_property
+    def client(self) -> PackageModel:
+        """The package as the Python client runs it."""
+        note("Running the package's client")
+        return self.resources.enter_context(PackageModel(Package(self.folder), self._runnable, self.backend.device))
+
+    @cached_property
+    def _runnable(self) -> Path:
+        return self.resources.enter_context(runnable(self.folder, self.record, self.backend.device, self.bundle))
 
     def trial(self) -> Trial:
         """Start a generator. That ends the one before it."""

@@ -1,10 +1,14 @@
 """What a bundle takes on disk, and its KV cache in memory."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from sparkport.runtime.bundle.bundle import Bundle
+from sparkport.runtime.bundle.manifest import FileRecord
 
+_KINDS_OF_FILE = {"*_qnn.bin": "Context binaries", "*.onnx": "Graphs", "*.data": "Weights and tables"}
 _CONTEXTS = (512, 1024, 4096, 16384, 65536)
 
 
@@ -16,6 +20,8 @@ class CacheSize:
 
 
 def disk_sizes(bundle: Bundle) -> dict[str, int]:
+    if not bundle.manifest.slices:
+        return package_sizes(bundle.manifest.files)
     manifest, sizes = bundle.manifest, Counter[str]()
     kinds = {part.weights: "Layer weights" if part.layer_range else "Head weights" for part in manifest.slices}
     kinds |= {graph.file: "Graphs" for part in manifest.slices for graph in part.graphs.values()}
@@ -28,6 +34,14 @@ def disk_sizes(bundle: Bundle) -> dict[str, int]:
         kinds[manifest.embedding.file] = "Embedding table"
     for name, record in manifest.files.items():
         sizes[kinds.get(name, "Tokenizer and tables")] += record.bytes
+    return dict(sizes.most_common())
+
+
+def package_sizes(files: Mapping[str, FileRecord]) -> dict[str, int]:
+    sizes = Counter[str]()
+    for name, file in files.items():
+        kinds = (kind for pattern, kind in _KINDS_OF_FILE.items() if Path(name).match(pattern))
+        sizes[next(kinds, "Tokenizer and other files")] += file.bytes
     return dict(sizes.most_common())
 
 

@@ -46,6 +46,13 @@ def other_template(folder):
     edit_json(folder / "tokenizer_config.json", lambda data: data.update(chat_template=data["chat_template"] + " "))
 
 
+def without_clients_stage(name):
+    def switch_off(config):
+        config["model"]["decoder"]["pipeline"][0][f"client.{name}"].update(run_on_prompt=False, run_on_token_gen=False)
+
+    return lambda folder: edit_json(folder / "client_config_48.json", switch_off)
+
+
 def samples(folder):
     edit_json(
         folder / "genai_config.json",
@@ -55,8 +62,8 @@ def samples(folder):
 
 def test_a_sound_package_passes_and_its_readme_says_so(cli, package):
     run = cli("gate", package, "--json")
-    names = ["files", "real_weights", "config", "bundle", "refusals", "tokenizer", "logits", "tokens"]
-    names += ["second_turn", "full_context"]
+    names = ["files", "real_weights", "config", "bundle", "refusals", "tokenizer", "template", "logits", "tokens"]
+    names += ["second_turn", "full_context", "rewinding", "speculation"]
     assert (run.status, [check["name"] for check in run.json["checks"]]) == (0, names), run.out
     assert json.loads((package / "validation.json").read_text()) == run.json
     page = (package / "README.md").read_text()
@@ -70,7 +77,9 @@ def test_a_sound_package_passes_and_its_readme_says_so(cli, package):
         pytest.param(without_stage("pick"), {"genai"}, marks=slow),
         pytest.param(no_refusals, {"refusals"}, marks=slow),
         pytest.param(other_merges, {"tokenizer"}, marks=slow),
-        pytest.param(other_template, {"tokenizer"}, marks=slow),
+        pytest.param(other_template, {"template"}, marks=slow),
+        pytest.param(without_clients_stage("recall_prefill"), {"rewinding"}, marks=slow),
+        pytest.param(without_clients_stage("store_draft"), {"rewinding", "speculation"}, marks=slow),
         pytest.param(samples, {"tokens"}, marks=slow),
     ],
 )

@@ -4,11 +4,12 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from sparkport.export.genai.package import runs_binaries
 from sparkport.runtime.bundle.manifest import Binary
 from sparkport.runtime.npu.chips import find_chip
 from sparkport.runtime.npu.inspection import Inspection, inspect_binaries, inspect_binary
 from sparkport.runtime.progress import track
-from sparkport.validate.gate.genai.running import runs_binaries, write_slices
+from sparkport.validate.gate.genai.running import write_slices
 from sparkport.validate.gate.record import BinaryRow, Check, Evidence, Findings
 from sparkport.validate.gate.subjects import BundleSubject, PackageSubject, Subject
 

@@ -22,7 +22,7 @@ from sparkport.validate.saved_reference import SavedReference
 
 SAME_GRAPHS_KL = {None: 1e-4, 16: 1e-3, 8: 1e-2}
 """By the cache's bits. The same graphs, on chunks that are cut elsewhere, round some codes the other way."""
-_TIE = 0.1
+TIE = 0.1
 # genai gives one row of logits for a prompt, however long, so a reference's sequence is cut into turns.
 _TURNS, _SEQUENCES = 8, 2
 # The limits are meant for thousands of tokens, and these are a few hundred at most.
@@ -123,11 +123,11 @@ def _check_tokens(rows: Sequence[Scored]) -> Check:
     problems = [
         f"After position {row.position} genai takes a token that the bundle puts {row.gap:.2f} below its best."
         for row in rows
-        if not row.gap <= _TIE
+        if not row.gap <= TIE
     ]
     ties = sum(row.gap > 0 for row in rows)
     detail = f"{len(rows) - ties} of {len(rows)} greedy tokens, over two turns, are the bundle's."
-    return Check.of("tokens", problems, detail + f" The rest are ties, within {_TIE}." * bool(ties))
+    return Check.of("tokens", problems, detail + f" The rest are ties, within {TIE}." * bool(ties))
 
 
 def _sequences(saved: SavedReference, context: int) -> Iterator[Known]:

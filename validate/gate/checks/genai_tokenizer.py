@@ -1,13 +1,12 @@
-"""genai has a tokenizer and a template engine of its own, which may read the same files otherwise."""
+"""genai has a tokenizer of its own, which may read the same files otherwise."""
 
 import unicodedata
 from collections.abc import Iterator
 
 from sparkport.runtime.backends.worker.connection import Connection
-from sparkport.runtime.errors import BackendError, SparkportError
+from sparkport.runtime.errors import BackendError
 from sparkport.runtime.language.tokenizer import Tokenizer
 from sparkport.runtime.text import read_text
-from sparkport.validate.gate.genai.trials import QUESTIONS
 from sparkport.validate.gate.record import Check, Findings, NotChecked
 from sparkport.validate.gate.subjects import PackageSubject
 from sparkport.validate.held_out import HELD_OUT_TEXTS
@@ -36,29 +35,14 @@ def check_tokenizer(genai: Connection, tokenizer: Tokenizer) -> Check:
     # As an app's text arrives, since what precedes a text can change its first token.
     prompts = [tokenizer.render_chat([{"role": "user", "content": text}]) for text in texts]
     try:
-        rendered = dict(_chats(genai, tokenizer))
-        problems = [f"The chat template gives {_parting(*pair)}." for pair in rendered.items() if pair[0] != pair[1]]
-        problems += _encoding(genai, tokenizer, [*prompts, *rendered.values()])
+        problems = list(_encoding(genai, tokenizer, prompts))
         problems += _decoding(genai, tokenizer, texts)
     except BackendError as error:
         return Check(name="tokenizer", passed=False, detail=str(error))
     if problems:
         problems.insert(0, "genai reads this tokenizer otherwise, so the app must tokenise with another library.")
-    same = f"{len(texts)} texts and {len(rendered)} chats are encoded and decoded as the source's tokenizer does it."
+    same = f"{len(texts)} texts are encoded and decoded as the source's tokenizer does it."
     return Check.of("tokenizer", problems, same)
-
-
-def _chats(genai: Connection, tokenizer: Tokenizer) -> Iterator[tuple[str, str]]:
-    """genai's text and the source's. An app cannot switch thinking, so the template's own default is right."""
-    first, second = ({"role": "user", "content": question} for question in QUESTIONS)
-    system, answer = {"role": "system", "content": "Be brief."}, {"role": "assistant", "content": 'It\'s "lit".'}
-    for messages in ([first], [system, first], [first, answer, second]) if tokenizer.chat.template else ():
-        try:
-            right = [tokenizer.render_chat(messages, thinking=thinking) for thinking in (True, False)]
-        except SparkportError:  # the template has no such role
-            continue
-        text = genai.call("apply the chat template", "render", messages)
-        yield text, text if text in right else right[0]
 
 
 def _encoding(genai: Connection, tokenizer: Tokenizer, texts: list[str]) -> Iterator[str]:
@@ -73,9 +57,9 @@ def _decoding(genai: Connection, tokenizer: Tokenizer, texts: list[str]) -> Iter
     sequences = [tokenizer.encode(text) for text in texts]
     for tokens, streamed in zip(sequences, genai.call("decode tokens", "decode", sequences), strict=True):
         if (text := streamed.lstrip(" ")) != (wanted := tokenizer.decode(tokens).lstrip(" ")):
-            yield f"Decoding gives {_parting(text, wanted)}."
+            yield f"Decoding gives {parting(text, wanted)}."
 
 
-def _parting(text: str, right: str) -> str:
+def parting(text: str, right: str) -> str:
     at = next((i for i, (a, b) in enumerate(zip(text, right, strict=False)) if a != b), min(len(text), len(right)))
     return f"{text[at:][:_SHOWN]!r} in place of {right[at:][:_SHOWN]!r}"

@@ -5,14 +5,16 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from sparkport.export.genai.layout import Layout
+from sparkport.export.genai.clients import DESCRIPTION
+from sparkport.export.genai.package import runs_binaries
 from sparkport.export.genai.pipeline import HOST_OPTIONS, slice_options
-from sparkport.export.genai.record import CONFIG, PackageRecord
+from sparkport.export.genai.record import PackageRecord
 from sparkport.export.genai.slices import BINARIES, renamed_graph, write_graphs
+from sparkport.export.genai.writer import layouts_of
 from sparkport.runtime.backends.base import Device
 from sparkport.runtime.backends.worker.connection import Connection
 from sparkport.runtime.bundle.bundle import Bundle
@@ -20,13 +22,6 @@ from sparkport.runtime.bundle.graph import Graph
 from sparkport.runtime.files import child_environment
 from sparkport.runtime.npu.chips import Chip, find_chip
 from sparkport.runtime.text import read_json
-
-
-def runs_binaries(record: PackageRecord, device: Device) -> bool:
-    """Whether the device can load the package's own context binaries."""
-    if record.soc is None or device.soc is None or find_chip(device.soc).key != record.soc:
-        return False
-    return device.where == "hardware" or (not record.shared_weights and device.qnn_version == record.qnn_version)
 
 
 def start_genai(folder: Path, on_qnn: bool) -> Connection:
@@ -41,16 +36,14 @@ def start_genai(folder: Path, on_qnn: bool) -> Connection:
 
 
 @contextmanager
-def opened(folder: Path, record: PackageRecord, device: Device, bundle: Bundle | None) -> Iterator[Connection]:
-    """The package itself where the device can run it; else a copy in which only the slices differ."""
+def runnable(folder: Path, record: PackageRecord, device: Device, bundle: Bundle | None) -> Iterator[Path]:
+    """Give the package itself where the device can run it, and else a copy in which only the slices differ."""
     chip = find_chip(device.soc) if device.soc else None
-    with ExitStack() as stack:
-        if (chip or record.soc) and not runs_binaries(record, device):
-            copy = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="sparkport-")))
-            folder = _stand_in(folder, record, chip, bundle, copy)
-        genai = start_genai(folder, chip is not None)
-        stack.callback(genai.close)
-        yield genai
+    if not (chip or record.soc) or runs_binaries(record, device):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="sparkport-") as copy:
+        yield _stand_in(folder, record, chip, bundle, Path(copy))
 
 
 def read_configs(folder: Path, record: PackageRecord) -> dict[str, Any]:
@@ -62,8 +55,8 @@ def read_configs(folder: Path, record: PackageRecord) -> dict[str, Any]:
 
 def write_slices(record: PackageRecord, bundle: Bundle, folder: Path) -> dict[str, Graph]:
     """Write the graphs that the package's binaries were compiled from, and return them by name, in that order."""
-    layout = Layout(bundle, record.context)
-    paths = {path: part for part in layout.slices for path in write_graphs(layout, part, folder)}
+    layouts = layouts_of(bundle, record)
+    paths = {path: part for part in bundle.manifest.slices for path in write_graphs(layouts, part, folder)}
     return {path.name: renamed_graph(bundle, part, path) for path, part in paths.items()}
 
 
@@ -74,9 +67,14 @@ def _stand_in(folder: Path, record: PackageRecord, chip: Chip | None, bundle: Bu
     if record.soc:
         assert bundle is not None
         write_slices(record, bundle, copy)
-    config = json.loads((copy / CONFIG).read_bytes())
-    for stage in config["model"]["decoder"]["pipeline"][0].values():
-        if stage["session_options"] != HOST_OPTIONS:
-            stage["session_options"] = slice_options(chip)
-    (copy / CONFIG).write_bytes(json.dumps(config).encode())
+    for name, config in read_configs(copy, record).items():
+        [stages] = config["model"]["decoder"]["pipeline"]
+        for key, stage in list(stages.items()):
+            if stage["session_options"] != HOST_OPTIONS:
+                stage["session_options"] = slice_options(chip)
+                if chip and not (stage["run_on_prompt"] or stage["run_on_token_gen"]):
+                    del stages[key]  # it is there only to take its graph from a shared binary
+        (copy / name).write_bytes(json.dumps(config).encode())
+    if record.client_contexts:
+        (copy / DESCRIPTION).write_text(json.dumps(read_json(folder / DESCRIPTION) | {"soc": chip and chip.key}))
     return copy

@@ -51,8 +51,9 @@ class Service:
         streams = (self._opened_tokenizer().create_stream() for _ in sequences)
         return ["".join(map(stream.decode, tokens)) for stream, tokens in zip(streams, sequences, strict=True)]
 
-    def render(self, messages: list[dict[str, str]]) -> str:
-        return str(self._opened_tokenizer().apply_chat_template(json.dumps(messages), add_generation_prompt=True))
+    def render(self, messages: list[dict[str, Any]], tools: list[Any] | None) -> str:
+        offered = {"tools": json.dumps(tools)} if tools else {}
+        return str(self._opened_tokenizer().apply_chat_template(json.dumps(messages), **offered))
 
     def _opened_tokenizer(self) -> Any:
         self._tokenizer = self._tokenizer or self._genai.Tokenizer(self._model)
