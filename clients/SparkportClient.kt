@@ -222,7 +222,7 @@ class SparkportClient(private val folder: File) : AutoCloseable {
             val (whole, key, raw) = form.regex("argument").find(rest)?.groupValues ?: break
             (value as JSONObject).put(key, typed(raw, schemas[name]?.optJSONObject("properties")?.optJSONObject(key) ?: JSONObject()))
             rest = rest.drop(whole.length)
-        } else value = rest.indices.filter { rest[it] in "}]" }.firstNotNullOfOrNull { last ->
+        } else value = rest.indices.filter { rest[it] in "}]" && form.regex("close") in rest.drop(it + 1) }.firstNotNullOfOrNull { last ->
             val quoted = rest.take(last + 1).replace(form.regex("unquoted")) { JSONObject.quote((it.groups[1] ?: it.groups[2])!!.value) }
             runCatching { JSONTokener(quoted).nextValue() }.getOrNull()?.also { rest = rest.drop(last + 1) }
         }
