@@ -11,6 +11,8 @@ from sparkport.runtime.bundle.spec import MAX_CONTEXT, Kind, Sizes
 
 # The 8 Gen 1 can get attention wrong unless a KV head's query rows are a multiple of this.
 ROW_MULTIPLE = 8
+# It also gets the scores of so many tokens wrong if their heads are folded into rows that need no padding.
+_ALWAYS_PADDED_TOKENS = 4
 # Found by trial with QNN's performance model; docs/performance.md has the cycles.
 _APART_TOKENS = 32
 """With the heads apart, QNN 2.51 compiles 16 tokens after one block of the cache to garbage."""
@@ -102,6 +104,8 @@ class Attend:
         g = self.g
         rows = g.tokens if one_head else sizes.group * g.tokens
         padded = -(-rows // ROW_MULTIPLE) * ROW_MULTIPLE if g.form.pad_rows else rows
+        if g.form.pad_rows and g.tokens == _ALWAYS_PADDED_TOKENS and padded == rows:
+            padded += ROW_MULTIPLE
         if not one_head:
             # Query heads that share a KV head become rows of one matrix, so that K and V are never repeated.
             q = g.reshape(q, 1, sizes.kv_heads, rows, -1)

@@ -95,12 +95,13 @@ class Attention:
         return self._entry("v", v)
 
     def _norm(self, stage: str, x: ir.Value, heads: int, size: int, *, gain: bool = True) -> ir.Value:
-        """Normalise each head. Several heads of several tokens are laid end to end for it.
+        """Normalise each head. Heads and tokens are laid end to end for it, except for one quantised token.
 
         After a norm of [heads, tokens, size], QNN 2.51 gets the next op wrong or cannot compile it, at 2 to 7 heads.
+        In float, it gets the norm of one token wrong at more than 8 heads.
         """
         g = self.g
-        if not g.form.tuned or self._attend.heads_apart or 1 in (heads, g.tokens):
+        if not g.form.tuned or self._attend.heads_apart or heads == 1 or (g.tokens == 1 and not g.form.floats):
             return g.norm(stage, x, size, gain=gain)
         return g.reshape(g.norm(stage, g.reshape(x, 1, 1, -1, size), size, gain=gain), 1, heads, g.tokens, size)
 

@@ -20,6 +20,7 @@ class Form:
 
     gelu: Gelu = "exact"
     half: bool = False
+    floats: bool = False
     balance_keys: bool = False
     mix_product: bool = False
     pad_rows: bool = False
@@ -37,6 +38,7 @@ class Form:
         return cls(
             settings.gelu,
             settings.recipe == "fp16",
+            floats=settings.kv_bits is None,
             balance_keys="balance_keys" in settings.methods,
             mix_product="mix_product" in settings.methods,
             pad_rows=settings.pad_rows,

@@ -12,6 +12,8 @@ from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.bundle.manifest import WeightFormat
 
 BLOCK = 32
+_CRASHING_INPUTS = (448, 512, 576, 832, 896, 1216)
+"""With so many inputs in blocks of 64, a context binary of QNN 2.51 crashes the emulator."""
 _BLOCK_STEPS = 16
 _CANDIDATE_STEPS = 4
 _COLUMN_GROUPS = 15
@@ -45,7 +47,7 @@ def weight_format(shape: tuple[int, ...], bits: Literal[4, 8], block: int = BLOC
     elements, scales = prod(shape), 4 * shape[1]
     if bits == 8 or shape[0] % BLOCK:
         return WeightFormat(bits=8, elements=elements, bytes=elements + scales)
-    block = gcd(block, shape[0])
+    block = BLOCK if shape[0] in _CRASHING_INPUTS else gcd(block, shape[0])
     return WeightFormat(bits=4, block=block, elements=elements, bytes=elements // 2 + elements // block + scales)
 
 

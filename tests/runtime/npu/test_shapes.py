@@ -11,8 +11,8 @@ from sparkport.runtime.npu.chips import find_chip
 from tests.families import write_model
 from tests.runtime.npu.shapes import compare, draw
 
-QUICK = (3, 4)
-SEEDS = range(int(os.environ.get("SPARKPORT_SHAPES", 40)))
+QUICK = (33, 50, 132)  # each once found a fault
+SEEDS = sorted({*QUICK, *range(int(os.environ.get("SPARKPORT_SHAPES", 40)))})
 
 
 @pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed not in QUICK)) for seed in SEEDS])
@@ -21,7 +21,8 @@ def test_a_drawn_shape(tmp_path, emulator, seed):
     assert len(rows) >= 6 and all(row.passed for row in rows), (draw(seed), rows)
 
 
-@pytest.mark.parametrize("chunk", [24, pytest.param(16, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("chunk", [16, 24])
 def test_norms_of_a_few_heads_of_q_k_and_v(tmp_path, emulator, chunk):
     config = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
     build = {"context": 40, "chunk": chunk, "draft": 0, "quick": True, "calibration_tokens": 256}
