@@ -1,6 +1,7 @@
 """Let a caller overrule which experts a mixture's routers choose. The model's own code still weighs them."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,16 @@ from torch.overrides import TorchFunctionMode
 
 Choose = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """From a router's logits [tokens, experts] and its own choice [tokens, chosen] to the experts that are to be used."""
+
+
+def watching_experts(look: Callable[[np.ndarray], None]) -> AbstractContextManager[Any]:
+    """Within the block, `look` is shown each weighted sum of experts, [tokens, hidden]."""
+
+    def hook(module: torch.nn.Module, _: Any, output: Any) -> None:
+        if getattr(getattr(module, "gate_up_proj", None), "ndim", 0) == 3:  # a stack of matrices, one an expert
+            look(output.numpy())
+
+    return torch.nn.modules.module.register_module_forward_hook(hook)
 
 
 class Steered(TorchFunctionMode):

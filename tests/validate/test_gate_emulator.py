@@ -49,7 +49,7 @@ def test_faint_channels(failures, tmp_path, monkeypatch, mended):
 @pytest.mark.slow
 @pytest.mark.parametrize("without", [[], ["pad_rows"]])
 def test_the_query_rows_of_the_8_gen_1(failures, tmp_path, without):
-    source = write_checkpoint(tmp_path / "model", "llama", num_hidden_layers=1, num_attention_heads=6, head_dim=64)
+    source = write_checkpoint(tmp_path / "model", "llama", num_hidden_layers=1, num_attention_heads=6, hidden_size=96)
     found = failures(source, soc="8gen1", without=without, quick=True, calibration_tokens=512)
     assert list(found) == ["emulator"] * len(without)
 

@@ -63,19 +63,21 @@ def test_a_sound_mixture_passes_with_its_near_ties_followed(gate, tmp_path, fami
 
 
 @pytest.mark.parametrize(
-    ("plant", "check"),
+    ("plant", "says"),
     [
-        (scaled_router, "routing"),
-        slow(swapped_router_rows, "routing"),
-        slow(favoured_expert, "routing"),
+        (swapped_experts, "the experts of layer 0 are"),
+        slow(scaled_router, "a router's logits are off"),
+        slow(swapped_router_rows, "a router's logits are off"),
+        slow(favoured_expert, "a router's logits are off"),
     ],
 )
-def test_a_planted_fault_in_a_mixture_fails(gate, tmp_path, plant, check):
+def test_a_planted_fault_in_a_mixture_fails(gate, tmp_path, plant, says):
     model = partial(write_model, family="granitemoe", num_hidden_layers=2)
     sound = api.build(model=model(tmp_path / "sound"), recipe="fp32", out=tmp_path / "a", context=8).bundle
     broken = model(tmp_path / "broken", edit=lambda model: plant(model.model.layers[0].block_sparse_moe))
     bundle = api.build(model=broken, out=tmp_path / "b", **SHAPE).bundle
-    assert check in failed(gate(reseal(bundle, source=Bundle(sound).manifest.source), windows=2))
+    result = gate(reseal(bundle, source=Bundle(sound).manifest.source), windows=2)
+    assert "routing" in failed(result) and any(says in check.detail for check in result.checks), result.checks
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe", "gemma4_moe"])

@@ -30,6 +30,10 @@ from sparkport.validate.saved_reference import BLOCK_ROWS
 _DEVIATIONS = 6.0
 _DEVIATIONS_A_MEDIAN = 1.4826
 _FLOAT32_ERROR = 1e-6
+# The experts' outputs are kept as so many random projections, which keep their errors to about a tenth.
+_SKETCH = 64
+# An expert is wrong if the tokens that use it are so many times further off than the layer's better tokens.
+_TIMES_WORSE, _FEWEST_TOKENS = 4.0, 8
 
 
 def routed_layers(bundle: Bundle, layers: range) -> list[int]:
@@ -46,14 +50,15 @@ class _Tapped(Loaded):
 
 
 class RouterTaps(CpuBackend):
-    """The CPU, with each router's logits and choice as further outputs: `router:layer3` and `chosen:layer3`."""
+    """The CPU, with a mixture's inner results as further outputs: `router:layer3`, `chosen:` and `experts_out:`."""
 
     def load(self, graph: Graph, taps: Sequence[str] = (), profile: Path | None = None) -> Loaded:
         aliases = dict[str, str]()
         for node in onnx.load(graph.path, load_external_data=False).graph.node:
             if node.op_type == "TopK":
                 layer = node.output[1].partition(".")[0]
-                aliases |= {f"{layer}.router": f"router:{layer}", node.output[1]: f"chosen:{layer}"}
+                aliases |= {f"{layer}.{stage}": f"{stage}:{layer}" for stage in ("router", "experts_out")}
+                aliases[node.output[1]] = f"chosen:{layer}"
         loaded = super().load(graph, list(dict.fromkeys([*taps, *aliases])), profile)
         return _Tapped(loaded.session, loaded.weights, aliases)
 
@@ -64,8 +69,9 @@ class RoutedRun:
     def __init__(self, name: str, reference: Reference, max_kl: float) -> None:
         # KL grows with the square of an error, so this follows the recipe and --max-kl.
         self._name, self._reference, self._most_error = name, reference, max_kl**0.5
-        self._seen: dict[tuple[int, int], list[tuple[Array, Array]]] = defaultdict(list)
-        self._followed, self._error, self._faults = 0, 0.0, list[str]()
+        self._seen: dict[tuple[int, int], list[tuple[Array, ...]]] = defaultdict(list)
+        self._followed, self._error, self._faults, self._wrong_experts = 0, 0.0, list[str](), list[str]()
+        self._sketch = np.random.default_rng(0).standard_normal((reference.checkpoint.spec.hidden, _SKETCH), np.float32)
 
     def blocks(
         self, bundle: Bundle, backend: Backend, sequences: Sequence[Sequence[int]], schedule: Schedule
@@ -74,9 +80,12 @@ class RoutedRun:
 
         def watch(part: Slice, sequence: int, step: Step, outputs: Tensors) -> None:
             for layer in routed_layers(bundle, part.layer_range):
-                logits = bundle.to_checkpoint(part, f"layer{layer}.router", outputs[f"router:layer{layer}"])
-                chosen = np.sort(outputs[f"chosen:layer{layer}"])
-                self._seen[layer, sequence].append((logits[0, : step.count], chosen[0, : step.count]))
+                logits, summed = (
+                    bundle.to_checkpoint(part, f"layer{layer}.{stage}", outputs[f"{stage}:layer{layer}"])
+                    for stage in ("router", "experts_out")
+                )
+                seen = logits, np.sort(outputs[f"chosen:layer{layer}"]), summed @ self._sketch
+                self._seen[layer, sequence].append(tuple(values[0, : step.count] for values in seen))
 
         self._sequences = sequences
         return forced_blocks(bundle, backend, sequences, schedule, watch)
@@ -84,21 +93,25 @@ class RoutedRun:
     @cached_property
     def hidden(self) -> list[Array]:
         """What enters the fp32 model's head for each sequence, once it has followed the near ties."""
-        from sparkport.models.modeling.routing import Steered
+        from sparkport.models.modeling.routing import Steered, watching_experts
 
         order = sorted(self._seen)  # in which the fp32 model runs
         places = [(layer, at) for layer, sequence in order for at in range(len(self._sequences[sequence]))]
-        logits, chosen = (np.concatenate([step[i] for key in order for step in self._seen[key]]) for i in (0, 1))
-        done = 0
+        logits, chosen, sums = map(np.concatenate, zip(*(x for key in order for x in self._seen[key]), strict=True))
+        done, exact_sums = 0, list[Array]()
 
         def choose(exact: Array, own: Array) -> Array:
             nonlocal done
             rows = slice(done, done := done + len(exact))
             return self._choose(exact, own, logits[rows], chosen[rows], places[rows])
 
-        with Steered(choose):
+        with Steered(choose), watching_experts(lambda summed: exact_sums.append(summed @ self._sketch)):
             hidden = self._reference.hidden(self._sequences)
         assert done == len(places)
+        exact, layers = np.concatenate(exact_sums), np.array([layer for layer, _ in places])
+        errors = np.linalg.norm(sums - exact, axis=1) / np.linalg.norm(exact, axis=1).clip(min=1e-30)
+        for layer in np.unique(layers):
+            self._check_experts(layer, chosen[layers == layer], errors[layers == layer])
         return hidden
 
     def logits(self, positions: Array) -> Iterator[Array]:
@@ -107,10 +120,10 @@ class RoutedRun:
             yield from self._reference.head(self.hidden[0][positions[at : at + BLOCK_ROWS]])
 
     def findings(self, unfollowed_kl: float) -> Iterator[RoutingRow | Check]:
-        choices = sum(len(chosen) for steps in self._seen.values() for _, chosen in steps)
+        choices = sum(len(chosen) for steps in self._seen.values() for _, chosen, _ in steps)
         figures = {"choices": choices, "followed": self._followed, "faults": len(self._faults), "error": self._error}
         yield RoutingRow.model_validate(figures | {"run": self._name, "kl_without_following": unfollowed_kl})
-        problems = [f"In {self._name}, {fault}" for fault in self._faults]
+        problems = [f"In {self._name}, {fault}" for fault in self._wrong_experts + self._faults]
         if not self._error <= self._most_error:
             off = f"{self._error:.1%} of their spread (at most {self._most_error:.1%})"
             problems.insert(0, f"In {self._name}, a router's logits are off by {off}.")
@@ -118,6 +131,16 @@ class RoutedRun:
         yield Check.of(
             "routing", problems, f"In {self._name}, fp32 followed {followed}; without, KL {unfollowed_kl:.5f}."
         )
+
+    def _check_experts(self, layer: int, chosen: Array, errors: Array) -> None:
+        """One expert of many may hardly move the mean KL, but it spoils the sum for the tokens that choose it."""
+        most = max(2 * self._most_error, _TIMES_WORSE * float(np.quantile(errors, 0.25)))
+        own = {expert: errors[(chosen == expert).any(1)] for expert in np.unique(chosen)}
+        usual = [(np.median(found), expert) for expert, found in own.items() if len(found) >= _FEWEST_TOKENS]
+        error, expert = max(usual, default=(0, None))
+        if not error <= most:
+            off = f"{error:.0%} off (at most {most:.0%})"
+            self._wrong_experts.append(f"the experts of layer {layer} are {off} where expert {expert} is chosen.")
 
     def _choose(self, exact: Array, own: Array, found: Array, chosen: Array, places: list[tuple[int, int]]) -> Array:
         error = _rounding_error(exact, found)
