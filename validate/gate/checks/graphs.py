@@ -145,7 +145,8 @@ def token_divergences(
 def sampled_positions(bundle: Bundle, backend: Backend, key: GraphKey, widest: GraphKey) -> Array:
     """Which positions `key` takes: the start, the end, a sliding window's wrap, and places spread between them."""
     places = int(np.clip(-(-key.context // widest.tokens), _LEAST_PLACES, _MOST_PLACES))
-    weights = sum(bundle.manifest.files[part.weights].bytes for part in bundle.manifest.slices)
+    files = bundle.manifest.files | bundle.manifest.left_out
+    weights = sum(files[part.weights].bytes for part in bundle.manifest.slices)
     steps = int(np.clip(_WEIGHTS_READ // weights, 32, 512))
     if not backend.interactive:  # each step is a job
         places, steps = 1, 4
