@@ -1,5 +1,6 @@
 """What releases 0.1.0 and 0.2.0 offered is still there. Later releases may add to it."""
 
+import inspect
 from pathlib import Path
 
 import pytest
@@ -66,8 +67,11 @@ def test_a_model_has_the_released_keywords_and_fields(frozen, release):
 def test_the_api_has_the_released_functions_and_keywords():
     now = surface.api_keywords(api)
     for name, released in LATEST["api"].items():
-        assert not missing(released, now[name]), name
-        assert all(" = " in keyword for keyword in missing(now[name], released)), name
+        # A **parameter takes no argument by position, so a new keyword may come before it.
+        gathering = tuple(f"{x} at " for x in [inspect.getfullargspec(inspect.unwrap(getattr(api, name))).varkw] if x)
+        then, today = ([x for x in keywords if not x.startswith(gathering)] for keywords in (released, now[name]))
+        assert not missing(then, today) and len(released) - len(then) <= len(gathering), name
+        assert all(" = " in keyword for keyword in missing(today, then)), name
 
 
 @pytest.mark.parametrize("release", ["v2"])
