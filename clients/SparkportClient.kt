@@ -3,6 +3,8 @@
 //     val client = SparkportClient(folder)
 //     for (part in client.chat(messages)) show(part.text)
 //     messages.put(client.answer)
+//
+// It is written for Android. A desktop JVM needs Android's org.json, and hands genai emoji in the wrong encoding.
 package sparkport
 
 import ai.onnxruntime.genai.*
