@@ -61,6 +61,7 @@ def test_eval_bench_and_info(cli, package, w8_bundle):
     assert api.info(package).settings.draft == 4
 
 
+@pytest.mark.slow
 def test_the_gate_asks_cases_and_the_report_shows_them(cli, package, tmp_path):
     folder = shutil.copytree(package, tmp_path / "package")
     (tmp_path / "cases.json").write_text(json.dumps([{"name": "mine", "prompt": "on", "expect": "x", "max_tokens": 4}]))

@@ -157,7 +157,7 @@ def test_cancelling_ends_the_answer_and_spoils_nothing(client, reference):
 @pytest.mark.parametrize(
     ("family", "flags"),
     [
-        ("gemma4_e2b", ("--cache-layout", "roll")),
+        pytest.param("gemma4_e2b", ("--cache-layout", "roll"), marks=pytest.mark.slow),
         pytest.param("gemma4_e2b", ("--cache-layout", "roll", "--draft", 0), marks=pytest.mark.slow),
         *(pytest.param(family, (), marks=pytest.mark.slow) for family in FAMILIES),
     ],
