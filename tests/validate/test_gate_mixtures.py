@@ -12,7 +12,7 @@ from sparkport import api
 from sparkport.models.modeling.routing import Steered
 from sparkport.runtime.bundle.bundle import Bundle
 from tests.families import write_model
-from tests.validate.faults import reseal
+from tests.validate.faults import edit_graphs, ignore_tree, reseal
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 KINDS = ["sliding_attention", "full_attention"]
@@ -78,6 +78,14 @@ def test_a_planted_fault_in_a_mixture_fails(gate, tmp_path, plant, says):
     bundle = api.build(model=broken, out=tmp_path / "b", **SHAPE).bundle
     result = gate(reseal(bundle, source=Bundle(sound).manifest.source), windows=2)
     assert "routing" in failed(result) and any(says in check.detail for check in result.checks), result.checks
+
+
+@pytest.mark.slow
+def test_a_mixture_whose_draft_graph_ignores_the_tree_fails(gate, tmp_path):
+    source = write_model(tmp_path / "model", "qwen3_moe", num_hidden_layers=2)
+    bundle = api.build(model=source, out=tmp_path / "bundle", **SHAPE | {"draft": 16}).bundle
+    result = gate(edit_graphs(bundle, ignore_tree, ["draft"]), windows=2)
+    assert any("draft is wrong on a tree" in check.detail for check in result.checks), result.checks
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe", "gemma4_moe"])

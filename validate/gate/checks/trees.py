@@ -9,6 +9,7 @@ from sparkport.runtime.engine.steps import Step
 from sparkport.runtime.engine.teacher_forcing import forced_logits
 from sparkport.validate.gate.checks.graphs import Allowance
 from sparkport.validate.gate.record import Check, Findings
+from sparkport.validate.gate.routing import routed_layers
 from sparkport.validate.gate.subjects import BundleSubject
 from sparkport.validate.held_out import long_chat
 from sparkport.validate.metrics import divergence
@@ -42,7 +43,12 @@ def _divergences(bundle: Bundle, backend: Backend, key: GraphKey, chat: list[int
 
         return [found[start:] for found in forced_logits(bundle, backend, [prefix + x for x in sequences], schedule)]
 
-    [tree] = logits([rows], [-1, 0, *range(count - 2)])
-    alone = logits([[rows[row] for row in branch] for branch in branches], None)
+    [tree] = logits([rows], parents := [-1, 0, *range(count - 2)])
+    if routed_layers(bundle, bundle.settings.layer_range):
+        # In other rows a branch would round otherwise, and break near ties otherwise. So only the other branch changes.
+        changed = [[token if row in own else rows[0] for row, token in enumerate(rows)] for own in branches]
+        alone = [found[own] for found, own in zip(logits(changed, parents), branches, strict=True)]
+    else:
+        alone = logits([[rows[row] for row in branch] for branch in branches], None)
     pairs = (zip(found, tree[branch], strict=True) for found, branch in zip(alone, branches, strict=True))
     return np.array([divergence(*row) for branch in pairs for row in branch])
