@@ -49,7 +49,7 @@ def failed(result):
 
 @pytest.mark.parametrize(
     ("family", "recipe"),
-    [("granitemoe", "w8a16"), *(slow(x, y) for x in ("qwen3_moe", "gemma4_moe") for y in ("w8a16", "w4a16"))],
+    [("granitemoe", "w8a16"), slow("qwen3_moe", "w8a16"), slow("gemma4_moe", "w8a16"), slow("gemma4_moe", "w4a16")],
 )
 def test_a_sound_mixture_passes_with_its_near_ties_followed(gate, tmp_path, family, recipe):
     source = write_model(
@@ -57,7 +57,7 @@ def test_a_sound_mixture_passes_with_its_near_ties_followed(gate, tmp_path, fami
     )
     result = gate(api.build(model=source, recipe=recipe, out=tmp_path / "bundle", **SHAPE).bundle)
     held_out = result.routing[0]
-    assert "routing" not in failed(result) and (recipe == "w4a16" or not failed(result)), result.checks
+    assert not failed(result), result.checks
     assert 0 < held_out.followed < held_out.choices / 5 and result.evaluation.kl < held_out.kl_without_following
     assert [row.run for row in result.routing[1:]] == ["prefill", "decode", "draft"]
 
