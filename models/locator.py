@@ -14,7 +14,7 @@ from sparkport.runtime.errors import SparkportError
 _BODY = "|".join(map(re.escape, BODIES))
 _LAYER_TENSOR = re.compile(rf"(?:{_BODY})layers\.(\d{{1,9}})\.(.*)")
 _OUTER_TENSOR = re.compile(rf"(?:{_BODY}|language_model\.)(?:lm_head\.|norm\.|embed_tokens|per_layer_).*")
-_EXPERT = re.compile(r"(?<=\.experts\.)\d+")
+EXPERT = re.compile(r"(?<=\.experts\.)\d+")
 _OWN_KV = tuple(f"self_attn.{module}." for module in ("k_proj", "v_proj", "k_norm", "v_norm"))
 _CHECK = "Check that the config is the weights' own."
 
@@ -71,7 +71,7 @@ def refuse_strays(spec: Spec, places: dict[str, Place], reader: Reader, where: s
     """A tensor that the config does not account for would be left out of the maths in silence."""
     layouts = (layout for place in places.values() for layout in (place, *place.others))
     expected = {name for layout in layouts for name in layout.names}
-    for name in sorted(name for name in reader.names() if _EXPERT.sub("*", name) not in expected):
+    for name in sorted(name for name in reader.names() if EXPERT.sub("*", name) not in expected):
         if ".lora_" in name:
             raise SparkportError(
                 f"{where} holds a LoRA adapter ({name}). Pass it as --adapter, and its base as --model."

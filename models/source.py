@@ -9,6 +9,7 @@ from typing import Any
 
 from sparkport.models.adapter.config import CONFIG as ADAPTER_CONFIG
 from sparkport.models.adapter.merged import Adapter, MergedReader
+from sparkport.models.architectures import read_architecture
 from sparkport.models.checkpoint import Checkpoint, Source
 from sparkport.models.files import HUB_ID, Files, Folder, HubRepository, absolute, open_files, refuse_pointer
 from sparkport.models.formats.compressed_tensors import CompressedTensorsReader
@@ -142,7 +143,9 @@ def _adapted(base: _Parts, adapter: Adapter) -> _Parts:
     config = adapter.resized(base.config)
 
     def reader() -> Reader:
-        return MergedReader(base.reader(), adapter, config.get("tie_word_embeddings") is not False)
+        family = read_architecture(config, base.name)
+        places = family.places(family.spec(base.name)).values()
+        return MergedReader(base.reader(), adapter, places, config.get("tie_word_embeddings") is not False)
 
     def tokenizer() -> Tokenizer | None:
         """The adapter's own, if one was saved with it."""

@@ -9,9 +9,10 @@ import numpy as np
 from sparkport.models.adapter.config import MERGE_IT, LoraConfig
 from sparkport.models.files import Files
 from sparkport.models.formats.names import bare, outside_the_text_model
-from sparkport.models.formats.reader import FLOATS, Shape, Tensor
+from sparkport.models.formats.reader import FLOATS, Shape, Tensor, stacked
 from sparkport.models.formats.safetensors import read_header
 from sparkport.runtime.errors import SparkportError
+from sparkport.runtime.progress import note
 
 _WEIGHTS = "adapter_model.safetensors"
 _KEY = re.compile(
@@ -39,6 +40,26 @@ class LowRank:
 
 
 @dataclass(frozen=True)
+class StackedLowRank(LowRank):
+    """A product for each expert of a stack. A stored tensor may hold only `rows` of each, from expert `first` on."""
+
+    experts: int
+    rows: range | None = None
+    first: int = 0
+
+    @property
+    def shape(self) -> Shape:
+        return (self.experts, *super().shape)
+
+    def delta(self, rows: range) -> np.ndarray:
+        held = self.rows or range(self.b.shape[0])
+        experts, places = np.divmod(np.asarray(rows) + self.first * len(held), len(held))
+        a, b = _whole(self.a).reshape(self.experts, -1, self.a.shape[1]), _whole(self.b)[held.start :]
+        parts = [b[places[experts == expert], expert :: self.experts] @ a[expert] for expert in np.unique(experts)]
+        return np.concatenate(parts) * np.float32(self.scale)
+
+
+@dataclass(frozen=True)
 class Change:
     module: str
     saved: Tensor | None = None
@@ -51,6 +72,11 @@ class Change:
         """Both at once, as on a tied table."""
         both = replace(other, saved=other.saved or self.saved, products=self.products + other.products)
         return both if other.token_rows else replace(both, tokens=self.tokens, token_rows=self.token_rows)
+
+    def of_experts(self, rows: range, first: int) -> "Change":
+        """Return the change of a stack of experts for a tensor that holds these `rows` of each, from `first` on."""
+        stacks = (product for product in self.products if isinstance(product, StackedLowRank))
+        return replace(self, products=tuple(replace(product, rows=rows, first=first) for product in stacks))
 
     def fault(self, shape: Shape) -> str | None:
         if wrong := next((product.shape for product in self.products if product.shape != shape), None):
@@ -65,6 +91,8 @@ class Change:
         """In float32, as peft merges into a float32 model: 16 bits would round much of a small change away."""
         if not self.products and not self.token_rows:
             return base
+        if base.matrix:
+            return stacked(base.shape, self.on(base.matrix))
 
         @np.errstate(all="ignore")  # the checkpoint refuses what is not finite
         def read(rows: range) -> np.ndarray:
@@ -96,30 +124,44 @@ def read_changes(files: Files, config: LoraConfig) -> dict[str, Change]:
         if not (key := _KEY.fullmatch(name)) or tensor.dtype not in FLOATS:
             raise SparkportError(f"{path} has a tensor, {name}, that is no part of a plain LoRA. {MERGE_IT}")
         if ".original_module." not in name and not outside_the_text_model(name):
-            modules.setdefault(key["module"], {})[key["part"]] = tensor
-    changes = {}
+            # Each LoRA on a parameter of a module wraps the one before, which becomes its base layer.
+            wrapped = config.parameters(key["module"])[::-1][name.count(".base_layer") :]
+            modules.setdefault(next(iter(wrapped), key["module"]), {})[key["part"]] = tensor
+    changes, left_out = {}, []
     for module, parts in modules.items():
+        if module in config.parameters(module.rpartition(".")[0]):
+            changes[bare(module)] = Change(module, None, _products(module, parts, config, files.location))
+            continue
+        if any(part.startswith("lora_") for part in parts) and not config.targets(module):
+            left_out.append(module)
+            continue
         products = _products(module, parts, config, files.location)
         rows = parts.pop("trainable_tokens_delta", None)
         if products or rows:
             tokens = config.trained_tokens(module) if rows else []
             changes[bare(f"{module}.weight")] = Change(module, parts.pop("weight", None), products, tokens, rows)
         changes |= {bare(f"{module}.{part}"): Change(module, tensor) for part, tensor in parts.items()}
+    if left_out:
+        note(f"As in peft, modules that the adapter's config excludes are left out, such as {left_out[0]}.")
     if not changes:
         raise SparkportError(f"{path} changes nothing in a text model. Check that the adapter was saved whole.")
     return changes
 
 
 def _products(module: str, parts: dict[str, Tensor], config: LoraConfig, where: str) -> tuple[LowRank, ...]:
-    """Takes them out of `parts`."""
+    """Return the module's product, if it has one, and take its factors out of `parts`."""
     prefix = "lora_embedding" if "lora_embedding_A" in parts else "lora"
     a, b, rank = parts.pop(f"{prefix}_A", None), parts.pop(f"{prefix}_B", None), config.rank(module)
     if not a and not b:
         return ()
-    if not a or not b or len(a.shape) != 2 or a.shape[0] != rank or b.shape[1:] != (rank,):
+    stack = module.endswith((".experts.gate_up_proj", ".experts.down_proj"))
+    count = max(1, a.shape[0] // rank) if a and a.shape and stack else 1
+    if not a or not b or len(a.shape) != 2 or a.shape[0] != count * rank or b.shape[1:] != (count * rank,):
         raise SparkportError(
             f"{where} does not have two factors of rank {rank} for {module}, as its config says. Save it again."
         )
+    if stack:
+        return (StackedLowRank(a, b, config.scale(module), False, count),)
     return (LowRank(a, b, config.scale(module), transposed=prefix != "lora"),)
 
 

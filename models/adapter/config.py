@@ -13,22 +13,16 @@ from sparkport.runtime.schema import Record
 CONFIG = "adapter_config.json"
 MERGE_IT = "Merge it with peft's merge_and_unload, save the model, and pass that as --model."
 
-# They steer training, or choose the modules, which the stored tensors show anyway.
-_INERT = {
-    *("auto_mapping", "inference_mode", "peft_type", "peft_version", "task_type", "runtime_config", "megatron_core"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_tie"),
-    *("lora_dropout", "bias", "fan_in_fan_out", "eva_config", "qalora_group_size", "target_modules_to_tie"),
-    *("init_lora_weights", "unsloth_fixed"),
-}
+# peft switches each variant on by a key of this form, or by one of `_KINDS`. It passes over other tools' labels.
+_VARIANT = re.compile(r"use_(?!rslora$).*|(?!eva_|runtime_).*_config")
 # The others, such as PiSSA, take the adapter's first values out of the base weights.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 _KINDS = {
     "use_dora": "a DoRA adapter",
     "use_qalora": "a QA-LoRA adapter",
     "alora_invocation_tokens": "an activated LoRA",
     "lora_bias": "a LoRA with biases of its own",
     "layer_replication": "a LoRA on repeated layers",
-    "target_parameters": "a LoRA on bare parameters",
 }
 
 
@@ -52,6 +46,10 @@ class LoraConfig(Record):
     use_rslora: bool = False
     rank_pattern: dict[_Pattern, PositiveInt] | None = None
     alpha_pattern: dict[_Pattern, float] | None = None
+    target_modules: _Pattern | list[str] | None = None
+    exclude_modules: _Pattern | list[str] | None = None
+    target_parameters: list[str] | None = None
+    layers_to_transform: int | list[int] | None = None
     modules_to_save: list[str] | None = None
     trainable_token_indices: list[NonNegativeInt] | dict[str, list[NonNegativeInt]] | None = None
     ensure_weight_tying: bool = False
@@ -69,6 +67,25 @@ class LoraConfig(Record):
         if kind := cls._other_kind(keys):
             raise SparkportError(f"{files.location} is {kind}, and sparkport merges plain LoRA alone. {MERGE_IT}")
         return cls.parse(keys, f"The {CONFIG} of {files.location}", "Correct it.")
+
+    def targets(self, module: str) -> bool:
+        """Whether peft puts a LoRA on the module. It loads no stored tensor for any other."""
+        if _matches(self.exclude_modules, module):
+            return False
+        if self.target_modules in (None, "all-linear") or (self.ensure_weight_tying and module.endswith("lm_head")):
+            return True
+        if isinstance(self.target_modules, str) or module in (self.target_modules or ()):
+            return _matches(self.target_modules, module)
+        layers, number = self.layers_to_transform, re.search(r"\.(\d+)\.", module)
+        layers = [layers] if isinstance(layers, int) else layers
+        return _matches(self.target_modules, module) and (
+            not layers or (number is not None and int(number[1]) in layers)
+        )
+
+    def parameters(self, module: str) -> list[str]:
+        """Return the module's parameters that have a LoRA of their own, in the order in which peft wraps them."""
+        names = ("gate_up_proj", "down_proj") if module.endswith(".experts") else ("weight",)
+        return [f"{module}.{name}" for name in names if _matches(self.target_parameters, f"{module}.{name}")]
 
     def rank(self, module: str) -> int:
         return _by_pattern(self.rank_pattern, module, self.r)
@@ -93,8 +110,15 @@ class LoraConfig(Record):
             return f"an adapter of the type {keys['peft_type']}"
         if (start := keys.get("init_lora_weights", True)) not in _PLAIN_STARTS:
             return f"a LoRA that changed its base at the start (init_lora_weights is {start!r})"
-        other = next((key for key, value in keys.items() if value and key not in {*cls.model_fields, *_INERT}), None)
+        other = next((key for key, value in keys.items() if value and (key in _KINDS or _VARIANT.fullmatch(key))), None)
         return other and f"{_KINDS.get(other, 'a variant of LoRA')} ({other})"
+
+
+def _matches(wanted: str | list[str] | None, name: str) -> bool:
+    """A text is a regular expression, and a list holds the last parts of names."""
+    if isinstance(wanted, str):
+        return bool(re.fullmatch(wanted, name))
+    return any(f".{name}".endswith(f".{ending}") for ending in wanted or ())
 
 
 def _by_pattern(patterns: dict[str, Any] | None, module: str, otherwise: Any) -> Any:

@@ -21,7 +21,7 @@ PATTERNS = {"rank_pattern": {"v_proj": 2, r"1\.mlp\.up_proj": 6}, "alpha_pattern
 TABLES = ["embed_tokens", "lm_head"]
 
 
-def train(base, folder, vocab=None, **options):
+def train(base, folder, vocab=None, edit=None, **options):
     """Save an adapter with random values. Return the logits of peft's merge of what was saved."""
     import peft
     import torch
@@ -40,6 +40,7 @@ def train(base, folder, vocab=None, **options):
         if parameter.requires_grad:
             parameter.data += 0.1 * torch.randn_like(parameter)
     model.save_pretrained(folder)
+    edit_json(folder / "adapter_config.json", **edit or {})
     with torch.no_grad():
         return peft.PeftModel.from_pretrained(load(), folder).merge_and_unload()(torch.tensor([IDS])).logits[0].numpy()
 
@@ -77,6 +78,39 @@ def test_the_merge_equals_pefts(tmp_path, tied, options):
 def test_fused_matrices_and_multimodal_names_merge_as_in_peft(tmp_path, family):
     base = write_model(tmp_path / "base", family)
     expected = train(base, tmp_path / "lora", target_modules=["q_proj", "qkv_proj", "o_proj"])
+    assert snr(expected, Reference(adapted(base, tmp_path / "lora")).logits(IDS)) > 100
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen3_moe", {}),
+        ("qwen3_moe", {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj"]}),
+        ("granitemoe", {"target_modules": [], "target_parameters": ["router.weight", "gate_up_proj", "down_proj"]}),
+        ("gemma4_moe", {"target_modules": ["q_proj"], "target_parameters": ["experts.down_proj"]}),
+    ],
+)
+def test_a_lora_on_experts_merges_as_in_peft_however_they_are_stored(tmp_path, family, options):
+    base = write_model(tmp_path / "base", family, **{"mlp_only_layers": []} if family == "qwen3_moe" else {})
+    expected = train(base, tmp_path / "lora", **options)
+    assert snr(expected, Reference(adapted(base, tmp_path / "lora")).logits(IDS)) > 100
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        {"target_modules": ["q_proj", "up_proj"]},
+        {"target_modules": r".*1\.mlp\..*_proj"},
+        {"target_modules": ["q_proj", "up_proj"], "layers_to_transform": 1},
+        {"exclude_modules": ["down_proj"]},
+        {"unsloth_training_method": "lora", "init_lora_weights": "nora"},
+        {"init_lora_weights": "mica"},
+    ],
+    ids=str,
+)
+def test_an_edited_config_is_read_as_peft_reads_it(tmp_path, edit):
+    base = write_checkpoint(tmp_path / "base", "llama", num_hidden_layers=2)
+    expected = train(base, tmp_path / "lora", edit=edit)
     assert snr(expected, Reference(adapted(base, tmp_path / "lora")).logits(IDS)) > 100
 
 

@@ -7,11 +7,12 @@ from tokenizers import Tokenizer
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
+from sparkport.models.formats.gguf.tokenizer import read_tokenizer
 from sparkport.models.reference import Reference
 from sparkport.models.source import open_checkpoint
 from sparkport.runtime.errors import SparkportError
 from tests.models.editing import IDS, LLAMA3, read_all, snr
-from tests.models.writers import write_gguf
+from tests.models.writers import in_genai, write_gguf
 from tests.tiny import write_checkpoint
 
 CHAT = [{"role": "user", "content": "It's 1947 in the  café, 你好!\n\n<think>"}]
@@ -113,14 +114,14 @@ def test_a_sentencepiece_tokenizer_merges_by_score_and_falls_back_on_bytes(tmp_p
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"metadata": {"llama.rope.scaling.type": "yarn"}}, "rope.scaling.type"),
+        ({"metadata": {"llama.rope.scaling.type": "longrope"}}, "rope.scaling.type"),
         ({"metadata": {"llama.expert_count": 8}}, "expert_count"),
         ({"metadata": {"llama.logit_scale": 0.5}}, "logit_scale"),
         ({"metadata": {"llama.rope.dimension_count": 16}}, "partial rotary"),
         ({"metadata": {"llama.block_count": 10**6}}, "block_count"),
         ({"metadata": {"llama.block_count": 5}}, "lacks the tensor"),
         ({"metadata": {"general.type": "adapter"}}, "LoRA adapter"),
-        ({"metadata": {"tokenizer.ggml.pre": "tekken"}}, "tekken.*cannot rebuild"),
+        ({"metadata": {"tokenizer.ggml.pre": "bloom"}}, "bloom.*cannot rebuild"),
         ({"metadata": {"tokenizer.ggml.merges": ["no such"]}}, "tokenizer.*damaged"),
         ({"extra": {"blk.0.ffn_gate_inp.weight": np.ones(4, np.float32)}}, "ffn_gate_inp"),
         ({"extra": {"blk.0.attn_q.bias": np.ones(128, np.float32)}}, "q_proj.bias"),
@@ -156,3 +157,54 @@ def test_a_damaged_file_is_named(tmp_path, damage, cause):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(SparkportError, match=cause):
         open_checkpoint(path)
+
+
+def sentencepiece(tags, kind=3, name="", **keys):
+    tokens = ["<unk>", "<|endoftext|>", *tags, *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "▁a"]
+    types = [2, 3, *[kind] * len(tags), *[6] * 256, 1, 1, 1]
+    keys = {"model": "llama", "tokens": tokens, "token_type": types, "scores": [0.0] * len(tokens)} | keys
+    keys = {"eos_token_id": 1, "add_bos_token": False} | keys
+    tokenizer = read_tokenizer({f"tokenizer.ggml.{k}": v for k, v in keys.items()} | {"general.name": name}, "m.gguf")
+    return tokenizer, lambda ids: [tokens[token] for token in ids]
+
+
+def test_genai_adds_no_space_where_the_file_has_none(tmp_path):
+    tokenizer, spelt = sentencepiece(["<end_of_turn>"], add_space_prefix=False)
+    assert spelt(in_genai(tokenizer, tmp_path)("a<end_of_turn>a")) == ["a", "<end_of_turn>", "a"]
+
+
+@pytest.mark.parametrize(("name", "space"), [("Phi-3-mini", []), ("another", ["▁", "<0x0A>"])])
+def test_a_turn_ends_at_phi3s_tag_which_swallows_white_space(name, space):
+    tokenizer, spelt = sentencepiece(["<|end|>"], name=name)
+    assert spelt(tokenizer.chat.stop) == ["<|endoftext|>", "<|end|>"]
+    assert spelt(tokenizer.encode("<|end|>\n<|end|>")) == ["<|end|>", *space, "<|end|>"]
+
+
+def test_a_templates_tag_is_one_token_or_is_warned_of(capsys):
+    tokenizer, spelt = sentencepiece(["<start_of_turn>"], kind=1, chat_template="<start_of_turn>{{ x[0] }}<|lost|>")
+    assert spelt(tokenizer.encode("<start_of_turn>")) == ["<start_of_turn>"]
+    assert "writes <|lost|>, which its vocabulary has no token for" in " ".join(capsys.readouterr().err.split())
+    sentencepiece([])
+    assert "has no chat template" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("layers", "factor"), [(26, None), (34, 8.0)])
+def test_ollamas_gemma3_has_the_published_models_settings(tmp_path, layers, factor):
+    """The 1B has 26 layers and no scaling, and the 4B has 34."""
+    writer = gguf.GGUFWriter(tmp_path / "blob", "gemma3")
+    keys = {"block_count": layers, "embedding_length": 64, "feed_forward_length": 128, "attention.head_count": 4}
+    keys |= {"attention.sliding_window": 8, "rope.local.freq_base": 2e4, "final_logit_softcapping": 30.0}
+    for key, value in (keys | {"vision.block_count": 1, "mm.tokens_per_image": 256}).items():
+        writer.add_key_value(f"gemma3.{key}", value, gguf.GGUFValueType.get_type(value))
+    for name in ("token_embd.weight", "v.patch_embedding.weight", "mm.mm_input_projection.weight"):
+        writer.add_tensor(name, np.ones((300, 64), np.float32))
+    for write in (
+        writer.write_header_to_file,
+        writer.write_kv_data_to_file,
+        writer.write_tensors_to_file,
+        writer.close,
+    ):
+        write()
+    spec = open_checkpoint(tmp_path / "blob").spec
+    assert (spec.eps, spec.logit_cap, spec.rope["sw"].theta, spec.rope["full"].theta) == (1e-6, None, 2e4, 1e6)
+    assert getattr(spec.rope["full"].scaling, "factor", None) == factor

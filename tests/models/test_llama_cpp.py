@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tokenizers
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
 from sparkport.models.formats.gguf.header import read_header
 from sparkport.models.formats.gguf.tokenizer import read_tokenizer
@@ -23,7 +23,7 @@ from sparkport.models.reference import Reference
 from sparkport.models.source import open_checkpoint
 from tests.families import write_model
 from tests.models.editing import IDS, LLAMA3, edit_json, read_all, snr
-from tests.models.writers import write_sentencepiece
+from tests.models.writers import in_genai, write_sentencepiece
 from tests.tiny import SMOL, write_checkpoint
 
 pytestmark = pytest.mark.slow
@@ -59,7 +59,8 @@ def llama_cpp(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def smol():
-    return Path(snapshot_download(SMOL, allow_patterns=["*token*.json", "*config.json", "model.safetensors"]))
+    names = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
+    return next(iter({Path(hf_hub_download(SMOL, name)).parent for name in names}))
 
 
 @pytest.fixture(scope="module")
@@ -135,6 +136,11 @@ NEWER = {
     "granite": {},
     "granitemoe": {},
     "mistral": {"sliding_window": None},
+    "phi3": {},
+    "phi4": {},
+    "smollm3": {"use_sliding_window": False, "sliding_window": None},
+    "qwen3_moe": {"norm_topk_prob": True, "mlp_only_layers": []},
+    "qwen3_yarn": {},
 }
 CONVERT_EACH = """
 import sys
@@ -163,7 +169,7 @@ def converted(llama_cpp, tmp_path_factory):
 
 
 @pytest.mark.parametrize("family", NEWER)
-def test_gemma_granite_and_mistral_through_the_converter(converted, family):
+def test_each_further_family_through_the_converter(converted, family):
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -180,11 +186,16 @@ def test_gemma_granite_and_mistral_through_the_converter(converted, family):
     assert file.tokenizer().encode(TEXT) == folder.tokenizer().encode(TEXT)
 
 
-@pytest.mark.parametrize("name", ["gemma-4", "llama-bpe", "llama-spm", "qwen2", "gpt-2", "starcoder", "refact"])
-def test_tokenizers_give_the_ids_of_llama_cpps_test_vectors(llama_cpp, name):
+VOCABULARIES = ["gemma-4", "llama-bpe", "llama-spm", "phi-3", "qwen2", "qwen35", "gpt-2", "starcoder", "refact"]
+
+
+@pytest.mark.parametrize("reader", ["sparkport", "genai"])
+@pytest.mark.parametrize("name", VOCABULARIES)
+def test_tokenizers_give_the_ids_of_llama_cpps_test_vectors(llama_cpp, tmp_path, name, reader):
     path = llama_cpp / f"models/ggml-vocab-{name}.gguf"
     tokenizer = read_tokenizer(read_header(path).metadata, name)
     texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
     expected = [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
     assert len(texts) > 40
-    assert [tokenizer.encode(text) for text in texts] == expected
+    encode = tokenizer.encode if reader == "sparkport" else in_genai(tokenizer, tmp_path)
+    assert [text for text, ids in zip(texts, expected, strict=True) if encode(text) != ids] == []

@@ -170,3 +170,16 @@ def _modules(tensors):
         setattr(leaf, parameter, nn.Parameter(values, requires_grad=False))
         owner.add_module(last, leaf)
     return root
+
+
+def in_genai(tokenizer, folder):
+    """Return a function that encodes a text in stock genai, from the files that a package has for this tokenizer."""
+    import onnxruntime_genai as og
+
+    from sparkport.export.genai.tokenizer import write_tokenizer
+
+    write_tokenizer(tokenizer, folder)
+    model = {"type": "decoder", "context_length": 8, "vocab_size": 8, "decoder": {}}
+    (folder / "genai_config.json").write_text(json.dumps({"model": model}))
+    theirs = og.Tokenizer(str(folder))
+    return lambda text: theirs.encode(text).tolist() if text else []

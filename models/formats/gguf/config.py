@@ -1,6 +1,5 @@
 """A Hugging Face config from a GGUF file's metadata."""
 
-import math
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -9,7 +8,7 @@ from pydantic import Field, PositiveFloat
 from sparkport.models.architectures.base import FIX
 from sparkport.models.formats.gguf.gemma import Gemma3, Gemma4
 from sparkport.models.formats.gguf.metadata import Metadata, Uniform, Unscaled
-from sparkport.models.formats.gguf.reader import ROPE_DIVISORS, GgufReader
+from sparkport.models.formats.gguf.reader import LONGROPE, ROPE_DIVISORS, GgufReader
 from sparkport.runtime.bundle.spec import Width
 from sparkport.runtime.errors import SparkportError
 
@@ -20,7 +19,7 @@ def read_config(reader: GgufReader) -> dict[str, Any]:
     return _METADATA.get(reader.architecture, _Llama).read(reader).config(reader)
 
 
-class _Plain(Uniform, Unscaled):
+class _Plain(Uniform):
     expert_count: Annotated[int, Field(ge=0, le=0)] = 0
     expert_used_count: Annotated[int, Field(ge=0, le=0)] = 0
     attention__sliding_window: int | None = None
@@ -29,7 +28,7 @@ class _Plain(Uniform, Unscaled):
     rope__dimension_count_swa: Width | None = None
 
 
-class _Spark(_Plain):
+class _Spark(_Plain, Unscaled):
     def config(self, reader: GgufReader) -> dict[str, Any]:
         if ROPE_DIVISORS in reader.entries or self.attention__sliding_window_pattern is None:
             raise SparkportError(f"{reader.where} has {ROPE_DIVISORS}, or no sliding_window_pattern. {FIX}")
@@ -48,30 +47,84 @@ class _Spark(_Plain):
         }
 
     def _rope(self, theta: float | None, dims: int | None) -> dict[str, Any]:
-        factor = dims / self.head_dim if dims else None
-        if factor and int(self.head_dim * factor) != dims:
-            factor = math.nextafter(factor, math.inf)
-        return {"rope_theta": theta, "partial_rotary_factor": factor}
+        return {"rope_theta": theta, "partial_rotary_factor": self.share_of_head(dims) if dims else None}
 
 
 class _Llama(_Plain):
+    rope__scaling__type: Literal["none", "linear", "yarn"] = "none"
+    rope__scaling__factor: PositiveFloat | None = None
+    rope__scaling__original_context_length: int | None = None
+    rope__scaling__yarn_truncate: bool | None = None
+    rope__scaling__yarn_attn_factor: PositiveFloat | None = None
+    rope__scaling__yarn_beta_fast: PositiveFloat | None = None
+    rope__scaling__yarn_beta_slow: PositiveFloat | None = None
+
     def config(self, reader: GgufReader) -> dict[str, Any]:
         head_dim, theta = self.head_dim, self.rope__freq_base or 10000.0
         if self.rope__dimension_count not in (None, head_dim) or self.attention__sliding_window:
             raise SparkportError(
                 f"{reader.where} has a partial rotary or a sliding window, unlike its architecture. {FIX}"
             )
-        rope = {"rope_type": "default", "rope_theta": theta}
+        stretch = {
+            "rope_type": self.rope__scaling__type.replace("none", "default"),
+            "factor": self.rope__scaling__factor,
+            "original_max_position_embeddings": self.rope__scaling__original_context_length,
+            "truncate": self.rope__scaling__yarn_truncate,
+            "attention_factor": self.rope__scaling__yarn_attn_factor,
+            "beta_fast": self.rope__scaling__yarn_beta_fast,
+            "beta_slow": self.rope__scaling__yarn_beta_slow,
+        }
+        rope = {"rope_theta": theta} | {key: value for key, value in stretch.items() if value is not None}
         if ROPE_DIVISORS in reader.entries:
             tensor = reader.decoded(ROPE_DIVISORS)
             fits = tensor.shape == (head_dim // 2,) and head_dim % 2 == 0 and head_dim > 2
             scaling = _llama3_scaling(tensor.read(range(head_dim // 2)).astype(np.float64), theta) if fits else None
-            if scaling is None:
+            if scaling is None or self.rope__scaling__type != "none":
                 raise SparkportError(
                     f"{reader.where} scales its rotary frequencies in a way other than Llama 3's. {FIX}"
                 )
             rope |= scaling
         return super().config(reader) | {"hidden_act": "silu", "rope_parameters": rope}
+
+
+class _SmolLM3(_Llama):
+    attention__rope_pattern: list[bool] | None = None
+
+    def config(self, reader: GgufReader) -> dict[str, Any]:
+        pattern = self.attention__rope_pattern
+        return super().config(reader) | {"no_rope_layers": list(map(int, pattern)) if pattern else None}
+
+
+class _Phi3(_Plain, Unscaled):
+    rope__scaling__original_context_length: int
+    rope__scaling__attn_factor: PositiveFloat | None = None
+
+    def config(self, reader: GgufReader) -> dict[str, Any]:
+        rope: dict[str, Any] = {"rope_type": "default", "rope_theta": self.rope__freq_base or 10000.0}
+        rope["partial_rotary_factor"] = self.share_of_head(self.rope__dimension_count or self.head_dim)
+        for key, name in LONGROPE.items():
+            if name in reader.entries:
+                factors = (tensor := reader.decoded(name)).read(range(tensor.shape[0])).tolist()
+                rope |= {"rope_type": "longrope", key: factors, "attention_factor": self.rope__scaling__attn_factor}
+        return super().config(reader) | {
+            "rope_parameters": rope,
+            "original_max_position_embeddings": self.rope__scaling__original_context_length,
+            "sliding_window": self.attention__sliding_window or None,
+        }
+
+
+class _Qwen3Moe(_Llama):
+    expert_count: Width
+    expert_used_count: Width
+    expert_feed_forward_length: Width
+
+    def config(self, reader: GgufReader) -> dict[str, Any]:
+        return super().config(reader) | {
+            "num_experts": self.expert_count,
+            "num_experts_per_tok": self.expert_used_count,
+            "moe_intermediate_size": self.expert_feed_forward_length,
+            "norm_topk_prob": True,  # the file does not say; llama.cpp and every published model renormalise
+        }
 
 
 class _Granite(_Llama):
@@ -102,6 +155,9 @@ class _GraniteMoe(_Granite):
 
 _METADATA: dict[str, type[Metadata]] = {
     "spark2_5": _Spark,
+    "smollm3": _SmolLM3,
+    "phi3": _Phi3,
+    "qwen3moe": _Qwen3Moe,
     "granite": _Granite,
     "granitemoe": _GraniteMoe,
     "gemma3": Gemma3,

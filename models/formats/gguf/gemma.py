@@ -11,6 +11,8 @@ from sparkport.runtime.bundle.spec import Width
 from sparkport.runtime.errors import SparkportError
 
 _LAYERS_OF_27B = 62
+_LAYERS_FROM_4B = (34, 48, _LAYERS_OF_27B)
+_OLLAMA_NAMES = {"rope.global.freq_base": "rope.freq_base", "rope.local.freq_base": "rope.freq_base_swa"}
 _NEVER_TURNS = 1e29
 _ByLayer = Width | Annotated[list[Width], Field(min_length=1)]
 
@@ -24,6 +26,20 @@ class Gemma3(Uniform):
     rope__scaling__type: Literal["none", "linear"] = "none"
     rope__scaling__factor: PositiveFloat = 1.0
     final_logit_softcapping: PositiveFloat | None = None
+
+    @classmethod
+    def translated(cls, keys: dict[str, Any], reader: GgufReader) -> dict[str, Any]:
+        """Ollama's files leave out what its runtime knows, and have a cap on the logits that Gemma 3 does not."""
+        marks = (
+            *(f"gemma3.{key}" for key in (*_OLLAMA_NAMES, "mm.tokens_per_image")),
+            "tokenizer.ggml.add_padding_token",
+        )
+        if reader.metadata.keys().isdisjoint(marks):
+            return keys
+        known: dict[str, Any] = {"attention.layer_norm_rms_epsilon": 1e-6, "rope.freq_base": 1e6}
+        if keys.get("block_count") in _LAYERS_FROM_4B:
+            known |= {"rope.scaling.type": "linear", "rope.scaling.factor": 8.0}
+        return known | {_OLLAMA_NAMES.get(key, key): keys[key] for key in keys.keys() - {"final_logit_softcapping"}}
 
     def config(self, reader: GgufReader) -> dict[str, Any]:
         if ROPE_DIVISORS in reader.entries or self.rope__dimension_count not in (None, self.head_dim):

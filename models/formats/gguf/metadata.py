@@ -1,5 +1,6 @@
 """The keys that llama.cpp's converter writes for every architecture."""
 
+import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, PositiveFloat
@@ -8,6 +9,8 @@ from sparkport.models.architectures.base import FIX, Keys, Layers
 from sparkport.models.formats.gguf.reader import GgufReader
 from sparkport.runtime.bundle.spec import Width
 from sparkport.runtime.errors import SparkportError
+
+_OTHER_TOWERS = ("vision.", "audio.", "mm.")
 
 
 class Metadata(Keys):
@@ -31,7 +34,8 @@ class Metadata(Keys):
     def read(cls, reader: GgufReader) -> Self:
         prefix = f"{reader.architecture}."
         own = {key.removeprefix(prefix): value for key, value in reader.metadata.items() if key.startswith(prefix)}
-        keys = cls.parse(own, f"The metadata of {reader.where}", FIX)
+        own = {key: value for key, value in own.items() if not key.startswith(_OTHER_TOWERS)}
+        keys = cls.parse(cls.translated(own, reader), f"The metadata of {reader.where}", FIX)
         if "token_embd.weight" not in reader.entries:
             raise SparkportError(
                 f"{reader.where} has no token_embd.weight, so it holds no model. Pass the whole model."
@@ -40,9 +44,19 @@ class Metadata(Keys):
             raise SparkportError(f"{reader.where} has keys and values of different or no length. {FIX}")
         return keys
 
+    @classmethod
+    def translated(cls, keys: dict[str, Any], reader: GgufReader) -> dict[str, Any]:
+        """Return the keys as llama.cpp's converter would write them, where another tool has its own way."""
+        return keys
+
     @property
     def head_dim(self) -> int:
         return self.attention__key_length or self.embedding_length // self.attention__head_count
+
+    def share_of_head(self, dims: int) -> float:
+        """Return the `partial_rotary_factor` from which transformers gets so many dimensions."""
+        factor = dims / self.head_dim
+        return factor if int(self.head_dim * factor) == dims else math.nextafter(factor, math.inf)
 
     def config(self, reader: GgufReader) -> dict[str, Any]:
         return {

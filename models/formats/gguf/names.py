@@ -7,7 +7,8 @@ from sparkport.models.architectures.base import Architecture
 from sparkport.models.architectures.places import parameter_name
 from sparkport.runtime.errors import SparkportError
 
-_ARCHITECTURES = ("spark2_5", "llama", "qwen2", "qwen3", "granite", "granitemoe", "gemma3", "gemma4")
+_SPELT_ALIKE = ("spark2_5", "llama", "smollm3", "phi3", "qwen2", "qwen3", "granite", "granitemoe", "gemma3", "gemma4")
+_ARCHITECTURES = {name: name for name in _SPELT_ALIKE} | {"qwen3moe": "qwen3_moe"}
 _MODULES = {
     "token_embd": "embedding",
     "output_norm": "final_norm",
@@ -53,7 +54,7 @@ def family_in_gguf(architecture: str, where: str) -> type[Architecture]:
             f"{where}: the architecture {architecture!r} is not supported in GGUF form, as {', '.join(_ARCHITECTURES)} "
             "are. Pass the model's Hugging Face folder."
         )
-    return family_of(architecture, where)
+    return family_of(_ARCHITECTURES[architecture], where)
 
 
 def hugging_face_name(name: str, family: type[Architecture], where: str) -> str:

@@ -15,9 +15,12 @@ from sparkport.models.formats.reader import Shape, Tensor, file_tensor, flat_sha
 from sparkport.runtime.errors import SparkportError
 
 ROPE_DIVISORS = "rope_freqs.weight"
+LONGROPE = {"short_factor": "rope_factors_short.weight", "long_factor": "rope_factors_long.weight"}
 
 _SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
-_PERMUTED = ("llama", "granite", "granitemoe")
+_PERMUTED = ("llama", "smollm3", "granite", "granitemoe")
+# Ollama keeps a vision or audio tower in the text model's file.
+_OTHER_TOWERS = ("v.", "a.", "mm.")
 _FLOATS = {
     GGMLQuantizationType.F32: np.dtype(np.float32),
     GGMLQuantizationType.F16: np.dtype(np.float16),
@@ -32,18 +35,20 @@ class GgufReader:
         parts = _read_parts(files, filename)
         self.metadata = parts[0].metadata
         self.entries = {name: entry for part in parts for name, entry in part.tensors.items()}
+        count = len(self.entries)
+        self.entries = {name: entry for name, entry in self.entries.items() if not name.startswith(_OTHER_TOWERS)}
         if self.metadata.get("general.type") == "adapter":
             raise SparkportError(
                 f"{self.where} is a LoRA adapter. Pass the PEFT folder that it was made from as --adapter."
             )
-        if self.metadata.get("split.tensors.count", len(self.entries)) != len(self.entries):
+        if self.metadata.get("split.tensors.count", count) != count:
             raise SparkportError(
                 f"{self.where} is part of a split model whose other parts do not match it. Keep them all in one "
                 "folder, named like model-00001-of-00003.gguf."
             )
         self.architecture = str(self.metadata.get("general.architecture"))
         self.family = family_in_gguf(self.architecture, self.where)
-        stored = (name for name in self.entries if name != ROPE_DIVISORS)
+        stored = (name for name in self.entries if name not in (ROPE_DIVISORS, *LONGROPE.values()))
         self._names = {hugging_face_name(name, self.family, self.where): name for name in stored}
         kinds = Counter(entry.kind.name for entry in self.entries.values() if entry.kind not in _FLOATS)
         self.quantised = f"GGUF {', '.join(kind for kind, _ in kinds.most_common())}" if kinds else None
