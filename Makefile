@@ -2,11 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PLATFORMS ?= $(VENV)/platforms
 # Two test processes with one thread each get more done on a small machine than one with two.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 BACKEND = $(shell $(BIN)/python -c "from sparkport.runtime.backends.qnn import qnn_installed as q; print('qnn' if q() else 'cpu')")
 
-.PHONY: demo test lint test-slow test-apps
+.PHONY: demo test lint test-slow test-apps test-platforms
 
 demo: $(VENV)/installed
 	$(BIN)/sparkport export --model $(DEMO_MODEL) --context 256 --out out/demo-float
@@ -31,6 +32,11 @@ test-slow: $(VENV)/installed-dev
 test-apps: export CLASSPATH ?= /usr/share/java/com.android.json.jar:/usr/share/java/jna.jar
 test-apps: $(VENV)/installed-dev
 	$(BIN)/pytest -m apps tests/clients
+
+# Windows runs in Wine and Linux aarch64 in qemu. The first run installs both with apt-get and micromamba.
+test-platforms: $(VENV)/installed-dev
+	tests/platforms/setup.sh $(BIN)/python $(PLATFORMS)
+	SPARKPORT_PLATFORMS=$(PLATFORMS) OMP_NUM_THREADS=1 $(BIN)/pytest -m slow tests/platforms
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -5,6 +5,7 @@ import hashlib
 import os
 import secrets
 import shutil
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +14,8 @@ from pathlib import Path
 from sparkport.runtime.errors import SparkportError
 
 PACKAGE = Path(__file__).parents[1]
+"""The folder that holds `runtime`, `export` and the others. In a clone without links, that is the clone itself."""
+INIT = Path(str(sys.modules["sparkport"].__file__))
 HIDDEN = ".sparkport-"
 """How the names of unfinished work begin."""
 VALIDATION = "validation.json"
@@ -96,5 +99,5 @@ def _trim(folder: Path) -> None:
 
 def child_environment() -> dict[str, str]:
     """Return an environment in which `python -P -m sparkport...` runs this very copy of sparkport."""
-    paths = filter(None, [str(PACKAGE.parent), os.environ.get("PYTHONPATH")])
+    paths = filter(None, [str(INIT.parents[1]), os.environ.get("PYTHONPATH")])
     return os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONIOENCODING": "utf-8"}

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import filelock
@@ -25,6 +25,9 @@ def locked(folder: Path, waiting: str) -> Iterator[None]:
     try:
         yield
     finally:
-        if sys.platform != "win32":  # there an open file cannot be removed, and filelock removes it on release
-            (folder / LOCK).unlink(missing_ok=True)
+        # Elsewhere the file must go while it is held. Windows removes a file only when nobody has it open.
+        if sys.platform == "win32":
+            lock.release()
+        with suppress(OSError):
+            (folder / LOCK).unlink()
         lock.release()

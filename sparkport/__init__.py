@@ -4,6 +4,10 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+# In a clone, links put the top-level folders inside this package. Git for Windows makes them text files.
+if Path(__file__).with_name("runtime").is_file():
+    __path__.append(str(Path(__file__).parents[1]))
+
 from sparkport.runtime.errors import SparkportError
 
 if TYPE_CHECKING:

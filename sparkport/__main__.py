@@ -12,7 +12,7 @@ from sparkport.runtime.terminal import printable
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    for stream in (sys.stdout, sys.stderr):
+    for stream in (sys.stdin, sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a pipe on Windows would otherwise take a legacy code page
             stream.reconfigure(encoding="utf-8", errors="replace")
     tune_process()

@@ -86,5 +86,5 @@ def w4_bundle(make, checkpoint):
 
 @pytest.fixture(scope="session")
 def emulator():
-    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
-        pytest.skip("the NPU emulator runs on x86-64 Linux only")
+    if (sys.platform, platform.machine()) not in (("linux", "x86_64"), ("win32", "AMD64")):
+        pytest.skip("the NPU emulator runs on x86-64 Linux and Windows only")

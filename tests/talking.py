@@ -3,6 +3,8 @@
 import itertools
 import json
 
+from sparkport.models.reference import Reference
+from sparkport.models.source import open_checkpoint
 from sparkport.runtime.generate.sampling import Sampler
 from tests.bundles import float_bundle
 from tests.tiny import TEMPLATE, write_checkpoint
@@ -40,3 +42,15 @@ def dictate(monkeypatch, model, text):
         return tokens[next(vars(sampler).setdefault("place", itertools.count()))]
 
     monkeypatch.setattr(Sampler, "__call__", pick)
+
+
+def answerable_case(source, file):
+    """Make the likeliest second tokens of an answer the model's stop tokens, and write a gate's case for it."""
+    checkpoint = open_checkpoint(str(source))
+    prompt = checkpoint.tokenizer().encode_chat([{"role": "user", "content": "Hi"}], thinking=False)
+    reference = Reference(checkpoint)
+    [first] = reference.generate(prompt, 1, ())
+    stops = [int(token) for token in reference.logits([*prompt, first])[-1].argsort()[-3:] if token != first]
+    (source / "generation_config.json").write_text(json.dumps({"eos_token_id": stops}))
+    file.write_text('[{"prompt": "Hi", "expect": "(?s).", "max_tokens": 8, "thinking": false}]')
+    return file

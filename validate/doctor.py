@@ -14,11 +14,8 @@ from onnx import helper, numpy_helper
 
 from sparkport.runtime.backends import open_backend
 from sparkport.runtime.backends.base import Backend, Device
-from sparkport.runtime.backends.qnn import QnnBackend
-from sparkport.runtime.backends.worker.machine import chip_description, is_snapdragon_pc
 from sparkport.runtime.bundle.graph import Graph
 from sparkport.runtime.errors import BackendError
-from sparkport.runtime.npu.chips import EMULATED_CHIP, find_chip
 from sparkport.runtime.schema import Record
 
 _PACKAGES = ("sparkport", "numpy", "onnx", "onnxruntime", "onnxruntime-qnn", "torch", "transformers", "qai-hub")
@@ -97,12 +94,8 @@ def _machine(soc: str | None, probe: Probe, versions: dict[str, str | None]) -> 
         advice = "no torch or transformers: use --reference FILE, or `pip install 'sparkport[reference]'`"
         yield Check(name="reference", status="absent", detail=advice)
     yield from _route("cpu", soc, probe)
-    system = sysconfig.get_platform()
-    if system.startswith("macosx"):
+    if sysconfig.get_platform().startswith("macosx"):
         yield Check(name="qnn", status="absent", detail="there is no QNN for macOS: use cpu, or a device")
-    elif system == "win-amd64" and not is_snapdragon_pc(chip_description()):
-        yield Check(name="qnn", status="absent", detail="this PC has no Hexagon NPU, so QNN only compiles")
-        yield _compiler(soc, probe)
     else:
         yield from _route("qnn", soc, probe)
 
@@ -119,16 +112,6 @@ def _route(name: str, soc: str | None, probe: Probe) -> Iterator[Check]:
             yield Check(name=step, status="ok", detail=probe.run(backend))
     except BackendError as error:
         yield Check(name=step, status="failed", detail=str(error))
-
-
-def _compiler(soc: str | None, probe: Probe) -> Check:
-    chip = find_chip(soc) if soc else EMULATED_CHIP
-    try:
-        with QnnBackend(chip, compile_only=True) as compiler:
-            compiler.compile([probe.graph.path], [probe.graph.path.with_name("loader.onnx")], chip)
-    except BackendError as error:
-        return Check(name="compiler", status="failed", detail=str(error))
-    return Check(name="compiler", status="ok", detail=f"QNN {compiler.device.qnn_version} compiles for the {chip.name}")
 
 
 def _version(package: str) -> str | None:

@@ -1,4 +1,4 @@
-"""The QNN execution provider in a child process: the NPU on a Snapdragon, its emulator on x86-64 Linux."""
+"""The QNN execution provider in a child process: the NPU on a Snapdragon, its emulator on an x86-64 PC."""
 
 import importlib.util
 import sys

@@ -61,6 +61,7 @@ class Bundle:
                 raise DamagedBundle(f"{path} is missing")
             if (size := path.stat().st_size) != record.bytes:
                 raise DamagedBundle(f"{path} has {size} bytes, not {record.bytes}")
+        self._stamps = {name: _stamp(self.folder, name) for name in self.manifest.files}
 
     @cached_property
     def sha256(self) -> str:
@@ -72,14 +73,24 @@ class Bundle:
         path = self.folder / name
         if name in self.manifest.left_out:
             self.require_weights()
+        self.require_same([name])
         if name not in self._checked:
             if file_sha256(path) != self.manifest.files[name].sha256:
                 raise DamagedBundle(f"{path} does not have its recorded hash")
             self._checked.add(name)
         return path
 
+    def require_same(self, names: Iterable[str]) -> None:
+        """Refuse files that were replaced since the bundle was opened, or a model would mix old and new weights."""
+        for name in names:
+            if name in self._stamps and (stamp := _stamp(self.folder, name)) != self._stamps[name]:
+                if not stamp or file_sha256(self.folder / name) != self.manifest.files[name].sha256:
+                    raise SparkportError(f"{self.folder} has changed since it was loaded ({name}). Load it again.")
+                self._stamps[name] = stamp
+
     def graph(self, part: Slice, key: GraphKey) -> Graph:
         file = part.graphs[key.name].file
+        self.require_same((file, part.weights))
         if file not in self._graphs:
             binaries = tuple(
                 Precompiled(b.soc, b.qnn_version, b.shared, self.path(b.graphs[file]), self.path(b.file), b.vtcm_mb)
@@ -205,6 +216,14 @@ class Bundle:
                 f"{what} has {tokens} tokens, but the bundle's context is {self.settings.context}. "
                 "Shorten it, or build with a larger --context."
             )
+
+
+def _stamp(folder: Path, name: str) -> tuple[int, ...]:
+    try:
+        status = (folder / name).stat()
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _read_manifest(folder: Path) -> Manifest:

@@ -3,6 +3,7 @@
 This is sparkport's own copy of the client, so that opening a package runs no code from its folder.
 """
 
+import os
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -16,7 +17,8 @@ class Service:
         self._steps: Iterator[list[Any]] = iter(())
 
     def open(self, folder: str) -> None:
-        self._client = Client(folder)
+        os.chdir(folder)  # on Windows, QNN crashes on a path with letters beyond the code page
+        self._client = Client(".")
         self._tail = self._client.request[len(self._client.about["fields"]) :]
 
     def ready(self) -> None:

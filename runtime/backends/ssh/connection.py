@@ -18,7 +18,7 @@ from sparkport.runtime.backends.ssh import supervisor
 from sparkport.runtime.backends.worker import wire
 from sparkport.runtime.backends.worker.connection import Connection
 from sparkport.runtime.errors import BackendError, SparkportError
-from sparkport.runtime.files import PACKAGE
+from sparkport.runtime.files import INIT, PACKAGE
 
 NEEDS = (
     "jinja2>=3.1.6",
@@ -116,8 +116,10 @@ def _program(limit: int) -> bytes:
     """The supervisor, and a call of it that carries this package."""
     runtime = io.BytesIO()
     with zipfile.ZipFile(runtime, "w") as archive:
-        for file in [PACKAGE / "__init__.py", *sorted((PACKAGE / "runtime").rglob("*.py"))]:
-            entry = zipfile.ZipInfo(file.relative_to(PACKAGE.parent).as_posix())
+        for file in [INIT, *sorted((PACKAGE / "runtime").rglob("*.py"))]:
+            entry = zipfile.ZipInfo(
+                "sparkport/" + (file.name if file == INIT else file.relative_to(PACKAGE).as_posix())
+            )
             archive.writestr(entry, file.read_bytes(), zipfile.ZIP_DEFLATED)
     name = f"runtime-{hashlib.sha256(runtime.getvalue()).hexdigest()[:16]}.zip"
     parent, python = os.environ.get("SPARKPORT_SSH_DIR") or "~", os.environ.get("SPARKPORT_SSH_PYTHON", "")

@@ -50,6 +50,7 @@ class WorkerBackend(Backend):
         return int(self._worker.call("count its copies", "copied_bytes"))
 
     def engine(self, bundle: Bundle) -> EngineLike:
+        bundle.require_same(bundle.manifest.files)  # the worker opens the folder afresh
         keys = graphs_to_load(bundle, find_chip(str(self.device.soc)))
         return RemoteEngine(self._worker, self._place_bundle(bundle), keys)
 

@@ -12,7 +12,6 @@ from sparkport.runtime.errors import BackendError
 from sparkport.runtime.npu.chips import EMULATED_CHIP, Chip
 
 _NO_NPU = {
-    "win-amd64": "This PC has no Hexagon NPU, so QNN only compiles here. Use --backend cpu, or a device.",
     "win-arm64": "QNN finds no NPU on this machine. Install the Hexagon NPU driver from Windows Update.",
     "linux-aarch64": "QNN finds no NPU on this machine. A board needs /dev/fastrpc-cdsp, open to this user, and "
     "libcdsprpc.so: install its vendor's FastRPC package and NPU firmware.",
@@ -48,9 +47,9 @@ def chip_description(root: Path = Path("/")) -> str:
 
 def identify(platform: str, has_npu: bool, description: str, wanted: Chip | None) -> tuple[Where, Chip]:
     """`platform` is Python's, in the words of `sysconfig`: it decides which build of QNN was installed."""
-    if platform == "linux-x86_64":
+    if platform == "linux-x86_64" or (platform == "win-amd64" and not (has_npu or is_snapdragon_pc(description))):
         return "emulated", wanted or EMULATED_CHIP
-    if not has_npu and platform == "win-amd64" and is_snapdragon_pc(description):
+    if not has_npu and platform == "win-amd64":
         raise BackendError(_NO_NPU_FOR_X86)
     if not has_npu:
         raise BackendError(_NO_NPU.get(platform, f"QNN does not run on {platform}. Use --backend cpu, or a device."))

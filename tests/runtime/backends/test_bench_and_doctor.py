@@ -68,8 +68,7 @@ def test_the_probe_notices_wrong_answers(cli, monkeypatch):
     assert cli("doctor", "--backend", "gpu").refused("Unknown back end")
 
 
-@pytest.mark.parametrize(("platform", "last"), [("macosx-14.0-arm64", "absent qnn"), ("win-amd64", "ok     compiler")])
-def test_a_platform_without_an_npu_is_not_at_fault(cli, monkeypatch, platform, last, emulator):
-    monkeypatch.setattr(sysconfig, "get_platform", lambda: platform)
+def test_a_platform_without_qnn_is_not_at_fault(cli, monkeypatch):
+    monkeypatch.setattr(sysconfig, "get_platform", lambda: "macosx-14.0-arm64")
     run = cli("doctor")
-    assert run.status == 0 and run.out.splitlines()[-1].startswith(last)
+    assert run.status == 0 and run.out.splitlines()[-1].startswith("absent qnn")

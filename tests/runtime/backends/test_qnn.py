@@ -52,7 +52,7 @@ def test_a_board_describes_itself(tmp_path, emulator):
 
 def test_hardware_is_claimed_only_with_an_npu():
     assert identify("linux-x86_64", True, "SM8550", None) == ("emulated", find_chip("8elite"))
-    for platform, words in (("win-amd64", "only compiles"), ("win-arm64", "driver"), ("linux-aarch64", "fastrpc")):
+    for platform, words in (("win-arm64", "driver"), ("linux-aarch64", "fastrpc")):
         with pytest.raises(BackendError, match=words):
             identify(platform, False, "SM8750", find_chip("8elite"))
     with pytest.raises(BackendError, match="--soc xelite"):
@@ -60,6 +60,7 @@ def test_hardware_is_claimed_only_with_an_npu():
     assert identify("linux-aarch64", True, "QCS8275", find_chip("8gen3")) == ("hardware", find_chip("8gen3"))
     with pytest.raises(BackendError, match=r"x86-64 Python reaches it from 3\.12"):
         identify("win-amd64", False, "Snapdragon(R) X Elite - X1E78100", None)
+    assert identify("win-amd64", False, "AMD Ryzen 7", None)[0] == "emulated"
     assert identify("win-amd64", True, "X1E78100", None) == ("hardware", find_chip("xelite"))
 
 

@@ -1,12 +1,16 @@
+import sys
+
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import sparkport
+from sparkport import api
 from sparkport.runtime.bundle.manifest import Manifest
 from sparkport.runtime.errors import SparkportError
 from tests.bundles import copy, edit_manifest, manifest
+from tests.tiny import write_checkpoint
 
 
 def test_a_moved_bundle_gives_the_same_logits(w8_bundle, tmp_path):
@@ -69,3 +73,20 @@ def test_a_changed_manifest_is_read_faithfully_or_refused_clearly(w8_bundle, dat
         assert str(error).startswith("The manifest: ") and "\n" not in str(error)
     else:
         assert Manifest.model_validate_json(parsed.model_dump_json()) == parsed
+
+
+def test_a_loaded_model_never_mixes_in_the_weights_of_a_rebuilt_bundle(tmp_path):
+    shape = {"recipe": "fp32", "context": 32, "chunk": 8, "draft": 0, "out": tmp_path / "bundle"}
+    old, new = (write_checkpoint(tmp_path / str(seed), seed=seed, num_hidden_layers=1) for seed in (0, 1))
+    with sparkport.load(api.build(model=old, **shape).bundle) as model:
+        before = model.logits([5, 6, 7])
+        if sys.platform == "win32":  # there the open files cannot be replaced
+            with pytest.raises(sparkport.SparkportError, match="in use"):
+                api.build(model=new, **shape)
+            assert (model.logits([5, 6, 7]) == before).all()
+            return
+        api.build(model=old, **shape)
+        assert (model.logits([5, 6, 7]) == before).all()
+        api.build(model=new, **shape)
+        with pytest.raises(sparkport.SparkportError, match="changed since it was loaded"):
+            model.logits([5, 6, 7], prefill=False)

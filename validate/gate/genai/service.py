@@ -21,7 +21,8 @@ class Service:
         if on_qnn:
             qnn = import_module("onnxruntime_qnn")
             self._genai.register_execution_provider_library(qnn.EP_NAME, qnn.get_library_path())
-        self._model = self._genai.Model(folder)
+        os.chdir(folder)  # on Windows, QNN crashes on a path with letters beyond the code page
+        self._model = self._genai.Model(".")
 
     def begin(self) -> None:
         self._generator = self._genai.Generator(self._model, self._genai.GeneratorParams(self._model))
