@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from sparkport.runtime.bundle.spec import Spec
 from sparkport.runtime.errors import SparkportError
 
+_NARROW_ROTARY = 8
 TAKEN_FOR = " as "
 """Results name a chip that is not in the table by its own name, this, and the chip that it was taken for."""
 
@@ -77,13 +78,20 @@ def check_runs(chip: Chip, recipe: str, kv_bits: int | None) -> None:
         raise SparkportError(f"The {chip.name} (HTP {chip.htp}) cannot hold a 16-bit KV cache. Use {instead}.")
 
 
-def check_routes(chip: Chip, spec: Spec) -> None:
-    """Refuse a mixture where QNN has no TopK, which it computes in float."""
+def check_model(chip: Chip, spec: Spec) -> None:
+    """Refuse a model that QNN cannot run on the chip, or gets wrong."""
     if not chip.fp16 and any(spec.sizes(layer).experts for layer in range(spec.layers)):
         raise SparkportError(
             f"The {chip.name} has no float arithmetic on its NPU, and a mixture needs it to choose its experts. "
             "Use another chip, or a dense model."
         )
+    for kind, sizes in ((kind, spec.sizes(layer)) for layer, kind in enumerate(spec.kinds) if kind in spec.rope):
+        odd = [heads for heads in (sizes.heads, sizes.kv_heads) if heads > 1 and heads % 2]
+        if odd and sizes.rotary and spec.rope[kind].dims <= _NARROW_ROTARY:
+            raise SparkportError(
+                f"QNN miscomputes a rotary embedding of {spec.rope[kind].dims} channels on {odd[0]} heads, so this "
+                "model cannot run on the NPU. Leave out --soc, and use --backend cpu."
+            )
 
 
 def _plain(name: str) -> str:

@@ -8,7 +8,7 @@ from sparkport.runtime.bundle.graph import Graph
 from sparkport.runtime.bundle.manifest import Binary
 from sparkport.runtime.files import VALIDATION, check_writable, file_sha256, key_of, remove, replacing
 from sparkport.runtime.locking import locked
-from sparkport.runtime.npu.chips import Chip, check_routes, check_runs
+from sparkport.runtime.npu.chips import Chip, check_model, check_runs
 from sparkport.runtime.npu.fingerprints import compile_into, known_fingerprint
 from sparkport.runtime.npu.loaders import read_loader, read_ports
 from sparkport.runtime.npu.memory import graphs_to_load
@@ -18,7 +18,7 @@ from sparkport.runtime.progress import note, track
 def check_bundle_runs(bundle: Bundle, chip: Chip) -> None:
     blocks = any(weight.block for part in bundle.manifest.slices for weight in part.quantised_weights.values())
     check_runs(chip, "w4a16" if blocks else bundle.settings.recipe, bundle.settings.kv_bits)
-    check_routes(chip, bundle.spec)
+    check_model(chip, bundle.spec)
 
 
 def compile_bundle(bundle: Bundle, chip: Chip) -> Bundle:

@@ -10,7 +10,7 @@ from sparkport.export.weights import Weights
 from sparkport.models.checkpoint import Checkpoint
 from sparkport.runtime.bundle.manifest import Settings
 from sparkport.runtime.errors import SparkportError
-from sparkport.runtime.npu.chips import EMULATED_CHIP, Chip, check_routes
+from sparkport.runtime.npu.chips import EMULATED_CHIP, Chip, check_model
 from sparkport.runtime.npu.memory import too_large
 from sparkport.runtime.progress import note
 
@@ -24,7 +24,7 @@ def check_sizes(checkpoint: Checkpoint, settings: Settings, chip: Chip | None) -
     spec, context = checkpoint.spec, settings.context
     slices = [(planned.layers, planned.head) for planned in plan_slices(spec, settings)]
     if chip:
-        check_routes(chip, spec)
+        check_model(chip, spec)
     held = max(
         context if spec.kinds[layer] == "full" else min(context, spec.window or 0) for layer in settings.layer_range
     )

@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 from sparkport import api
 from sparkport.calibration.qdq import ranges
-from sparkport.runtime.backends import open_backend
+from sparkport.runtime.backends.choice import backend_for
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.npu.chips import CHIPS
 from sparkport.validate.gate.emulation import emulate, every_graph, record_runs
@@ -77,5 +77,5 @@ def compare(folder, family, config, build, chip):
     source = (write_checkpoint if family in _OURS else write_model)(folder / "model", family, **config)
     with patch.multiple(ranges, _COARSE_SCORES=0, _FINE_SCORES=16) if config.get("edit") else nullcontext():
         bundle = Bundle(api.build(model=source, out=folder / "bundle", **build).bundle)
-    with open_backend("qnn", chip.key) as npu:
+    with backend_for(bundle, "qnn", chip.key) as npu:
         return list(emulate(bundle, npu, record_runs(bundle, long_chat(bundle), every_graph(bundle))))

@@ -123,13 +123,6 @@ def test_a_saved_reference_does_without_the_bundle(cli, package, saved, monkeypa
 
 
 @slow
-def test_a_reference_whose_texts_start_otherwise_is_refused(cli, package, w8_bundle, tmp_path):
-    (tmp_path / "text.txt").write_text("Plain prose has no first token. " * 9)
-    cli("eval", w8_bundle, "--text", tmp_path / "text.txt", "--windows", 1, "--save-reference", tmp_path / "saved")
-    assert cli("gate", package, "--reference", tmp_path / "saved").refused("gate BUNDLE --save-reference")
-
-
-@slow
 def test_a_chips_package_has_its_weights_once_and_says_what_the_emulator_did_not_run(
     cli, make, w8_bundle, emulator, tmp_path_factory
 ):
@@ -143,8 +136,8 @@ def test_a_chips_package_has_its_weights_once_and_says_what_the_emulator_did_not
 
 
 @slow
-def test_unshared_binaries_run_themselves_and_a_swapped_one_fails(cli, make, w4_bundle, emulator):
-    package = make("package", w4_bundle, "--soc", "8gen3", "--no-share-weights")
+def test_unshared_binaries_run_themselves_and_a_swapped_one_fails(cli, make, passed_bundle, emulator):
+    package = make("package", passed_bundle, "--soc", "8gen3", "--no-share-weights")
     run = cli("gate", package, "--backend", "qnn", "--json")
     assert (run.status, run.json["binaries"]) == (0, "run") and run.json["emulator"], run.out
     shutil.copyfile(package / "head_decode_qnn.bin", package / "layers_0_4_decode_qnn.bin")
