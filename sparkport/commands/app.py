@@ -25,8 +25,17 @@ def _version(wanted: bool) -> None:
 def sparkport(
     version: Annotated[bool, Option("--version", callback=_version, is_eager=True, help="Show the version.")] = False,
 ) -> None:
-    """Take a small language model to Qualcomm's Hexagon NPU, and prove that it is still the same model."""
+    """Take a small language model to Qualcomm's Hexagon NPU, and prove that it is still the same model.
+
+    \b
+    The usual path:
+      sparkport build --model MODEL --soc CHIP --out BUNDLE
+      sparkport gate BUNDLE
+      sparkport package BUNDLE --out PACKAGE
+
+    `sparkport COMMAND --help` lists a command's flags.
+    """
 
 
-def command(name: str, panel: str) -> Callable[[Function], Function]:
-    return app.command(name, cls=Command, rich_help_panel=panel)
+def command(name: str) -> Callable[[Function], Function]:
+    return app.command(name, cls=Command)

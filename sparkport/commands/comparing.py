@@ -14,21 +14,31 @@ if TYPE_CHECKING:
     from sparkport.validate.compare.table import Row
 
 
-@command("compare", "Check")
+@command("compare")
 def compare(
-    bundles: Annotated[list[Path] | None, Argument(metavar="[BUNDLE]...", help="The first is the baseline.")] = None,
+    bundles: Annotated[
+        list[Path] | None, Argument(metavar="[BUNDLE]...", help="The bundles to compare. The first is the baseline.")
+    ] = None,
     vary: Annotated[
         list[str] | None, Option(metavar="FLAG=A,B", help="Build every combination of these values of build's flags.")
     ] = None,
-    backend: Annotated[list[str] | None, Option(metavar="NAME", help="By default cpu. Repeat it for more.")] = None,
-    text: Annotated[list[Path] | None, Option(metavar="PATH", help="To score on. By default built-in texts.")] = None,
+    backend: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Where to run the bundles; by default cpu.")
+    ] = None,
+    text: Annotated[
+        list[Path] | None, Option(metavar="PATH", help="The text to score on; by default built-in texts.")
+    ] = None,
     calibration_text: Annotated[list[Path] | None, Option(metavar="PATH", help="build's --text.")] = None,
-    windows: Annotated[int, Option(min=2, help="More resolve smaller differences.")] = 16,
-    window_tokens: Annotated[int | None, Option(min=3, help="By default 256, or the shortest context.")] = None,
+    windows: Annotated[int, Option(min=2, help="The windows of text to score. More resolve smaller differences.")] = 16,
+    window_tokens: Annotated[
+        int | None, Option(min=3, help="The tokens of each window; by default 256, or the shortest context.")
+    ] = None,
     graph: Annotated[str | None, Option(metavar="NAME", help="Score decode or draft graphs, not prefill.")] = None,
     position: Annotated[int, Option(min=0, help="Start each window after this many tokens.")] = 0,
-    out: Annotated[Path, Option(help="The folder for the grid and the page, or one .html file.")] = Path("out/compare"),
-    cluster: Annotated[str | None, Option(metavar="ADDRESS", help="Run the rows on this Dask scheduler.")] = None,
+    out: Annotated[
+        Path, Option(help="The folder for the bundles and the page, or one .html file.")
+    ] = Path("out/compare"),
+    cluster: Annotated[str | None, Option(metavar="ADDRESS", help="Build and score on this Dask scheduler.")] = None,
     soc: o.Soc = None, context: o.AnyContext = None, cache_layout: o.AnyLayout = None, gelu: o.AnyGelu = None,
     chunk: o.Chunk = None, draft: o.Draft = None, simplify: o.Simplify = False, recipe: o.AnyRecipe = None,
     kv_bits: o.KvBits = None, quick: o.Quick = False, without: o.Without = None, with_: o.With = None,

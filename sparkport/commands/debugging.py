@@ -15,18 +15,20 @@ if TYPE_CHECKING:
 Prompt = Annotated[str | None, Option(help="The text to trace, with no chat template. By default held-out text.")]
 
 
-@command("bisect", "Check")
+@command("bisect")
 def bisect(
     bundle: o.BundleFolder,
-    backend: Annotated[str, Option(help="The rung to judge: float, cpu, qnn or a device.")] = "cpu",
+    backend: Annotated[str, Option(help="The back end to check: float, cpu, qnn or a device.")] = "cpu",
     against: Annotated[
-        str | None, Option(help="reference, float, cpu, qnn or a device. By default reference for cpu, else cpu.")
+        str | None, Option(help="What to compare with; by default reference for cpu, else cpu.")
     ] = None,
     prompt: Prompt = None,
-    tokens: Annotated[int | None, Option(min=1, help="By default 48, or enough to move a sliding window.")] = None,
+    tokens: Annotated[
+        int | None, Option(min=1, help="The tokens to trace; by default 48, or enough to move a sliding window.")
+    ] = None,
     narrow: Annotated[
         bool | None,
-        Option("--narrow/--all", help="Open only what disagrees. The default for a model of many slices off the CPU."),
+        Option("--narrow/--all", help="Look only inside slices that disagree; the default for many slices on QNN."),
     ] = None,
     bf16: Annotated[bool, Option("--bf16", help="Also show the error that a bf16 run has anyway.")] = False,
     verbose: Annotated[bool, Option("--verbose", help="Print the stages of every layer.")] = False,
@@ -46,11 +48,14 @@ def bisect(
 
 
 def _lines(result: "Bisection", verbose: bool) -> Iterator[str]:
-    yield f"{result.label()} against {result.against.backend}, {result.tokens} tokens. Errors are SNRs in dB."
-    yield f"\n{'slice':24}    own  accumulated"
+    yield (
+        f"{result.label()} against {result.against.backend}, {result.tokens} tokens. Figures are SNRs, so higher is "
+        "better.\nOwn is the error that a part adds to a correct input; accumulated includes all parts before it."
+    )
+    yield f"\n{'slice':24} own dB  accumulated dB"
     yield from (_errors(row.name, row) for row in result.slices)
     if result.layers:
-        yield f"\n{'layer':24}    own  accumulated  weakest stage"
+        yield f"\n{'layer':24} own dB  accumulated dB  weakest stage (own dB)"
     for layer in result.layers:
         weakest = min(layer.stages, key=lambda row: row.margin, default=None)
         yield _errors(layer.name, layer) + (f"  {weakest.stage} {_decibels(weakest.own_db)}" if weakest else "")
@@ -59,12 +64,15 @@ def _lines(result: "Bisection", verbose: bool) -> Iterator[str]:
     if not shown and result.layers:
         shown = min(tables[1:], key=lambda rows: min((row.margin for row in rows), default=float("inf")))
     if shown:
-        bf16 = "   bf16" * any(row.bf16_db is not None for row in shown)
-        yield f"\n{'stage':24}    own  accumulated  limit  clipped  range used{bf16}"
+        bf16 = "  bf16 dB" * any(row.bf16_db is not None for row in shown)
+        yield f"\n{'stage':24} own dB  accumulated dB  limit dB  clipped  range used{bf16}"
         yield from map(_stage, shown)
     yield ""
     if result.unconfirmed:
-        yield f"Wrong only when cut out or tapped, so not held against it: {', '.join(result.unconfirmed)}"
+        yield (
+            "These stages are wrong only when run alone or given extra outputs, so they do not count as faults: "
+            f"{', '.join(result.unconfirmed)}"
+        )
     if result.fault is None:
         yield "No stage is at fault."
         return
@@ -75,13 +83,13 @@ def _lines(result: "Bisection", verbose: bool) -> Iterator[str]:
 
 def _stage(row: "StageRow") -> str:
     ranges = f"{row.clipped:9.2%}{row.range_used:12.1%}" if row.clipped is not None else f"{'-':>9}{'-':>12}"
-    bf16 = "" if row.bf16_db is None else f"{row.bf16_db:7.1f}"
-    ties = f"  near ties: {row.near_ties}" if row.near_ties else ""
-    return f"{_errors(row.stage, row)}{row.limit_db:7g}{ranges}{bf16}{ties}" + f"  <- {row.graph}" * row.bad
+    bf16 = "" if row.bf16_db is None else f"{row.bf16_db:9.1f}"
+    ties = f"  near ties between experts: {row.near_ties}" if row.near_ties else ""
+    return f"{_errors(row.stage, row)}{row.limit_db:10g}{ranges}{bf16}{ties}" + f"  <- wrong in {row.graph}" * row.bad
 
 
 def _errors(name: str, row: "Errors") -> str:
-    return f"{name:24}{_decibels(row.own_db):>7}{_decibels(row.accumulated_db):>13}"
+    return f"{name:24}{_decibels(row.own_db):>7}{_decibels(row.accumulated_db):>16}"
 
 
 def _decibels(value: float | None) -> str:
@@ -93,24 +101,28 @@ def _decibels(value: float | None) -> str:
 HashFile = Annotated[Path, Argument(help="A file from `stages --hashes`.")]
 
 
-@command("stages", "Check")
+@command("stages")
 def stages(
     bundle: o.BundleFolder,
     stage: Annotated[list[str] | None, Option(help="A name such as layer3.q_rope, with * for any part.")] = None,
     plan: Annotated[bool, Option("--plan", help="List what would be computed, and stop.")] = False,
-    hashes: Annotated[Path | None, Option(help="Write a hash for each stage and position.")] = None,
-    dump: Annotated[Path | None, Option(help="A new folder, for a file a stage.")] = None,
-    format: Annotated[Literal["npy", "f32"], Option("--format", help="f32 is raw little-endian float32.")] = "npy",
-    layers: Annotated[str | None, Option(help="A:B; the head goes with the last layer. By default all.")] = None,
-    input: Annotated[Path | None, Option("--input", help="The input of the first of --layers.")] = None,
-    backend: Annotated[str, Option(help="reference, bf16, float, cpu, qnn or a device.")] = "cpu",
+    hashes: Annotated[Path | None, Option(help="Write a hash for each stage and position to this file.")] = None,
+    dump: Annotated[Path | None, Option(help="Write each stage's values to a file in this new folder.")] = None,
+    format: Annotated[
+        Literal["npy", "f32"], Option("--format", help="The format of --dump; f32 is raw little-endian float32.")
+    ] = "npy",
+    layers: Annotated[
+        str | None, Option(help="The layers to run, as A:B; by default all. The head goes with the last layer.")
+    ] = None,
+    input: Annotated[Path | None, Option("--input", help="A file with the input of the first of --layers.")] = None,
+    backend: Annotated[str, Option(help="Where to compute: reference, bf16, float, cpu, qnn or a device.")] = "cpu",
     prompt: Prompt = None,
-    tokens: Annotated[int | None, Option(min=1, help="By default 48.")] = None,
+    tokens: Annotated[int | None, Option(min=1, help="The tokens to trace; by default 48.")] = None,
     prefill: Annotated[bool, Option("--prefill/--decode", help="The graphs that the tokens go through.")] = True,
     soc: o.Soc = None, model: o.Model = None, config: o.Config = None, weights: o.Weights = None,
     revision: o.Revision = None, adapter: o.Adapter = None, trust_remote_code: o.Trust = False, json: o.Json = False,
 ) -> None:  # fmt: skip
-    """Compute chosen stages on any rung, and hash or dump them."""
+    """Hash or dump the tensors inside a model, on any back end."""
     result = api.stages(
         bundle, stage=stage, plan=plan, hashes=hashes, dump=dump, format=format, layers=layers, input=input,
         backend=backend, prompt=prompt, tokens=tokens, prefill=prefill, soc=soc,
@@ -129,7 +141,7 @@ def stages(
     return show(result, lines, json)
 
 
-@command("diff-hashes", "Check")
+@command("diff-hashes")
 def diff_hashes(first: HashFile, second: HashFile, json: o.Json = False) -> None:
     """Find the first stage and position at which two runs of `stages --hashes` differ."""
     result = api.diff_hashes(first, second)

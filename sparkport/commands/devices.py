@@ -12,11 +12,13 @@ _OPS_SHOWN = 5
 _PLACES = {"cpu": "the CPU, not an NPU", "emulated": "emulated: not a device's speed", "hardware": "hardware"}
 
 
-@command("bench", "Check")
+@command("bench")
 def bench(
     bundle: o.BundleFolder,
     runs: Annotated[int, Option(min=1, max=10_000, help="Timed runs of each graph, after one to warm up.")] = 20,
-    prompt_tokens: Annotated[int | None, Option(min=1, help="By default one prefill chunk, at most 128.")] = None,
+    prompt_tokens: Annotated[
+        int | None, Option(min=1, help="The length of the timed prompt; by default one prefill chunk, at most 128.")
+    ] = None,
     ops: Annotated[bool, Option("--ops", help="Also profile each op.")] = False,
     backend: o.Backend = "cpu", soc: o.Soc = None, json: o.Json = False,
 ) -> None:  # fmt: skip
@@ -38,20 +40,24 @@ def bench(
     lines.append(f"Loading {result.load_seconds:.2f} s [{place}]")
     if result.first_token_seconds is not None:
         lines.append(
-            f"First token {1000 * result.first_token_seconds:.1f} ms for a prompt of {result.prompt_tokens}, "
-            f"prefill {result.prefill_tokens_per_second:.1f} tokens/s, "
-            f"decode {result.decode_tokens_per_second:.2f} tokens/s [{place}]"
+            f"First token {1000 * result.first_token_seconds:.1f} ms for a prompt of {result.prompt_tokens} tokens, "
+            f"prefill {result.prefill_tokens_per_second:.1f} tokens/s, decode {result.decode_tokens_per_second:.2f} "
+            f"tokens/s [{place}]"
         )
     if result.tokens_per_pass is not None:
-        lines.append(f"In genai, at {result.tokens_per_pass:.2f} tokens a pass on held-out text")
+        lines.append(
+            f"Timed in genai, where speculation gave {result.tokens_per_pass:.2f} tokens a pass on held-out text"
+        )
     if result.copied_bytes_per_token is not None:
         lines.insert(-2, f"The host copies {size(result.copied_bytes_per_token)} a token to and from the layers")
     if result.rates_from == "graphs":
-        lines.append("This route cannot generate: the rates add up the graphs' medians, without the host's share.")
+        lines.append(
+            "This back end cannot generate, so the rates add up the graphs' median times and leave out the host's work."
+        )
     show(result, lines, json)
 
 
-@command("doctor", "Check")
+@command("doctor")
 def doctor(
     backend: Annotated[str | None, Option(help="Check this back end, and not this machine.")] = None,
     soc: o.Soc = None, json: o.Json = False,
@@ -65,13 +71,13 @@ def doctor(
         raise Exit(1)
 
 
-@command("examples", "Run")
+@command("examples")
 def examples(
     bundle: o.BundleFolder,
     out: Annotated[Path, Option(help="A new folder for the files.")] = Path("examples"),
     prompt: Annotated[str, Option(help="The question to ask.")] = "Hello",
     backend: o.Backend = "cpu", json: o.Json = False,
 ) -> None:  # fmt: skip
-    """Write every graph's inputs and outputs for a prompt, to check a port of the host against."""
+    """Write every graph's inputs and outputs for a prompt, to check your own host code against."""
     result = api.examples(bundle, out=out, prompt=prompt, backend=backend)
     show(result, [f"Wrote {len(result.calls)} graph calls ({result.where}); see {out / 'examples.json'}"], json)

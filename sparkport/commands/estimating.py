@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from sparkport.runtime.npu.estimate import Cost, Estimate
 
 
-@command("estimate", "Check")
+@command("estimate")
 def estimate(
     bundle: Annotated[Path | None, Argument(help="A bundle's folder; or pass --config.")] = None,
     layers: o.AnyLayers = None, lm_head: o.LmHead = None, context: o.AnyContext = None,
@@ -22,7 +22,7 @@ def estimate(
     model: o.Model = None, config: o.Config = None, weights: o.Weights = None, revision: o.Revision = None,
     adapter: o.Adapter = None, trust_remote_code: o.Trust = False, json: o.Json = False,
 ) -> None:  # fmt: skip
-    """Estimate NPU cycles and memory traffic without a device; from a config alone, without weights either."""
+    """Estimate NPU cycles and memory traffic, with no device. A config.json is enough."""
     result = api.estimate(
         bundle, layers=layers, lm_head=lm_head, context=context, cache_layout=cache_layout, gelu=gelu, chunk=chunk,
         draft=draft, recipe=recipe, kv_bits=kv_bits, without=without, with_=with_,
@@ -42,19 +42,19 @@ def _lines(result: "Estimate") -> Iterator[str]:
         f"{settings.cache_layout.replace('auto', 'ring')} layout, {settings.gelu} GELU: "
         f"estimated by QNN {result.qnn_version} for HTP 73, not measured on a device"
     )
-    yield f"{'':<34}{'cycles':>13}{'read':>12}{'floor':>12}{'spilled':>12}{'host':>12}"
+    yield f"{'':<34}{'cycles':>13}{'read':>12}{'min. read':>12}{'spilled':>12}{'host I/O':>12}"
     yield from (row(cost.graph, cost) for cost in result.graphs)
     totals = {"a decoded token": result.decode, "a speculative pass": result.draft, "a prefill chunk": result.prefill}
     yield from (row(name, cost) for name, cost in totals.items() if cost)
     yield (
-        f"Decode: {result.decode_cycles_per_token / 1e6:.2f} million cycles a token, "
-        f"reading {result.decode_read_over_floor:.3f} times the floor"
+        f"Decode: {result.decode_cycles_per_token / 1e6:.2f} million cycles a token, reading "
+        f"{result.decode_read_over_floor:.3f} times the minimum, which is the weights and the KV cache once"
     )
     if result.prefill_cycles_per_token:
         head = f", and {result.head_cycles / 1e6:.2f} million a prompt for the head" * bool(result.head_cycles)
         yield f"Prefill: {result.prefill_cycles_per_token / 1e6:.3f} million cycles a token{head}"
     for shorter in result.contexts[:-1]:
         decode, prefill = shorter.decode_cycles_per_token / 1e6, (shorter.prefill_cycles_per_token or 0) / 1e6
-        yield f"Up to {shorter.context:,} tokens: decode {decode:.2f}, prefill {prefill:.3f}"
+        yield f"Up to {shorter.context:,} tokens: decode {decode:.2f}, prefill {prefill:.3f} million cycles a token"
     if result.experts_read:
         yield f"All {result.experts_read} experts of a layer are read for every token, and not only the chosen ones."

@@ -20,22 +20,22 @@ _BINARIES = {
 }
 
 
-@command("gate", "Check")
+@command("gate")
 def gate(
     bundle: Annotated[Path, Argument(metavar="BUNDLE", help="A bundle, a package, or a packed checkpoint.")],
     source: Annotated[
         str | None, Option(help="The bundle of a package, or the original of a packed checkpoint.")
     ] = None,
-    cases: Annotated[Path | None, Option(help="Chat cases in place of the built-in ones.")] = None,
-    max_kl: Annotated[float | None, Option(help="The most mean KL, in place of the recipe's.")] = None,
-    min_top1: Annotated[float | None, Option(help="The least top-1 agreement, such as 0.95.")] = None,
+    cases: Annotated[Path | None, Option(help="A JSON file of chat cases, in place of the built-in ones.")] = None,
+    max_kl: Annotated[float | None, Option(help="Fail above this mean KL; by default the recipe's limit.")] = None,
+    min_top1: Annotated[float | None, Option(help="Fail below this top-1 agreement, such as 0.95.")] = None,
     emulator: Annotated[bool, Option(help="Compare the NPU emulator with the CPU, where QNN is installed.")] = True,
     windows: o.Windows = None, window_tokens: o.WindowTokens = None, text: o.Text = None, backend: o.Backend = "cpu",
     soc: o.Soc = None, reference: o.Reference = None, save_reference: o.SaveReference = None, model: o.Model = None,
     config: o.Config = None, weights: o.Weights = None, revision: o.Revision = None, adapter: o.Adapter = None,
     trust_remote_code: o.Trust = False, json: o.Json = False,
 ) -> None:  # fmt: skip
-    """Run the checks before publishing, and write validation.json into the folder."""
+    """Check a bundle or a package before you ship it, and write validation.json."""
     result = api.gate(
         bundle, source=source, cases=cases, max_kl=max_kl, min_top1=min_top1, emulator=emulator, windows=windows,
         window_tokens=window_tokens, text=text, backend=backend, soc=soc, reference=reference,

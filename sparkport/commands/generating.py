@@ -28,15 +28,17 @@ def _sampling(help: str) -> Any:
     return Option(help=help, rich_help_panel="Sampling")
 
 
-@command("generate", "Run")
+@command("generate")
 def generate(
     bundle: o.BundleFolder,
     prompt: Annotated[str | None, Option(help="The question. Without it, an interactive chat.")] = None,
-    max_tokens: Annotated[int | None, Option(min=1, help="By default, until it stops or the context is full.")] = None,
+    max_tokens: Annotated[
+        int | None, Option(min=1, help="The most tokens of an answer; by default the context.")
+    ] = None,
     system: Annotated[str | None, Option(help="A system message.")] = None,
-    thinking: Annotated[bool, Option(help="For a template that can switch thinking off.")] = True,
+    thinking: Annotated[bool, Option(help="Let the model think first, if its chat template has that switch.")] = True,
     raw: Annotated[bool, Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
-    stop: Annotated[list[str] | None, Option(help="End before this text. It may be repeated.")] = None,
+    stop: Annotated[list[str] | None, Option(help="End the answer before this text.")] = None,
     json_schema: Annotated[Path | None, Option(help="A file with the JSON schema that the answer must fit.")] = None,
     tools: Annotated[Path | None, Option(help="A JSON file with a list of tools, in OpenAI's form.")] = None,
     tool_choice: Annotated[str, Option(help="auto, none, required, or the name of the tool to call.")] = "auto",
@@ -44,15 +46,27 @@ def generate(
     temperature: Annotated[float | None, _sampling("Sample at this temperature; by default greedy.")] = None,
     top_k: Annotated[int | None, _sampling("Sample from the k best tokens.")] = None,
     top_p: Annotated[float | None, _sampling("Sample from the best tokens that hold this probability.")] = None,
-    min_p: Annotated[float | None, _sampling("Sample from tokens with this share of the best's probability.")] = None,
-    repetition_penalty: Annotated[float | None, _sampling("Above 1, holds back any token of the text.")] = None,
-    presence_penalty: Annotated[float | None, _sampling("Taken from the logit of a token in the answer.")] = None,
-    frequency_penalty: Annotated[float | None, _sampling("The same, for each time that it is there.")] = None,
-    seed: Annotated[int | None, _sampling("Makes sampling repeatable.")] = None,
+    min_p: Annotated[
+        float | None, _sampling("Sample from tokens with at least this share of the best one's probability.")
+    ] = None,
+    repetition_penalty: Annotated[
+        float | None, _sampling("Above 1, discourage any token that is already in the text.")
+    ] = None,
+    presence_penalty: Annotated[
+        float | None, _sampling("Subtract this from the logit of any token that is already in the answer.")
+    ] = None,
+    frequency_penalty: Annotated[
+        float | None, _sampling("Subtract this from a token's logit for each time that it is in the answer.")
+    ] = None,
+    seed: Annotated[int | None, _sampling("Make sampling repeatable.")] = None,
     generation_config: Annotated[bool, _sampling("Take the defaults from the model's generation_config.json.")] = False,
-    speculate: Annotated[bool | None, Option(help="Check guessed tokens in one pass. Off by default on cpu.")] = None,
+    speculate: Annotated[
+        bool | None, Option(help="Guess tokens ahead and check them in one pass. Off by default on cpu.")
+    ] = None,
     parse_special: o.ParseSpecial = False,
-    chat_template_kwargs: Annotated[str | None, Option(metavar="JSON", help="The template's own variables.")] = None,
+    chat_template_kwargs: Annotated[
+        str | None, Option(metavar="JSON", help="Further variables for the chat template.")
+    ] = None,
     backend: o.Backend = "cpu", soc: o.Soc = None, json: o.Json = False,
 ) -> None:  # fmt: skip
     """Generate text, or chat."""
@@ -128,8 +142,10 @@ def _conclude(said: "Answer", json: bool) -> None:
         held = said.prompt_tokens + len(said.tokens)
         note(f"Stopped: the context of {held} tokens is full. Build with a larger --context.")
     where = "emulated: not a device's speed" if said.where == "emulated" else said.where
-    speeds = f"prefill {said.prompt_tokens - said.reused_tokens} tokens at {said.prefill_tokens_per_second:.1f}/s"
+    speeds = (
+        f"prefill {said.prompt_tokens - said.reused_tokens} tokens at {said.prefill_tokens_per_second:.1f} tokens/s"
+    )
     speeds += f", decode {len(said.tokens)} tokens"
     if said.decode_tokens_per_second:
-        speeds += f" at {said.decode_tokens_per_second:.2f}/s, {said.tokens_per_pass:.2f} a pass"
+        speeds += f" at {said.decode_tokens_per_second:.2f} tokens/s, {said.tokens_per_pass:.2f} tokens a pass"
     note(f"[{speeds}; {where}]")

@@ -6,6 +6,13 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from typer.core import TyperCommand, TyperGroup
 
+_SECTIONS = {
+    "From a checkpoint to an app": ("build", "gate", "package"),
+    "Try a bundle or a package": ("generate", "serve", "info"),
+    "Build step by step, or one slice of layers": ("export", "capture", "calibrate", "compile", "verify"),
+    "Measure accuracy and speed": ("eval", "compare", "estimate", "bench", "report"),
+    "Debug": ("doctor", "bisect", "stages", "diff-hashes", "examples", "activations"),
+}
 _PLACEHOLDERS = {int: "N", float: "X", Path: "PATH"}
 _WIDEST_FLAG = 24
 
@@ -17,9 +24,9 @@ class Command(TyperCommand):
 
 class Program(TyperGroup):
     def format_help(self, ctx: Any, formatter: Any) -> None:
-        sections: dict[str, list[tuple[str, str]]] = {}
-        for name, command in self.commands.items():
-            sections.setdefault(getattr(command, "rich_help_panel", ""), []).append((name, command.help or ""))
+        sections = {
+            heading: [(name, self.commands[name].help or "") for name in names] for heading, names in _SECTIONS.items()
+        }
         _write(self, ctx, formatter, sections)
 
 
@@ -34,7 +41,7 @@ def _write(command: Any, ctx: Any, formatter: Any, commands: dict[str, list[tupl
         else:
             section, name = parameter.rich_help_panel or "Options", _flag(parameter, hints.get(parameter.name))
         sections.setdefault(section, []).append((name, _description(parameter)))
-    for heading, rows in (sections | commands).items():
+    for heading, rows in (commands | sections).items():
         if rows:
             with formatter.section(heading):
                 formatter.write_dl(rows, _WIDEST_FLAG)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from sparkport.api.inspecting import Info
 
 
-@command("info", "Check")
+@command("info")
 def info(
     folder: Annotated[Path, Argument(metavar="BUNDLE", help="A bundle's or a package's folder.")], json: o.Json = False
 ) -> None:
@@ -40,7 +40,7 @@ def _origin(found: "Info") -> Iterator[tuple[str, str]]:
 def _making(found: "Info") -> Iterator[tuple[str, str]]:
     settings = found.settings
     formats = {
-        f"{found.bits_per_weight or 0:.2f} bits a layer weight": found.bits_per_weight,
+        f"{found.bits_per_weight or 0:.2f} bits a weight in the layers": found.bits_per_weight,
         f"{settings.kv_bits}-bit KV cache": settings.kv_bits,
     }
     yield "Recipe", _joined(settings.recipe, formats)

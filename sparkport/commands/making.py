@@ -1,16 +1,20 @@
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from sparkport import api
 from sparkport.commands import options as o
 from sparkport.commands.app import command
-from sparkport.commands.output import show_made
+from sparkport.commands.output import kv_line, quote, show, size
 from sparkport.runtime.errors import SparkportError
 
+if TYPE_CHECKING:
+    from sparkport.api.summary import Made
 
-@command("build", "Make")
+
+@command("build")
 def build(
     soc: Annotated[str | None, Option(metavar="CHIP", help=f"Also compile for a chip: {o.CHIP_NAMES}.")] = None,
     layers: o.Layers = "all", lm_head: o.LmHead = None, context: o.Context = 1024, cache_layout: o.Layout = "auto",
@@ -20,17 +24,17 @@ def build(
     out: o.Out = None, model: o.Model = None, config: o.Config = None, weights: o.Weights = None,
     revision: o.Revision = None, adapter: o.Adapter = None, trust_remote_code: o.Trust = False, json: o.Json = False,
 ) -> None:  # fmt: skip
-    """From a checkpoint to a bundle that generates text: export, calibrate and compile."""
+    """Turn a checkpoint into a bundle: export, calibrate and, with --soc, compile."""
     made = api.build(
         soc=soc, layers=layers, lm_head=lm_head, context=context, cache_layout=cache_layout, gelu=gelu, chunk=chunk,
         draft=draft, simplify=simplify, recipe=recipe, kv_bits=kv_bits, text=text, quick=quick, without=without,
         with_=with_, calibration_tokens=calibration_tokens, max_kl=max_kl, out=out,
         **o.source(model, config, weights, revision, adapter, trust_remote_code),
     )  # fmt: skip
-    show_made(made, json)
+    show(made, _lines(made), json)
 
 
-@command("export", "Make")
+@command("export")
 def export(
     out: Annotated[Path | None, Option(help="A bundle's folder, or one .onnx file.")] = None,
     layers: o.Layers = "all", lm_head: o.LmHead = None, context: o.Context = 1024, cache_layout: o.Layout = "auto",
@@ -43,10 +47,10 @@ def export(
         out=out, layers=layers, lm_head=lm_head, context=context, cache_layout=cache_layout, gelu=gelu,
         simplify=simplify, **o.source(model, config, weights, revision, adapter, trust_remote_code),
     )  # fmt: skip
-    show_made(made, json)
+    show(made, _lines(made), json)
 
 
-@command("calibrate", "Make")
+@command("calibrate")
 def calibrate(
     bundle: o.BundleFolder,
     more_acts: Annotated[list[Path] | None, Argument(hidden=True, metavar="")] = None,
@@ -56,7 +60,7 @@ def calibrate(
     soc: o.Soc = None, out: o.Out = None, model: o.Model = None, config: o.Config = None, weights: o.Weights = None,
     revision: o.Revision = None, adapter: o.Adapter = None, trust_remote_code: o.Trust = False, json: o.Json = False,
 ) -> None:  # fmt: skip
-    """Turn a float bundle into a QDQ bundle, on captured activations or on text."""
+    """Quantise a float bundle, on captured activations or on text."""
     if more_acts and not acts:
         raise SparkportError(f"Unexpected argument {more_acts[0]}. Put --acts or --text before it.")
     acts = [*(acts or ()), *(more_acts or ())]
@@ -65,14 +69,61 @@ def calibrate(
         calibration_tokens=calibration_tokens, max_kl=max_kl, soc=soc, out=out,
         **o.source(model, config, weights, revision, adapter, trust_remote_code),
     )  # fmt: skip
-    show_made(made, json)
+    show(made, _lines(made), json)
 
 
-@command("compile", "Make")
+@command("compile")
 def compile_binaries(
     bundle: o.BundleFolder,
     soc: Annotated[str, Option(metavar="CHIP", help=f"The chip: {o.CHIP_NAMES}.")],
     json: o.Json = False,
 ) -> None:
-    """Add context binaries for a chip to a bundle."""
-    show_made(api.compile(bundle, soc=soc), json)
+    """Compile a bundle for a chip, and add the context binaries to it."""
+    made = api.compile(bundle, soc=soc)
+    show(made, _lines(made), json)
+
+
+def _lines(made: "Made") -> Iterator[str]:
+    if made.bundle is None:
+        yield from (f"Wrote {file} ({size(count)})" for file, count in made.files.items())
+        yield kv_line(made.kv_bytes)
+        return
+    from sparkport.runtime.bundle.bundle import Bundle
+
+    manifest, folder = Bundle(made.bundle).manifest, quote(made.bundle)
+    yield f"Wrote {made.bundle} ({size(sum(made.files.values()))})"
+    yield (
+        f"{made.model}{' (random weights)' * made.random_weights}, layers {made.layers[0]}:{made.layers[1]}"
+        f"{' and the head' * made.head}, {made.recipe}, context {made.context} tokens"
+    )
+    for part in () if manifest.whole else manifest.slices:
+        graphs = dict.fromkeys(graph.file for graph in part.graphs.values())
+        yield f"  {', '.join(graphs)} + {size(made.files[part.weights])} of weights"
+    yield from _quantisation(made)
+    yield kv_line(made.kv_bytes)
+    for soc in dict.fromkeys(binary.soc for binary in made.binaries):
+        binaries = [binary for binary in made.binaries if binary.soc == soc]
+        total = size(sum(made.files[binary.file] for binary in binaries))
+        yield f"Compiled for {soc} with QNN {binaries[0].qnn_version}: {total} of context binaries"
+    if not manifest.whole:
+        yield f"Next, compare it with the source model: sparkport verify {folder}"
+    elif made.recipe == "fp32" and not made.binaries:
+        yield f"Next, quantise it: sparkport calibrate {folder}"
+    else:
+        yield f"Next, check it: sparkport gate {folder}"
+        yield f"Then package it: sparkport package {folder} --out PACKAGE{' --soc CHIP' * (not made.soc)}"
+
+
+def _quantisation(made: "Made") -> Iterator[str]:
+    if not (calibration := made.calibration):
+        return
+    yield f"{made.bits_per_weight:.2f} bits a weight in the layers, {made.kv_bits}-bit KV cache"
+    methods = ", ".join(made.methods) or "none"
+    yield f"Calibrated on {calibration.tokens:,} tokens ({calibration.source}); methods: {methods}"
+    yield from calibration.notes
+    if measured := [(part.snr_db, part.name) for part in made.slices if part.snr_db is not None]:
+        yield "Lowest held-out SNR of a slice, on cpu: {:.1f} dB ({})".format(*min(measured))
+    else:
+        yield "There were too few samples to hold any out, so no SNR was measured."
+    if made.raised is not None:
+        yield f"Held-out KL {made.kl:.5f} on cpu. Raised to 8 bits: {', '.join(made.raised) or 'nothing'}"

@@ -1,5 +1,7 @@
 """Results on standard output: lines for a person, or one JSON object."""
 
+import os
+import shlex
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -10,8 +12,6 @@ from sparkport.runtime.terminal import printable
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
-
-    from sparkport.api.summary import Made
 
 
 def show(result: "BaseModel", lines: Iterable[str], json: bool) -> None:
@@ -32,39 +32,11 @@ def size(count: float) -> str:
     return f"{count:.2f} GiB"
 
 
+def quote(path: object) -> str:
+    """Quote a path for a command that the user may paste into a shell."""
+    return f'"{path}"' if os.name == "nt" else shlex.quote(str(path))
+
+
 def kv_line(kv_bytes: dict[str, int]) -> str:
-    if not kv_bytes["saved"]:  # no layer has a window shorter than the context
-        return f"KV bytes at 2 an element: {kv_bytes['hybrid']:,}"
-    return "KV bytes at 2 an element: " + ", ".join(f"{name} {count:,}" for name, count in kv_bytes.items())
-
-
-def show_made(made: "Made", json: bool) -> None:
-    if made.bundle is None:
-        lines = [f"Wrote {file} ({size(count)})" for file, count in made.files.items()]
-        return show(made, [*lines, kv_line(made.kv_bytes)], json)
-    lines = [
-        f"Wrote {made.bundle} ({size(sum(made.files.values()))})",
-        f"{made.model}{' (random weights)' * made.random_weights}, layers {made.layers[0]}:{made.layers[1]}"
-        f"{' and the head' * made.head}, {made.recipe}, context {made.context}",
-    ]
-    for part in made.slices:
-        graphs = [file for file in made.files if file.startswith(f"{part.name}_") and file.endswith(".onnx")]
-        line = f"  {', '.join(graphs)} + {size(made.files[part.name + '.data'])} of weights"
-        if made.calibration:
-            line += (
-                ": no samples to spare for an SNR"
-                if part.snr_db is None
-                else f": held-out SNR {part.snr_db:.1f} dB on cpu"
-            )
-        lines.append(line)
-    if calibration := made.calibration:
-        methods = ", ".join(made.methods) or "none"
-        lines.append(f"Calibrated on {calibration.tokens} tokens ({calibration.source}); methods: {methods}")
-        lines += [*calibration.notes, f"{made.bits_per_weight:.2f} bits a layer weight, {made.kv_bits}-bit KV cache"]
-    for soc in dict.fromkeys(binary.soc for binary in made.binaries):
-        binaries = [binary for binary in made.binaries if binary.soc == soc]
-        total = size(sum(made.files[binary.file] for binary in binaries))
-        lines.append(f"{len(binaries)} context binaries for {soc} ({total}), QNN {binaries[0].qnn_version}")
-    if made.raised is not None:
-        lines.append(f"Held-out KL {made.kl:.5f} on cpu. Raised to 8 bits: {', '.join(made.raised) or 'nothing'}")
-    return show(made, [*lines, kv_line(made.kv_bytes)], json)
+    saving = f"; sliding windows saved {kv_bytes['saved']:,} of {kv_bytes['uniform']:,}" * bool(kv_bytes["saved"])
+    return f"KV cache at 16 bits: {kv_bytes['hybrid']:,} bytes{saving}"

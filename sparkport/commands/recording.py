@@ -9,9 +9,9 @@ from sparkport.commands.app import command
 from sparkport.commands.output import show
 
 
-@command("capture", "Make")
+@command("capture")
 def capture(
-    samples: Annotated[int, Option(min=1, max=1 << 16, help="Three positions are taken of each passage.")] = 15,
+    samples: Annotated[int, Option(min=1, max=1 << 16, help="The samples to take, three from each passage.")] = 15,
     out: Annotated[Path | None, Option(help="The npz file; by default under out/.")] = None,
     layers: o.Layers = "all", context: o.Context = 1024, cache_layout: o.Layout = "auto", text: o.Text = None,
     model: o.Model = None, config: o.Config = None, weights: o.Weights = None, revision: o.Revision = None,
@@ -31,12 +31,14 @@ def capture(
     show(result, lines, json)
 
 
-@command("activations", "Run")
+@command("activations")
 def activations(
     model: Annotated[str, Argument(help="A Hugging Face id, a folder or a .gguf file.")],
     output_dir: Annotated[Path, Argument(help="Where the files go.")],
     prompt: Annotated[str | None, Option(help="The text to run.")] = None,
-    layer: Annotated[str | None, Option(help="N, A:B or all. By default 16, or a shorter model's middle.")] = None,
+    layer: Annotated[
+        str | None, Option(help="The layers to record: N, A:B or all. By default 16, or a shorter model's middle.")
+    ] = None,
     revision: o.Revision = None, adapter: o.Adapter = None, trust_remote_code: o.Trust = False, json: o.Json = False,
 ) -> None:  # fmt: skip
     """Write the real inputs of a layer's matrix products as .f32bin files."""

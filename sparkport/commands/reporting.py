@@ -9,7 +9,7 @@ from sparkport.commands.app import command
 from sparkport.commands.output import show
 
 
-@command("report", "Check")
+@command("report")
 def report(
     bundle: o.BundleFolder,
     out: Annotated[Path, Option(help="The HTML file.")] = Path("report.html"),
@@ -19,7 +19,7 @@ def report(
     weights: o.Weights = None, revision: o.Revision = None, adapter: o.Adapter = None,
     trust_remote_code: o.Trust = False, json: o.Json = False,
 ) -> None:  # fmt: skip
-    """Write one HTML page: the gate's verdict, the error of every layer and stage, generated text and sizes."""
+    """Write an HTML page with the gate's verdict, each layer's error and sample text."""
     result = api.report(
         bundle, out=out, bisection=bisection, prompt=prompt, backend=backend, soc=soc,
         **o.source(model, config, weights, revision, adapter, trust_remote_code),

@@ -10,13 +10,13 @@ from sparkport.commands.output import fail_with, kv_line, show
 from sparkport.runtime.errors import SparkportError
 
 
-@command("eval", "Check")
+@command("eval")
 def evaluate(
     bundle: o.BundleFolder,
     position: Annotated[int, Option(min=0, help="Score each window after this many tokens of the text before it.")] = 0,
     graph: Annotated[str | None, Option(help="The graphs to score: prefill (the default), decode or draft.")] = None,
     max_kl: Annotated[float | None, Option(help="Exit 1 above this mean KL.")] = None,
-    min_snr: Annotated[float | None, Option(help="Exit 1 below this many dB.")] = None,
+    min_snr: Annotated[float | None, Option(help="Exit 1 if the logits' SNR is below this many dB.")] = None,
     windows: o.Windows = None, window_tokens: o.WindowTokens = None, text: o.Text = None, backend: o.Backend = "cpu",
     soc: o.Soc = None, reference: o.Reference = None, save_reference: o.SaveReference = None, model: o.Model = None,
     config: o.Config = None, weights: o.Weights = None, revision: o.Revision = None, adapter: o.Adapter = None,
@@ -45,12 +45,12 @@ def evaluate(
     fail_with(result.failure)
 
 
-@command("verify", "Check")
+@command("verify")
 def verify(
     folder: Annotated[Path | None, Argument(metavar="[BUNDLE]", help="The same as --bundle.")] = None,
     bundle: Annotated[Path | None, Option(help="A bundle. Without it, a float export of the model is checked.")] = None,
-    context: Annotated[int | None, Option(min=1, help="The prompt's length; by default 1024.")] = None,
-    min_snr: Annotated[float | None, Option(help="Exit 1 below this many dB.")] = None,
+    context: Annotated[int | None, Option(min=1, help="The prompt's length in tokens; by default 1024.")] = None,
+    min_snr: Annotated[float | None, Option(help="Exit 1 if the logits' SNR is below this many dB.")] = None,
     out: Annotated[Path, Option(help="The JSON report.")] = Path("export_parity.json"),
     layers: o.AnyLayers = None, cache_layout: o.AnyLayout = None, gelu: o.AnyGelu = None, lm_head: o.LmHead = None,
     text: o.Text = None, backend: o.Backend = "cpu", soc: o.Soc = None, reference: o.Reference = None,
@@ -69,8 +69,8 @@ def verify(
     lines = [
         f"{result.label()}, after {result.context} tokens",
         f"Logits SNR {result.logits_snr_db:.1f} dB, largest difference {result.max_abs_diff:.3g}",
-        f"Top token {result.export_top1}, the reference's {result.ref_top1}; "
-        f"the top five {'agree' if result.top5_agree else 'differ'}",
+        f"Top token {result.export_top1}, and the reference's is {result.ref_top1}; the top five "
+        f"{'agree' if result.top5_agree else 'differ'}",
         kv_line(result.kv_bytes),
         f"Wrote {out}",
     ]

@@ -12,14 +12,14 @@ if TYPE_CHECKING:
     from sparkport.runtime.serve.server import Server
 
 
-@command("serve", "Run")
+@command("serve")
 def serve(
     bundle: o.BundleFolder,
     host: Annotated[str, Option(help="The address to listen on. Any but loopback needs --api-key.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    port: Annotated[int, Option(min=0, max=65535, help="The port to listen on; 0 takes a free one.")] = 8000,
     api_key: Annotated[str | None, Option(envvar="SPARKPORT_API_KEY", help="The key that clients must send.")] = None,
     allow_origin: Annotated[
-        list[str] | None, Option(metavar="ORIGIN", help="Let the web pages of this origin call. It may be repeated.")
+        list[str] | None, Option(metavar="ORIGIN", help="Let the web pages of this origin call the server.")
     ] = None,
     queue: Annotated[int, Option(min=0, help="The requests that may wait; more get status 429.")] = 32,
     parse_special: o.ParseSpecial = False, backend: o.Backend = "cpu", soc: o.Soc = None, json: o.Json = False,

@@ -1,4 +1,5 @@
 import re
+import shlex
 
 import pytest
 import typer
@@ -37,6 +38,18 @@ def test_the_program_lists_every_command_with_its_whole_sentence(help_of):
     assert "--version" in text and "<bool>" not in text
 
 
+def test_the_program_leads_with_the_path_to_an_app_and_ends_with_debugging(help_of):
+    listed = re.findall(r"^  ([a-z][a-z-]+)  ", help_of(), re.MULTILINE)
+    assert listed[:3] == ["build", "gate", "package"] and listed.index("bisect") > listed.index("eval")
+
+
+def test_the_next_command_that_a_slice_prints_runs_as_it_is(cli, checkpoint, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    out = cli("export", "--model", checkpoint, "--layers", "0:1", "--context", 16, "--out", "it's a slice").out
+    assert "layers_0_1_decode.onnx" in out
+    assert "Logits SNR" in cli(*shlex.split(out.splitlines()[-1].partition(": sparkport ")[2])).out
+
+
 def test_build_groups_its_flags_and_names_the_choices(help_of):
     sections = dict(re.findall(r"^(\w[\w ]*):\n((?: .*\n)+)", help_of("build"), re.MULTILINE))
     sections = {heading: unwrapped(text) for heading, text in sections.items()}
@@ -50,7 +63,7 @@ def test_build_groups_its_flags_and_names_the_choices(help_of):
 def test_a_kv_saving_is_shown_only_where_there_is_one(cli, tmp_path, architecture, saves):
     model = write_checkpoint(tmp_path / "m", architecture, num_hidden_layers=1)
     out = cli("export", "--model", model, "--context", 32, "--out", tmp_path / "b").out
-    assert "KV bytes" in out and ("saved" in out) == saves
+    assert "KV cache at 16 bits" in out and ("saved" in out) == saves
 
 
 def test_calibrating_on_too_few_activations_suggests_text(cli, make, checkpoint, tmp_path):
