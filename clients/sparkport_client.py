@@ -48,7 +48,7 @@ class Client:
         self.answer: dict[str, Any] = {}
         """The latest answer, as the message to add to the conversation."""
         self.finish = ""
-        """Why it ended: "stop", "max_tokens", "context" or "cancelled"."""
+        """Why the latest answer ended: "stop", "max_tokens", "context" or "cancelled"."""
         self.prompt_tokens = self.reused_tokens = self.dropped_messages = self.passes = self.context = self._turn = 0
         self._cancelled = self._guided = False
         self._load(self.about["contexts"][0])
@@ -240,7 +240,7 @@ def _read_call(form: Json, text: str, schemas: Json) -> tuple[list[Json], str] |
 
 
 def _typed(text: str, schema: Json) -> Any:
-    """Some families leave strings unquoted, so only the tool's schema tells the number 7 from the text."""
+    """Parse an argument. Some families leave strings unquoted, so only the schema tells the number 7 from the text."""
     if not any("string" in str(choice.get("type")) for choice in (schema, *schema.get("anyOf", ()))):
         with suppress(ValueError):
             return json.loads({"True": "true", "False": "false", "None": "null"}.get(text.strip(), text))

@@ -24,7 +24,7 @@ class DamagedBundle(SparkportError):
 
 @contextmanager
 def explained() -> Iterator[None]:
-    """What the system can do to any command, as errors that name a fix."""
+    """Turn the operating system's errors and missing packages into errors that name a fix."""
     try:
         yield
     except OSError as error:

@@ -17,10 +17,10 @@ PACKAGE = Path(__file__).parents[1]
 """The folder that holds `runtime`, `export` and the others. In a clone without links, that is the clone itself."""
 INIT = Path(str(sys.modules["sparkport"].__file__))
 HIDDEN = ".sparkport-"
-"""How the names of unfinished work begin."""
+"""The prefix of the names of unfinished files and folders."""
 VALIDATION = "validation.json"
 RECORDS = (VALIDATION, "estimate.json")
-"""What commands keep in a bundle's folder about the bundle."""
+"""The files in which commands keep their results about a bundle, inside its folder."""
 CACHE_BYTES = 16 << 30
 _IN_USE_SECONDS = 3600
 
@@ -31,7 +31,7 @@ def file_sha256(path: Path) -> str:
 
 
 def key_of(*parts: object) -> str:
-    """A name for whatever is determined by `parts`, each of which must have a complete and stable repr."""
+    """Return a hash of `parts`, each of which must have a complete and stable repr."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
@@ -76,7 +76,7 @@ def remove(path: Path) -> None:
 
 
 def cache_entry(kind: str, name: str) -> Path:
-    """Where to keep something that can be made again. Making room for a new entry drops the longest unused."""
+    """Return a path in the user's cache. Making room for a new entry drops those that were unused longest."""
     home = os.environ.get("LOCALAPPDATA") or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     folder = Path(os.environ.get("SPARKPORT_CACHE") or Path(home) / "sparkport").expanduser().absolute() / kind
     folder.mkdir(parents=True, exist_ok=True)

@@ -15,7 +15,7 @@ LOCK = f"{HIDDEN}lock"
 
 @contextmanager
 def locked(folder: Path, waiting: str) -> Iterator[None]:
-    """Be the one process that changes `folder`. `waiting` is shown if another has it."""
+    """Lock `folder` against other processes, showing the message `waiting` if one of them has it."""
     lock = filelock.FileLock(folder / LOCK)
     try:
         lock.acquire(timeout=0)

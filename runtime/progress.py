@@ -22,7 +22,7 @@ _warned: dict[str, tuple[object, float]] = {}
 
 
 def note(message: str) -> None:
-    """A message that starts with "Warning" is dropped if its reader has just had it."""
+    """Print a message on standard error. One that starts with "Warning" is dropped if it was printed just before."""
     if message.startswith("Warning"):
         stream, given = _warned.get(message, (None, 0.0))
         if stream is _console.file and time.monotonic() - given < _SECONDS_BETWEEN_WARNINGS:
@@ -60,7 +60,7 @@ class _StatusColumn(ProgressColumn):
 
 
 def _status(done: int, total: int, elapsed: float, last_step: float) -> str:
-    """`last_step` is the elapsed time at which the latest item was done."""
+    """Describe the progress so far. `last_step` is the elapsed time at which the latest item was done."""
     status = f"{done} of {total}, {timedelta(seconds=round(elapsed))} elapsed"
     if not 0 < done < total:
         return status

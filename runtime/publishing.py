@@ -125,7 +125,7 @@ def _plan(new: Path, out: Path, kind: Replaceable | None, aside: Path) -> list[t
         if os.path.lexists(path) and path not in moves:  # a file of the user's own
             spare = (path.with_name(f"{path.name}.{number}.old") for number in count(1))
             moves[path] = next(free for free in spare if not os.path.lexists(free))
-            note(f"The name {path} is needed. What had it is now {moves[path].name}.")
+            note(f"The name {path} is needed for the output, so the file that was there is now {moves[path].name}.")
         moves[new / name] = out / name
     return list(moves.items())
 
@@ -166,7 +166,7 @@ def _work_folders(out: Path) -> tuple[Path, Path]:
 
 
 def _choose_work_folder(out: Path) -> Path:
-    """Beside `out`; or inside it, if files cannot be moved in from there, as with a mount point."""
+    """Return a work folder beside `out`, or inside it if files cannot be moved in from there, as with a mount point."""
     beside, inside = _work_folders(out)
     probe = beside.with_name(f"{HIDDEN}{secrets.token_hex(4)}")
     try:

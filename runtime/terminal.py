@@ -7,5 +7,5 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud8
 
 
 def printable(text: str) -> str:
-    """With whatever a terminal would obey written out as in Python, such as `\\x1b`."""
+    """Return the text with terminal control characters written out as in Python, such as `\\x1b`."""
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))

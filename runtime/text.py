@@ -23,12 +23,12 @@ _MARKS = (
 
 
 def read_text(path: Path) -> str:
-    """The file's text with Unix line ends and no byte-order mark."""
+    """Return a file's text with Unix line ends and no byte-order mark."""
     return "".join(read_pieces(path))
 
 
 def read_pieces(path: Path, size: int = 1 << 18) -> Iterator[str]:
-    """`read_text`, from `size` bytes at a time. A `.gz` file is unpacked on the way."""
+    """Yield a file's text from `size` bytes at a time, unpacking a `.gz` file on the way."""
     blocks = _blocks(path, size)
     data, position = next(blocks, b""), 0
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")

@@ -25,7 +25,7 @@ _STEPS_ALLOWED = 2
 
 
 class Check(Record):
-    """The detail of a failed check holds its fix. `absent` is what this platform is not meant to have."""
+    """One finding of `doctor`. A failed one's detail holds its fix; `absent` is what this platform need not have."""
 
     name: str
     status: Literal["ok", "failed", "absent"]
@@ -42,7 +42,7 @@ class Diagnosis(Record):
 
 
 def diagnose(backend: str | None = None, soc: str | None = None) -> Diagnosis:
-    """Without `backend`, everything that this machine has."""
+    """Check one back end, or without `backend` everything that this machine has."""
     versions = {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
     with tempfile.TemporaryDirectory(prefix="sparkport-") as folder:
         probe = Probe(Path(folder))
@@ -81,10 +81,10 @@ class Probe:
         error = np.abs(outputs["y"].astype(int) - _ZERO - x @ self._weights / _STEP).max()
         if error > _STEPS_ALLOWED:
             raise BackendError(
-                f"One MatMul came out {error:.0f} steps wrong. Check that --soc names the device's chip, "
-                "and update its NPU driver."
+                f"A test MatMul came out {error:.0f} quantisation steps wrong. Check that --soc names the device's "
+                "chip, and update its NPU driver."
             )
-        return f"one MatMul is right to {error:.1f} of a step"
+        return f"a test MatMul is right to within {error:.1f} quantisation steps"
 
 
 def _machine(soc: str | None, probe: Probe, versions: dict[str, str | None]) -> Iterator[Check]:

@@ -31,7 +31,7 @@ _WORST_STAGES = 5
 
 
 def reference_logits(bundle: Bundle, source: LazySource, text: HeldOut) -> SavedReference:
-    """The reference's logits on the text, from the cache if they are there."""
+    """Return the reference's logits on the text, from the cache if they are there."""
     header = Header(
         kind="eval",
         source_sha256=bundle.manifest.source.sha256,
@@ -73,7 +73,7 @@ def score_windows(
     graph: str | None = None,
     run: Run = forced_blocks,
 ) -> Evaluation:
-    """The first so many `windows`, through the graphs of one name: by default those that read a prompt."""
+    """Score the first `windows` through the graphs of one name: by default those that read a prompt."""
     tokens, passages = saved.windows[:windows], calibration_passages(bundle)
     key = named_graph(bundle, graph, tokens.shape[1])
     shared = passages.intersection(saved.header.passages) | find_passages(tokens.ravel().tolist(), passages)
@@ -94,7 +94,7 @@ def score_windows(
 
 
 def _final_states(reference: Reference, windows: list[list[int]]) -> Iterator[Array]:
-    """Several windows at a time, since a large model's layers are read anew for each call."""
+    """Yield each window's input to the head. Several run at once, since each call reads a large model's layers anew."""
     together = max(1, _REFERENCE_TOKENS // len(windows[0]))
     for at in range(0, len(windows), together):
         yield from reference.hidden(windows[at : at + together])

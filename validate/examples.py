@@ -1,4 +1,4 @@
-"""Inputs and outputs of every graph for a real prompt, to check a port of the host's side against."""
+"""Record the inputs and outputs of every graph for a real prompt, to check an app's own host code against."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -34,7 +34,7 @@ class Examples(Device):
 
 
 def write_examples(bundle: Bundle, backend: Backend, prompt: Sequence[int], out: Path) -> Examples:
-    """The prompt and then one decoded token: each call's tensors as raw little-endian files, and their index."""
+    """Run the prompt and one decoded token, and write each call's tensors as raw little-endian files with an index."""
     tokens, calls = list(prompt), list[Call]()
     bundle.check_fits(len(tokens) + 1, "The prompt with one more token")
     if not tokens:

@@ -22,7 +22,7 @@ _SHORTEST = 3
 
 @dataclass(frozen=True)
 class HeldOut:
-    """Each of `windows` is a whole sequence: `position` tokens of the text before the window, and then its own."""
+    """Text to score. Each of `windows` is a whole sequence: `position` tokens of earlier text, and then its own."""
 
     name: str
     windows: list[list[int]]
@@ -42,7 +42,7 @@ def held_out_corpus(paths: Sequence[Path], tokenizer: Tokenizer | None, vocab: i
 def hold_out(
     bundle: Bundle, text: Sequence[Path] = (), count: int | None = None, size: int | None = None, position: int = 0
 ) -> HeldOut:
-    """From the start of a user's text, or spread over the built-in one, so as to meet each of its kinds."""
+    """Cut windows from the start of a user's text, or spread them over the built-in one to meet each of its kinds."""
     bundle.require_whole()
     context, wanted = bundle.settings.context, count or WINDOWS
     size = size or max(_SHORTEST, min(WINDOW_TOKENS, context - position))
@@ -69,7 +69,7 @@ def hold_out(
 
 
 def long_chat(bundle: Bundle, text: Sequence[int] = ()) -> list[int]:
-    """A chat that fills the context: a request, and `text` or the built-in prose, repeated, as the answer."""
+    """Return a chat that fills the context: a request, and `text` or the built-in prose, repeated, as the answer."""
     tokenizer, context = bundle.tokenizer, bundle.settings.context
     request = added_tokens(tokenizer) if tokenizer or bundle.first_token is None else [bundle.first_token]
     if tokenizer:
@@ -80,7 +80,7 @@ def long_chat(bundle: Bundle, text: Sequence[int] = ()) -> list[int]:
 
 
 def added_tokens(tokenizer: Tokenizer | None) -> list[int]:
-    """What the tokenizer itself puts before every text. For many models that is nothing."""
+    """Return the tokens that the tokenizer puts before every text. For many models there are none."""
     if tokenizer is None:
         return []
     plain, whole = tokenizer.encode("a"), tokenizer.encode("a", special=True)
@@ -88,7 +88,9 @@ def added_tokens(tokenizer: Tokenizer | None) -> list[int]:
 
 
 def opened(added: list[int], text: list[int], length: int) -> list[int]:
-    """A short text is repeated. One that opens with the added tokens, as a chat may, does not get them twice."""
+    """Return `length` tokens: the added ones, unless the text starts with them, and then the text, repeated if
+    short.
+    """
     return list(islice(chain([] if text[: len(added)] == added else added, cycle(text)), length))
 
 

@@ -1,4 +1,4 @@
-"""Where numbers are compared."""
+"""The metrics by which two runs are compared."""
 
 from dataclasses import dataclass
 
@@ -7,11 +7,11 @@ import numpy as np
 from sparkport.runtime.bundle.encoding import Array
 
 SNR_CEILING_DB = 200.0
-"""Given for equal tensors, since JSON has no infinity."""
+"""The SNR of equal tensors, since JSON has no infinity."""
 
 
 def decibels(signal: float, noise: float) -> float:
-    """Of two sums of squares; NaN if either is not finite."""
+    """Return the ratio of two sums of squares in dB, or NaN if either is not finite."""
     if not np.isfinite([signal, noise]).all():
         return float("nan")
     if noise == 0:
@@ -20,7 +20,7 @@ def decibels(signal: float, noise: float) -> float:
 
 
 def snr_db(reference: Array, other: Array) -> float:
-    """20·log10 of the reference's norm over the error's."""
+    """Return 20·log10 of the reference's norm over the error's."""
     return decibels(_energy(reference), _energy(other - reference))
 
 
@@ -41,7 +41,7 @@ class TokenScores:
 
 
 def score_tokens(reference: Array, logits: Array, following: Array) -> TokenScores:
-    """`following` holds the true next token of each position that has one."""
+    """Score each position. `following` holds the true next token of each position that has one."""
     kl, losses = np.empty(len(logits)), np.empty((2, len(following)))
     for row, pair in enumerate(zip(reference, logits, strict=True)):
         exact, other = map(_Softmax, pair)
@@ -53,12 +53,12 @@ def score_tokens(reference: Array, logits: Array, following: Array) -> TokenScor
 
 
 def divergence(reference: Array, logits: Array) -> float:
-    """One token's KL from the reference, in nats."""
+    """Return one token's KL from the reference, in nats."""
     return _Softmax(reference).divergence(_Softmax(logits))
 
 
 class _Softmax:
-    """In float64, since a healthy float bundle's KL is far below what float32 resolves."""
+    """A softmax in float64, since a healthy float bundle's KL is far below what float32 resolves."""
 
     def __init__(self, logits: Array) -> None:
         self._shifted = np.subtract(logits, logits.max(), dtype=np.float64)

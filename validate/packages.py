@@ -22,12 +22,12 @@ _ANSWER_TOKENS = 16
 
 
 def described(opened: Bundle) -> Bundle:
-    """Return a package's own bundle where that is at hand, since only the bundle knows the path of its source."""
+    """Return a package's own bundle where that is available, since only the bundle knows the path of its source."""
     return (isinstance(opened, Package) and find_origin(opened.record, None)) or opened
 
 
 def score_package(model: PackageModel, saved: SavedReference, windows: int | None) -> Evaluation:
-    """What comes before a window runs as a prompt, and the window through the graphs that write an answer."""
+    """Score a package. The text before a window runs as a prompt, and the window through the graphs of an answer."""
     package, position = model.bundle, saved.header.position
     package.check_fits(saved.windows.shape[1], "A window")
     texts = enumerate(track(saved.windows[:windows].tolist(), "Scoring in genai"))

@@ -17,7 +17,7 @@ Figure = Annotated[float, BeforeValidator(lambda value: math.nan if value is Non
 
 
 class Measured(Record):
-    """A figure that is not finite is written to JSON as null, and read back as NaN."""
+    """A record in which a figure that is not finite is written to JSON as null, and read back as NaN."""
 
     model_config = ConfigDict(allow_inf_nan=True)
 
@@ -53,9 +53,9 @@ class Result(Measured):
         return f"{self.model} {self.recipe} on {self.backend}" + f" ({aside})" * bool(aside)
 
     def place(self) -> str:
-        """Where it ran, for a sentence."""
+        """Say where it ran, in words that fit into a sentence."""
         if self.where == "emulated":
-            return f"the NPU emulator playing the {self.soc}, not a device"
+            return f"the NPU emulator for the {self.soc}, not a device"
         return f"hardware, {self.soc or 'an NPU'} through {self.backend}" if self.where == "hardware" else "the CPU"
 
 

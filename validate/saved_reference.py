@@ -18,10 +18,10 @@ from sparkport.runtime.schema import Record, check_version
 
 VERSION = 2
 BLOCK_ROWS = 128
-"""The logits that are in memory at once."""
+"""The rows of logits that are in memory at once."""
 
 Arrays = Mapping[str, Array | Iterable[Array]]
-"""By name, an array or its rows a block at a time. They are read in order."""
+"""Arrays by name, each whole or as blocks of rows. They are read in order."""
 Head = Callable[[Array], Array]
 
 _KEY = "sparkport_reference"
@@ -71,7 +71,9 @@ class SavedReference:
     def windows(self) -> Array:
         """The tokens, [windows, positions]."""
         if self.header.kind != "eval":
-            raise SparkportError(f"{self.path} was saved by `verify` and has one token. Save one with `eval`.")
+            raise SparkportError(
+                f"{self.path} was saved by `verify`, and holds only one token's logits. Save one with `eval`."
+            )
         return self["windows"]
 
     def rows(self, name: str, start: int, stop: int) -> Array:
@@ -79,7 +81,7 @@ class SavedReference:
             return np.asarray(file.get_slice(name)[start:stop])
 
     def logits(self, window: int, start: int, stop: int) -> Array:
-        """At these positions of a window, none of which is before the header's `unscored`."""
+        """Return the logits at these positions of a window, none of which may be before the header's `unscored`."""
         name = f"{'hidden' if self._head else 'logits'}.{window}"
         with self._open(name) as file:
             left_out = self.windows.shape[1] - file.get_slice(name).get_shape()[0]
@@ -99,7 +101,7 @@ class SavedReference:
 
     @contextmanager
     def _open(self, name: str | None = None) -> Iterator[Any]:
-        """Anew for each read: an open file is mapped, and all that was ever read of it would count as memory."""
+        """Open the file anew for each read, since it is mapped and all that was ever read would count as memory."""
         if name is not None and name not in self:
             raise SparkportError(f"{self.path} has no array {name}. {_AGAIN}")
         try:
@@ -112,7 +114,7 @@ class SavedReference:
 
 
 def save_reference(path: Path, header: Header, arrays: Arrays) -> None:
-    """The safetensors library writes only what is all in memory. Here the data goes first, after room for the index."""
+    """Write a safetensors file block by block, which the library cannot do. The index is filled in last."""
     index: dict[str, object] = {"__metadata__": {_KEY: header.model_dump_json()}}
     room = (len(json.dumps([index, list(arrays)])) + _ENTRY_BYTES * len(arrays)) // 8 * 8 + 8
     with replacing(path) as scratch, scratch.open("wb") as file:

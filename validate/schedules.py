@@ -13,7 +13,7 @@ from sparkport.runtime.errors import SparkportError
 
 
 def widest_graph(bundle: Bundle, length: int) -> GraphKey:
-    """The one that reads a prompt of this length."""
+    """Return the key of the graph that reads a prompt of this length."""
     fitting = (key for key in bundle.keys.values() if key.context >= length)
     return max(fitting, key=lambda key: (key.tokens, -key.context))
 
@@ -33,7 +33,7 @@ def named_graph(bundle: Bundle, name: str | None, length: int) -> GraphKey:
 
 
 def through(key: GraphKey, taken: Array, filler: GraphKey) -> Schedule:
-    """`key` runs the positions that are true in `taken`, and `filler` the others."""
+    """Return a schedule in which `key` runs the positions that are true in `taken`, and `filler` the others."""
 
     def schedule(bundle: Bundle, start: int, count: int) -> list[Step]:
         steps = []
@@ -47,5 +47,5 @@ def through(key: GraphKey, taken: Array, filler: GraphKey) -> Schedule:
 
 
 def onwards(bundle: Bundle, key: GraphKey, position: int, length: int) -> Schedule:
-    """The prompt is read as an app reads it, and `key` goes on from `position`."""
+    """Return a schedule that reads the prompt as an app does, and goes on with `key` from `position`."""
     return through(key, np.arange(length) >= position, widest_graph(bundle, length))

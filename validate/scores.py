@@ -39,10 +39,10 @@ class Evaluation(Result):
     graph: str | None = None
     tokens: int
     tokens_sha256: str | None = None
-    """Of the windows and the scored positions. Where it is the same, `window_kl` can be compared pair by pair."""
+    """The hash of the windows and the scored positions. Where it is equal, `window_kl` can be compared pair by pair."""
     kl: Figure
     kl_stderr: float | None
-    """Over windows, since the tokens of one are alike. One window has none."""
+    """The standard error over windows, since the tokens of one are alike. It is null for a single window."""
     kl_p99: Figure
     window_kl: tuple[Figure, ...] = ()
     by_position: tuple[Band, ...] = ()
@@ -60,7 +60,7 @@ class Evaluation(Result):
 
 
 def by_position(positions: Array, kl: Array, count: int = _BANDS) -> tuple[Band, ...]:
-    """In up to `count` equal parts of the positions from the first to the last."""
+    """Return the mean KL in up to `count` equal bands of the positions."""
     first, last = positions.min(), positions.max()
     part = (positions - first) * count // (last + 1 - first)
     return tuple(Band.of(positions[part == number], kl[part == number]) for number in np.unique(part))
@@ -69,7 +69,10 @@ def by_position(positions: Array, kl: Array, count: int = _BANDS) -> tuple[Band,
 def score_blocks(
     saved: SavedReference, blocks: Iterable[tuple[int, int, Array]], origin: Mapping[str, Any]
 ) -> Evaluation:
-    """A block is a window's number, a first position and the logits from there. `origin` has a Result's fields."""
+    """Score blocks, each a window's number, a first position and the logits from there.
+
+    `origin` has a Result's fields.
+    """
     tokens, header = saved.windows, saved.header
     scored, agree, all_kl = np.zeros(tokens.shape, bool), np.zeros(tokens.shape, bool), np.zeros(tokens.shape)
     signal = noise = loss = reference_loss = predicted = 0.0

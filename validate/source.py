@@ -29,13 +29,13 @@ class LazySource:
 
 
 def source_for(bundle: Bundle, given: Source) -> LazySource:
-    """The model that the user names, which is checked at once; else the manifest's."""
+    """Return the model that the user names, which is checked at once, or else the one that the manifest names."""
     found = _find(bundle, given) if given.named or given.revision or given.adapter else None
     return LazySource(given, lambda: found or _find(bundle, given))
 
 
 def _find(bundle: Bundle, given: Source) -> Checkpoint:
-    """It must have the hash that the bundle recorded."""
+    """Open the bundle's source model, and check that it has the recorded hash."""
     recorded = bundle.manifest.source
     source = _completed(given, recorded)
     try:
@@ -57,7 +57,7 @@ def _find(bundle: Bundle, given: Source) -> Checkpoint:
 
 
 def _completed(given: Source, recorded: Provenance) -> Source:
-    """The manifest supplies whatever the user leaves out. Its commit holds for its own repository alone."""
+    """Fill in from the manifest whatever the user left out. Its commit applies only to its own repository."""
     source = given.replace(adapter=given.adapter or recorded.adapter)
     if not given.named:
         source = source.replace(model=recorded.model, config=recorded.config, weights=recorded.weights)

@@ -12,7 +12,11 @@ from sparkport.runtime.progress import note
 
 
 def open_backend(name: str, soc: str | None = None, *, by_user: bool = True) -> Backend:
-    """`soc` is the chip that the emulator plays, or that a device must be. Only a user can vouch for an unknown one."""
+    """Open a back end by name.
+
+    `soc` is the chip that the emulator plays, or that a device must have. An unknown chip is taken for `soc` only if
+    the user named it.
+    """
     backend = _open(name, find_chip(soc) if soc else None)
     detected, unknown, taken = (backend.device.soc or "").rpartition(TAKEN_FOR)
     if unknown and not by_user:

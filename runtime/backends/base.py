@@ -30,7 +30,10 @@ class OpCost(Record):
 
 
 class Timing(Record):
-    """One graph, by the clock of the machine that ran it. With a `shared` binary, its whole slice was loaded."""
+    """One graph's times, by the clock of the machine that ran it.
+
+    With a `shared` binary, its whole slice was loaded.
+    """
 
     load_seconds: float
     seconds: tuple[float, ...]
@@ -58,9 +61,9 @@ class EngineLike(Protocol):
 class Backend(ABC):
     device: Device
     interactive = True
-    """False for a route that only takes batches, and so cannot generate."""
+    """False for a back end that only takes batches, and so cannot generate."""
     details: Mapping[str, str] = {}
-    """What `doctor` says of the far end."""
+    """The facts about the device that `doctor` prints."""
 
     @abstractmethod
     def run(self, graph: Graph, batch: Sequence[Tensors]) -> list[Tensors]:
@@ -76,14 +79,16 @@ class Backend(ABC):
         """Compile what `engine` would, so that `timing` loads the same binaries."""
 
     def copied_bytes(self) -> int | None:
-        """How much its engines have copied into and out of the buffers that graphs run on, where there are such."""
+        """Return the bytes that engines have copied into and out of bound buffers, or None if there are no such
+        buffers.
+        """
         return None
 
     def engine(self, bundle: Bundle) -> EngineLike:
         return Engine(bundle, self.run)
 
     def ran_shipped(self, graph: Graph) -> bool:
-        """Whether it has loaded the graph from the bundle's own context binary for `device.soc`, and compiled none."""
+        """Return whether the graph was loaded from the bundle's own context binary for `device.soc`."""
         return False
 
     def timing(self, graph: Graph, feeds: Tensors, runs: int, ops: bool = False, caches: Sequence[str] = ()) -> Timing:

@@ -10,7 +10,7 @@ from sparkport.runtime.npu.compiler import check_bundle_runs
 
 
 def backend_for(bundle: Bundle, name: str, soc: str | None = None) -> Backend:
-    """The chip is the bundle's, unless `soc` names another."""
+    """Open a back end that can run the bundle, for the bundle's chip unless `soc` names another."""
     wanted = soc or bundle.settings.soc
     if name == "cpu":
         bundle.require_weights()

@@ -36,7 +36,7 @@ def _devices() -> list[Any]:
 
 
 def real_npu() -> Any | None:
-    """The provider's device for an NPU that is really there. It makes up a virtual one to compile on."""
+    """Return the provider's device for a physical NPU, ignoring the virtual one that it makes up to compile on."""
     if sysconfig.get_platform() == "linux-aarch64":
         try:  # QNN lists an NPU wherever the device file exists, though it cannot start one without this
             ctypes.CDLL("libcdsprpc.so")
@@ -51,7 +51,7 @@ def real_npu() -> Any | None:
 def open_session(
     model: Path, chip: Chip, entries: Mapping[str, str] = {}, provider: Mapping[str, str] = {}
 ) -> ort.InferenceSession:
-    """A session that runs every op on the NPU, or an error."""
+    """Open a session that runs every op on the NPU, or raise an error."""
     settings = {
         "backend_type": "htp",  # on Windows, a `backend_path` with letters beyond ASCII does not open
         "offload_graph_io_quantization": "0",
@@ -105,7 +105,7 @@ def compile_graphs(
 
 
 def _compile_nearby(models: Sequence[Path], loaders: Sequence[Path], chip: Chip, provider: Mapping[str, str]) -> None:
-    """On Windows QNN cannot write to a path beyond ASCII, so copies of the models give it a short relative one."""
+    """Compile from copies in a scratch folder, since on Windows QNN cannot write to a path beyond ASCII."""
     with tempfile.TemporaryDirectory(dir=loaders[0].parent, ignore_cleanup_errors=True) as scratch:
         (out := Path(scratch, "out")).mkdir()
         tensors = (

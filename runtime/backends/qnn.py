@@ -38,7 +38,10 @@ class QnnBackend(WorkerBackend):
     def __init__(
         self, chip: Chip | None = None, *, compile_only: bool = False, provider: Mapping[str, str] = {}
     ) -> None:
-        """With `compile_only`, the chip need not be this machine's. `provider` options bypass every context binary."""
+        """Start a worker.
+
+        With `compile_only`, the chip need not be this machine's. `provider` options bypass every binary.
+        """
         require_qnn()
         command = [sys.executable, "-P", "-m", "sparkport.runtime.backends.worker.service"]
         worker = Connection(command, child_environment())

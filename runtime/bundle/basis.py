@@ -9,10 +9,10 @@ from sparkport.runtime.bundle.encoding import Array
 
 @dataclass(frozen=True, eq=False)
 class Basis:
-    """graph = rotate(((checkpoint - offset) * scale)[..., order]); a part that is None is left out.
+    """The map graph = rotate(((checkpoint - offset) * scale)[..., order]), in which a part that is None is left out.
 
-    The rotation cuts the last axis into blocks, reads each as a matrix X of len(outer) rows and len(inner)
-    columns, and gives outerᵀ · X · inner. That is the orthogonal matrix kron(outer, inner) at a fraction of its cost.
+    The rotation cuts the last axis into blocks, reads each as a matrix X of len(outer) rows and len(inner) columns, and
+    gives outerᵀ · X · inner. That is the orthogonal matrix kron(outer, inner) at a fraction of its cost.
     """
 
     offset: Array | None = None
@@ -20,7 +20,7 @@ class Basis:
     outer: Array | None = None
     inner: Array | None = None
     order: Array | None = None
-    """Whole numbers, but in float32 as every table is."""
+    """The channels' order: whole numbers, stored in float32 as every table is."""
 
     def to_graph(self, values: Array) -> Array:
         if self.offset is not None:

@@ -41,7 +41,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 
 class Bundle:
-    """Opening checks the manifest and each file's size; a file's hash is checked when it is first used."""
+    """An open bundle. Opening checks the manifest and each file's size; a file's hash is checked on first use."""
 
     def __init__(self, folder: str | Path, manifest: Manifest | None = None) -> None:
         self.folder = Path(folder).expanduser().resolve()
@@ -69,7 +69,7 @@ class Bundle:
         return file_sha256(self.folder / MANIFEST)
 
     def path(self, name: str) -> Path:
-        """A file of the bundle, known to be intact."""
+        """Return the path of one of the bundle's files, after checking its hash."""
         path = self.folder / name
         if name in self.manifest.left_out:
             self.require_weights()
@@ -113,7 +113,7 @@ class Bundle:
         return part.encodings.get(stage) or Encoding(dtype="float16" if self.settings.recipe == "fp16" else "float32")
 
     def tables(self, part: Slice) -> Tensors:
-        """The slice's arrays for the host: the parts of its bases, and a 4-bit head's gain."""
+        """Return the slice's arrays for the host: the parts of its bases, and a 4-bit head's gain."""
         if part.name not in self._tables:
             self._tables[part.name] = safetensors.numpy.load_file(self.path(part.tables)) if part.tables else {}
         return self._tables[part.name]
@@ -127,7 +127,7 @@ class Bundle:
         return Basis(**{str(field): self.table(part, key) for field, key in part.bases.get(stage, {}).items()})
 
     def to_graph(self, part: Slice, stage: str, values: Array) -> Array:
-        """A stage's values in the checkpoint's basis, as the codes that the slice's graphs take."""
+        """Convert a stage's values in the checkpoint's basis to the codes that the slice's graphs take."""
         if stage == "logits" and (cap := self.spec.logit_cap):
             values = cap * np.arctanh(np.clip(values / cap, -_BELOW_ONE, _BELOW_ONE))
         return self.encoding(part, stage).encode(self.basis(part, stage).to_graph(values))
@@ -154,7 +154,7 @@ class Bundle:
 
     @cached_property
     def embedding(self) -> Array:
-        """The table as stored, memory-mapped; bfloat16 shows as uint16."""
+        """The embedding table as it is stored, memory-mapped; bfloat16 shows as uint16."""
         self.require_whole()
         assert self.manifest.embedding is not None
         return self._mapped(self.manifest.embedding, self.spec.hidden)[0]
@@ -164,7 +164,7 @@ class Bundle:
         return self.rows(self.manifest.embedding, tokens, self.spec.hidden) * np.float32(self.spec.embedding_scale)
 
     def side_inputs(self, tokens: Sequence[int]) -> Array:
-        """[tokens, layers, side]."""
+        """Return every layer's side input, as [tokens, layers, side]."""
         rows = self.rows(self.manifest.side_table, tokens, self.spec.layers * (self.spec.side or 0))
         return side_inputs(self.spec, rows, self.embed(tokens), self.side_weights)
 
@@ -175,7 +175,7 @@ class Bundle:
         return safetensors.numpy.load_file(self.path(self.manifest.side_weights))
 
     def rows(self, table: Embedding | None, tokens: Sequence[int] | Array, width: int) -> Array:
-        """float32 [tokens, width], from a table with a row for each token of the vocabulary."""
+        """Return float32 [tokens, width] from a table that has a row for each token of the vocabulary."""
         assert table is not None
         stored, scales = self._mapped(table, width)
         rows = stored[np.asarray(tokens, np.intp)]

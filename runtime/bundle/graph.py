@@ -1,4 +1,4 @@
-"""What a back end is handed to run."""
+"""A graph's files, as a back end is given them."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -32,7 +32,7 @@ Tokens = Annotated[int, Field(ge=2, le=MAX_CHUNK)]
 
 
 class Provenance(Record):
-    """Where the checkpoint was. `sha256` covers its spec and the tensors that the bundle was made from."""
+    """The origin of a bundle's checkpoint. `sha256` covers its spec and the tensors that the bundle was made from."""
 
     name: str
     model: str | None = None
@@ -46,7 +46,7 @@ class Provenance(Record):
 
 
 class GraphKey(NamedTuple):
-    """A slice has a graph for each: it takes `tokens` new ones after up to `context`. `name` is the manifest's."""
+    """The key of one of a slice's graphs, which takes `tokens` new tokens after up to `context` cached ones."""
 
     tokens: int
     context: int
@@ -73,7 +73,7 @@ class Settings(Record):
     @model_validator(mode="before")
     @classmethod
     def _from_format_1(cls, fields: Any) -> Any:
-        """It listed `pad_rows` among the methods."""
+        """Migrate format 1, which listed `pad_rows` among the methods."""
         if isinstance(fields, dict) and isinstance(methods := fields.get("methods"), list) and "pad_rows" in methods:
             return fields | {"methods": [method for method in methods if method != "pad_rows"], "pad_rows": True}
         return fields
@@ -83,12 +83,12 @@ class Settings(Record):
         return range(*self.layers)
 
     def whole(self, spec: Spec) -> bool:
-        """Whether a bundle of these settings goes from tokens to logits."""
+        """Return whether a bundle of these settings goes from tokens to logits."""
         return self.head and self.layers == (0, spec.layers)
 
     @property
     def graphs(self) -> dict[str, GraphKey]:
-        """By name: the shortest context first, and the narrowest first within each."""
+        """The graphs' keys by name: the shortest context first, and the narrowest first within each."""
         widths: dict[Role, int | None] = {"decode": 1, "draft": self.draft, "prefill": self.chunk}
         keys = [
             GraphKey(tokens, context, role, role if context == self.context else f"{role}_{context}")
@@ -108,7 +108,7 @@ class PortEntry(Record):
 
 
 class GraphEntry(Record):
-    """A graph's file and ports, written out for other hosts. sparkport's own asks the `Signature`."""
+    """A graph's file and ports, written out for other hosts. sparkport's own host reads the `Signature`."""
 
     file: FileName
     inputs: dict[str, PortEntry]
@@ -157,7 +157,10 @@ class Slice(Record):
 
 
 class Embedding(Record):
-    """An int8 table's rows are multiplied by `scales`, a file of one float32 a row."""
+    """A table with a row for each token.
+
+    An int8 table's rows are multiplied by `scales`, a file of one float32 a row.
+    """
 
     file: FileName
     dtype: Literal["bfloat16", "float16", "float32", "int8"]
@@ -175,7 +178,7 @@ class Embedding(Record):
 
 
 class Calibration(Record):
-    """`passages` are short hashes of stretches of the text, by which `eval` notices that it was given the same."""
+    """How a bundle was calibrated. `passages` are short hashes of its text, by which `eval` recognises that text."""
 
     source: str
     tokens: int
@@ -185,7 +188,7 @@ class Calibration(Record):
 
 
 class SecondTokens(Record):
-    """Of so many tokens `tried` after the first, those that clip. With `only`, all that it lacks are refused."""
+    """Which of the `tried` tokens clip when they come second. If `only` is set, all tokens outside it are refused."""
 
     tried: int
     clipping: tuple[int, ...]
@@ -223,7 +226,7 @@ class Manifest(Record):
     tokenizer: FileName | None = None
     chat: ChatFormat = ChatFormat()
     head_table: Embedding | None = None
-    """The exact head, by which the host scores a rough head's best candidates again."""
+    """The unrounded head, with which the host scores a 4-bit head's best candidates again."""
     side_table: Embedding | None = None
     side_weights: FileName | None = None
     first_token: int | None = None

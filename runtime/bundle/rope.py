@@ -20,7 +20,7 @@ class LinearScaling(Record):
 
 
 class YarnScaling(Record):
-    """Pairs up to `ramp[0]` keep their frequency, those from `ramp[1]` on are slowed by `factor`, and the rest mix."""
+    """YaRN scaling, which goes from no change at pair `ramp[0]` to slowing by `factor` at pair `ramp[1]`."""
 
     type: Literal["yarn"]
     factor: PositiveFloat
@@ -36,13 +36,16 @@ class LongScaling(Record):
 
 
 class Rope(Record):
-    """Pair i is a head's dimensions i and i + dims/2. Before scaling, it turns by theta^(-2i/dims) a position."""
+    """A rotary embedding.
+
+    Pair i is dimensions i and i + dims/2, and rotates by theta^(-2i/dims) a position, unscaled.
+    """
 
     dims: PositiveInt
     theta: PositiveFloat
     scaling: Llama3Scaling | LinearScaling | YarnScaling | LongScaling | None = None
     turning: PositiveInt | None = None
-    """Only this many pairs turn, if not all. The tables give the others cos 1 and sin 0."""
+    """How many pairs rotate, if not all do. The tables give the others cos 1 and sin 0."""
     amplitude: PositiveFloat = 1.0
     """A scaling's attention factor, by which both tables are multiplied."""
 

@@ -11,7 +11,7 @@ SIDE_WEIGHTS = ("side_proj.weight", "side_proj_norm.weight")
 
 
 def side_inputs(spec: Spec, rows: Array, embedded: Array, weights: Mapping[str, Array]) -> Array:
-    """[tokens, layers, side], from the table's rows and the scaled embeddings. The matrix is [in, out]."""
+    """Return [tokens, layers, side] from the table's rows and the scaled embeddings. The matrix is [in, out]."""
     matrix, gain = (weights[name] for name in SIDE_WEIGHTS)
     shape = len(rows), spec.layers, len(gain)
     projected = (embedded @ matrix).reshape(shape) * spec.hidden**-0.5

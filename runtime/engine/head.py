@@ -1,4 +1,4 @@
-"""From the head's codes to logits. A 4-bit head's best candidates are scored again, exactly."""
+"""Turn the head's codes into logits. A 4-bit head's best candidates are scored again, exactly."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ CANDIDATES = 64
 
 
 def head_logits(bundle: Bundle, codes: Array, x: Array) -> Array:
-    """float32 [rows, vocab], from the head's output and its input [rows, hidden], both as codes."""
+    """Return float32 logits [rows, vocab] from the head's output and its input [rows, hidden], both as codes."""
     logits, spec, head = bundle.logits(codes), bundle.spec, bundle.manifest.slices[-1]
     if bundle.manifest.head_table is None or not len(codes):
         return logits

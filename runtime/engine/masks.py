@@ -13,7 +13,7 @@ MASKED = np.float32(-1e30)
 
 
 def ancestry(parents: Sequence[int], tokens: int) -> Array:
-    """[tokens, tokens]: which new tokens each follows, itself included. Those past `parents` are padding."""
+    """Return [tokens, tokens], true where a token is or follows another. Tokens past `parents` are padding."""
     rows = list[bytearray]()  # far quicker than numpy, a row at a time
     for row, parent in enumerate([*parents, *[-1] * (tokens - len(parents))]):
         rows.append(bytearray(rows[parent] if parent >= 0 else tokens))
@@ -22,7 +22,10 @@ def ancestry(parents: Sequence[int], tokens: int) -> Array:
 
 
 def visible_keys(geometry: Geometry, kind: Kind, start: int, tokens: int, follows: Array | None = None) -> Array:
-    """[1, 1, tokens, keys]: the cache's slots, then the new tokens, which are in a row unless `follows` is a tree."""
+    """Return which keys each token sees, as [1, 1, tokens, keys].
+
+    The keys are the cache's slots and then the new tokens, which are in a row unless `follows` makes them a tree.
+    """
     queries = start + (np.arange(tokens) if follows is None else follows.sum(1) - 1)
     past = geometry.positions(kind, start)[int(geometry.drops_oldest(kind, tokens)) :]
     keys = np.concatenate([past, queries])

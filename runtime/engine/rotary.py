@@ -9,7 +9,7 @@ from sparkport.runtime.bundle.rope import LinearScaling, Llama3Scaling, LongScal
 
 
 def rotary_tables(rope: Rope, positions: Array) -> tuple[Array, Array]:
-    """cos and sin, each [1, 1, tokens, dims]: the dims/2 angles, twice."""
+    """Return cos and sin, each [1, 1, tokens, dims], with the dims/2 angles repeated twice."""
     # The angles are float32 products, as in training; exact ones drift from those with the position.
     angles = (positions.astype(np.float32)[:, None] * _frequencies(rope))[None, None]
     return np.cos(angles) * rope.amplitude, np.sin(angles) * rope.amplitude
@@ -38,7 +38,7 @@ def _frequencies(rope: Rope) -> Array:
 
 
 def turned(keys: Array, cos: Array, sin: Array) -> Array:
-    """Return the keys moved on by the angles of these tables."""
+    """Return the keys rotated further by the angles of these tables."""
     low, high, kept = np.split(keys, [cos.shape[-1] // 2, cos.shape[-1]], axis=-1)
     moved = np.concatenate([low, high], -1) * cos + np.concatenate([-high, low], -1) * sin
     return np.concatenate([moved, np.broadcast_to(kept, (*moved.shape[:-1], kept.shape[-1]))], -1)

@@ -19,7 +19,7 @@ def open_session(bundle: Bundle, engine: EngineLike) -> "Session":
 
 
 class Session:
-    """`tokens` are those in the cache. Nothing is ever added to them."""
+    """One sequence in an engine. `tokens` are exactly those in its cache."""
 
     def __init__(self, bundle: Bundle, engine: EngineLike) -> None:
         self._bundle, self._engine = bundle, engine

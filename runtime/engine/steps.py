@@ -19,7 +19,7 @@ _BLOCK = 64
 
 @dataclass
 class Step:
-    """`count` tokens at position `start`, through the graphs of one key; the rest of their rows is padding."""
+    """One run of `count` tokens at position `start`, through the graphs of one key. Their other rows are padding."""
 
     bundle: Bundle
     key: GraphKey
@@ -74,7 +74,7 @@ class Step:
 
 @lru_cache(16)
 def _rotary_codes(rope: Rope, encoding: Encoding, block: int, width: int) -> Array:
-    """cos and sin for every step that starts in a block of positions, so that a decoded token only takes a row."""
+    """Return cos and sin for every step that starts in a block of positions, so that decoding only takes a row."""
     return encoding.encode(np.stack(rotary_tables(rope, block * _BLOCK + np.arange(_BLOCK + width))))
 
 

@@ -18,9 +18,9 @@ from sparkport.runtime.state.extra_inputs import ExtraInputs
 from sparkport.runtime.state.slice_state import SliceState
 
 Schedule = Callable[[Bundle, int, int], list[Step]]
-"""From a bundle, a first position and a count of tokens to the steps that they take, one after another."""
+"""A function that cuts a run of tokens into steps, given a bundle, the first position and the count."""
 Watch = Callable[[Slice, int, Step, Tensors], None]
-"""It is shown the outputs of each slice of layers, with the number of the sequence and the step."""
+"""A callback for the outputs of each slice of layers, which also gets the number of the sequence and the step."""
 Run = Callable[[Step, list[Tensors]], list[Tensors]]
 
 # Bounds the caches and logits in memory, and the size of a job on a device.
@@ -29,7 +29,7 @@ _JOB_BYTES = 1 << 29
 
 
 def one_graph(bundle: Bundle, start: int, count: int) -> list[Step]:
-    """Loading a second graph for the last few tokens costs more than the padding."""
+    """Plan steps of one width, since loading a second graph for the last few tokens costs more than the padding."""
     steps = plan_steps(bundle, start, count)
     keys = [key for key in bundle.keys.values() if steps and key.tokens == steps[0].width]
     return plan_steps(bundle, start, count, keys=keys)
@@ -38,7 +38,7 @@ def one_graph(bundle: Bundle, start: int, count: int) -> list[Step]:
 def forced_logits(
     bundle: Bundle, backend: Backend, sequences: Sequence[Sequence[int]], schedule: Schedule = one_graph
 ) -> list[Array]:
-    """For each sequence, float32 [tokens, vocab]."""
+    """Return float32 logits [tokens, vocab] for each sequence."""
     results = [np.empty((len(tokens), bundle.spec.vocab), np.float32) for tokens in sequences]
     for i, start, logits in forced_blocks(bundle, backend, sequences, schedule):
         results[i][start : start + len(logits)] = logits
@@ -52,7 +52,7 @@ def forced_blocks(
     schedule: Schedule = one_graph,
     watch: Watch = lambda *_: None,
 ) -> Iterator[tuple[int, int, Array]]:
-    """The logits a step at a time: the sequence's number, the first position, and float32 [tokens, vocab]."""
+    """Yield the logits a step at a time: the sequence's number, the first position, and float32 [tokens, vocab]."""
     bundle.require_whole()
     bundle.check_fits(max(map(len, sequences), default=0))
     openings = list(map(Opener(bundle), sequences))
@@ -77,7 +77,7 @@ def forced_blocks(
 def walk(
     states: Sequence[SliceState], steps: Sequence[Step], inputs: Sequence[Array], run: Run
 ) -> Iterator[tuple[int, Step, Tensors]]:
-    """Take input codes [1, tokens, hidden] through a slice's steps side by side; give each one's number, too."""
+    """Run several inputs [1, tokens, hidden] through a slice's steps, and yield each one's number, step and outputs."""
     for step in steps:
         at = step.start - steps[0].start
         rows = {i: x[:, at : at + step.count] for i, x in enumerate(inputs) if x.shape[1] > at}

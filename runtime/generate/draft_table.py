@@ -29,7 +29,7 @@ _ANSWER_TOKENS = 6000
 
 Context = tuple[int, ...]
 Followers = dict[int, float]
-"""For each token, the times that it followed. One row of logits is one time, shared among its likeliest tokens."""
+"""How often each token followed. One row of logits counts once, shared among its likeliest tokens."""
 
 
 def likeliest(logits: Array) -> Followers:
@@ -39,7 +39,7 @@ def likeliest(logits: Array) -> Followers:
 
 
 def sample_answers(tokenizer: Tokenizer) -> Iterator[tuple[str, list[int]]]:
-    """Built-in questions, each with the tokens of a model-written answer in an assistant's usual style."""
+    """Yield built-in questions, each with the tokens of a model-written answer in an assistant's usual style."""
     left = _ANSWER_TOKENS
     for line in _ANSWERS.read_text("utf-8").splitlines():
         record = json.loads(line)
@@ -51,7 +51,7 @@ def sample_answers(tokenizer: Tokenizer) -> Iterator[tuple[str, list[int]]]:
 
 class DraftTable:
     def __init__(self, sizes: Iterable[int] = range(LONGEST + 1)) -> None:
-        """It learns contexts of these `sizes`, in rising order."""
+        """Start an empty table for contexts of these `sizes`, in rising order."""
         self.rows: dict[Context, tuple[float, Followers]] = {}
         """The times that a context was seen, and its followers."""
         self._sizes = list(sizes)
@@ -92,7 +92,7 @@ class DraftTable:
 
     @classmethod
     def of(cls, bundle: Bundle) -> Self:
-        """The bundle's own, or else what the built-in answers give without asking the model."""
+        """Load the bundle's table, or else make one from the built-in answers without running the model."""
         table = cls()
         if FILE in bundle.manifest.files:
             try:

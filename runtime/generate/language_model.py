@@ -1,4 +1,4 @@
-"""From questions to answers, over any source of tokens: a bundle in our own runtime, or a package in genai."""
+"""Turn questions into answers, over any source of tokens: a bundle in our own runtime, or a package in genai."""
 
 import operator
 import threading
@@ -34,10 +34,9 @@ class PromptTooLong(SparkportError):
 
 
 class LanguageModel(ABC):
-    """Threads may share one: their calls take turns."""
+    """A model that generates text. Threads may share one, and their calls then run one at a time."""
 
     def __init__(self, name: str, context: int, vocab: int, where: Where, speculates: bool) -> None:
-        """`speculates` is the default for a caller who does not say."""
         self.name, self.context, self.vocab, self._where, self._speculates = name, context, vocab, where, speculates
         self._lease, self._thread = Lease(), threading.local()
         self._latest: Generation | None = None

@@ -9,7 +9,7 @@ _IDLE_SECONDS = 2.0
 
 
 class Lease:
-    """A call keeps the lease from step to step, so that two do not evict each other at every token.
+    """A lock that a call keeps from step to step, so that two calls do not evict each other's cache at every token.
 
     A generator may be left unfinished, and must not block the others for ever. So the lease passes on when its own
     thread makes another call, or when it has been idle for a while. It then has to fill the cache again.

@@ -47,7 +47,7 @@ class Options(Sampling):
     thinking: bool = True
     chat: bool = True
     speculate: bool | None = None
-    """By default, whichever is faster on the back end."""
+    """Whether to speculate; by default, whichever is faster on the back end."""
     parse_special: bool = False
     chat_template_kwargs: JsonObject = {}
     continue_final_message: bool = False

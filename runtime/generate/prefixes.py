@@ -19,7 +19,7 @@ class _Saved:
 
 
 class PrefixCache:
-    """`session` is the sequence that the engine holds. The others are copies beside it, the least recent first."""
+    """The engine's current sequence, `session`, and saved copies of earlier ones, the least recent first."""
 
     def __init__(self, session: Session, engine: EngineLike) -> None:
         self.session, self._engine = session, engine

@@ -23,7 +23,7 @@ class Piece(NamedTuple):
 
 
 class Reply:
-    """Nothing runs until it is iterated over. `begun` is the text of a message that the answer continues."""
+    """An answer that is generated as it is iterated over. `begun` is the text of a message that it continues."""
 
     def __init__(
         self, tokenizer: Tokenizer, task: Task, chosen: Generator[Chosen, None, None], begun: str | None = None

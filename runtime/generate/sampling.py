@@ -24,14 +24,14 @@ Real = Annotated[float, BeforeValidator(_a_number)]
 
 
 class Sampling(Record):
-    """Greedy at temperature 0. A `top_k` of 0 or less is off."""
+    """The sampling settings. Temperature 0 is greedy, and a `top_k` of 0 or less is off."""
 
     temperature: Annotated[Real, Field(ge=0)] = 0.0
     top_k: Whole = 0
     top_p: Annotated[Real, Field(ge=0, le=1)] = 1.0
     min_p: Annotated[Real, Field(ge=0, le=1)] = 0.0
     repetition_penalty: Annotated[Real, Field(ge=0.01, le=100)] = 1.0
-    """As in transformers, it falls on the prompt's tokens too. OpenAI's two fall on the answer's alone."""
+    """As in transformers, this penalty counts the prompt's tokens too. OpenAI's two count the answer's alone."""
     presence_penalty: Annotated[Real, Field(ge=-2, le=2)] = 0.0
     frequency_penalty: Annotated[Real, Field(ge=-2, le=2)] = 0.0
     logit_bias: dict[int, Annotated[Real, Field(ge=-100, le=100)]] = {}
@@ -46,7 +46,7 @@ class Constraint(Protocol):
 
 
 class Sampler:
-    """Called once for each token of an answer, in order, with the model's logits there."""
+    """A token chooser, called with the model's logits once for each token of an answer, in order."""
 
     def __init__(self, sampling: Sampling, prompt: Sequence[int] = (), constraint: Constraint | None = None) -> None:
         self._sampling, self._constraint = sampling, constraint

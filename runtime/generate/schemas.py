@@ -34,7 +34,10 @@ _LOOK_AHEADS = {
 
 
 def enforceable(schema: Schema, closed: bool = False) -> Schema:
-    """With `closed`, as for a tool's arguments, an object gets only the keys that the schema names."""
+    """Return the rewritten schema.
+
+    With `closed`, as for a tool's arguments, objects get only the keys that it names.
+    """
     if len(json.dumps(schema, ensure_ascii=False).encode(errors="replace")) > MAX_BYTES:
         _refuse(f"it is larger than {MAX_BYTES} bytes")
     rewriter = _Rewriter(schema)
@@ -49,7 +52,7 @@ def _refuse(cause: str) -> NoReturn:
 
 
 class _Rewriter:
-    """Each target of a `$ref` becomes a numbered definition, so that llguidance sees only what was measured."""
+    """A pass that makes each `$ref`'s target a numbered definition, so that llguidance sees only what was checked."""
 
     def __init__(self, root: Schema) -> None:
         self._root, self._targets = root, [root]
@@ -93,7 +96,7 @@ class _Rewriter:
         for step in (_exact_bounds, _constants_as_any_of, _without_look_ahead, _without_property_names):
             step(schema)
         if "not" in schema and (negated := schema.pop("not")) is not False:
-            return False if negated in (True, {}) else _refuse("it uses not")
+            return False if negated in (True, {}) else _refuse('it uses the keyword "not"')
         return schema
 
     def _number(self, reference: Any) -> int:
@@ -164,7 +167,7 @@ def _exact_bounds(schema: Schema) -> None:
 
 
 def _constants_as_any_of(schema: Schema) -> None:
-    """A value can equal only one of several different constants, which llguidance does not see for numbers."""
+    """Rewrite a `oneOf` of different constants as `anyOf`, since llguidance does not see that numbers differ."""
     branches = as_list(schema.get("oneOf"))
     constants = [branch["const"] for branch in branches if "const" in as_dict(branch)]
     if branches and "anyOf" not in schema and sum(map(constants.count, constants)) == len(constants) == len(branches):

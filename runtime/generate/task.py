@@ -17,7 +17,7 @@ Chosen = tuple[int, Array]
 
 @dataclass
 class Generation:
-    """What a `generate` did. The seconds are wall-clock time at `where`, first loads included."""
+    """The report of one `generate`. The seconds are wall-clock time at `where`, first loads included."""
 
     where: Where
     prompt_tokens: int

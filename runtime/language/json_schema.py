@@ -22,7 +22,7 @@ def resolve(reference: Any, root: Any) -> Any:
 
 
 def allows(root: dict[str, Any], key: str, value: Any) -> bool:
-    """Whether an object of the schema `root` may have this value under `key`, judged by types and listed values."""
+    """Return whether an object of the schema `root` may have this value under `key`, by types and listed values."""
     kind, known = _TYPES.get(type(value), "object"), dict[tuple[int, bool], bool]()
     kinds = {kind, "number"} if kind == "integer" else {kind}
     if kind == "number" and value.is_integer():

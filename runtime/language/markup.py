@@ -20,9 +20,9 @@ class Thought(Record):
 
 class CallForm(Record):
     open: str
-    """Empty for bare JSON, which counts only at the start of an answer or after another call."""
+    """The opening marker. It is empty for bare JSON, which counts only at the start of an answer or after a call."""
     close: str = ""
-    """White space in it stands for any. It may be missing at the end of an answer."""
+    """The closing marker, in which white space stands for any. It may be missing at the end of an answer."""
     name: str | None = None
     """The pattern that follows `open` and captures the name. Without it, JSON holds the names and the arguments."""
     argument: str | None = None

@@ -17,13 +17,13 @@ _REASONING_NAMES = ("reasoning_content", "thinking", "reasoning")
 
 
 class _Open(Record):
-    """Further keys go to the chat template, as they do in transformers."""
+    """A record whose further keys go to the chat template, as they do in transformers."""
 
     model_config = ConfigDict(extra="allow")
 
 
 def _arguments(given: Any) -> Any:
-    """OpenAI sends them as JSON text, and templates take an object."""
+    """Parse a call's arguments, which OpenAI sends as JSON text and templates take as an object."""
     try:
         return json.loads(given or "{}") if isinstance(given, str) else given
     except (ValueError, RecursionError):
@@ -91,7 +91,7 @@ class Message(_Open):
         return self
 
     def for_template(self) -> JsonObject:
-        """As transformers hands it over: without nulls, and with the reasoning under both of its names."""
+        """Return the message as transformers passes it on: with no nulls, and the reasoning under both names."""
         thinking = {} if self.reasoning_content is None else {"thinking": self.reasoning_content}
         return thinking | self.model_dump(exclude_none=True)
 

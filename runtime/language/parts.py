@@ -17,12 +17,12 @@ class Parts(NamedTuple):
 
 
 class Splitter:
-    """Takes an answer piece by piece, and returns what each adds to its parts. How it is cut changes nothing."""
+    """A parser that takes an answer piece by piece, and returns what each piece adds to the answer's parts."""
 
     def __init__(
         self, markup: Markup, thinking: bool | None = None, tools: Sequence[Tool] = (), stops: Sequence[str] = ()
     ) -> None:
-        """`thinking` says whether the answer starts inside a thought. None means that it may open one."""
+        """Start an answer. `thinking` says whether it starts inside a thought, and None means that it may open one."""
         self._thought, self._stops = markup.thought, stops
         self._forms = markup.calls if tools else ()
         self._schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
@@ -34,7 +34,7 @@ class Splitter:
         """Whether a stop text has come. It counts in the content alone, and not in a thought or a call."""
 
     def __call__(self, piece: str, finish: str | None = None) -> Parts:
-        """`finish` comes with the last piece, and says why the answer ended."""
+        """Read one more piece. `finish` comes with the last piece, and says why the answer ended."""
         self._text += piece
         while not self.stopped and (rest := self._text[self._read :]):
             read = {None: self._read_start, True: self._read_thought, False: self._read_content}[self._thinking]
@@ -63,7 +63,7 @@ class Splitter:
         return self._thought.dropped if self._thought and self._thought_over else ()
 
     def _read_start(self, rest: str, finish: str | None) -> bool:
-        """Each of the three readers moves on through the text, and returns False when it needs more."""
+        """Read whether a thought opens. Like the other two readers, return False when more text is needed."""
         assert self._thought
         opening, start = self._thought.open.strip(), rest.lstrip()
         if start.startswith(opening):

@@ -23,7 +23,7 @@ class TemplateRefused(SparkportError):
 
 
 class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's tokens for training, and changes no text."""
+    """The `{% generation %}` tag, which marks the assistant's tokens for training and changes no text."""
 
     tags = {"generation"}
 

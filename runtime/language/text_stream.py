@@ -9,7 +9,7 @@ _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
 
 class TextStream:
-    """The pieces join to what decoding all the tokens at once gives, `after` those of a prompt."""
+    """A streaming decoder, whose pieces join to what decoding all the tokens at once gives `after` a prompt."""
 
     def __init__(self, tokenizer: tokenizers.Tokenizer, hidden: frozenset[int], after: Sequence[int] = ()) -> None:
         self._tokenizer, self._hidden = tokenizer, hidden
@@ -29,7 +29,7 @@ class TextStream:
         return self.flush()
 
     def flush(self) -> str:
-        """What was held back, finished or not."""
+        """Return the text that was held back, even if a character is unfinished."""
         text = self._text()
         self._shown, self._held = self._held or self._shown, []
         return text

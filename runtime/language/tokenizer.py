@@ -26,7 +26,7 @@ class ChatFormat(Record):
     eos: int | None = None
     stop: tuple[int, ...] = ()
     templates: dict[str, str] = {}
-    """Those beside the default one. A conversation with tools takes `tool_use`."""
+    """The named templates beside the default one. A conversation with tools takes `tool_use`."""
     special_tokens: dict[str, str] = {}
     """The text of each name that a template may use, such as `pad_token`."""
     generation: JsonObject | None = None
@@ -103,7 +103,7 @@ class Tokenizer:
         return None if source is None else compiled(source)
 
     def unread(self, tools: Objects, documents: Objects) -> list[str]:
-        """Return the names of those that are given and have no place in the chat template."""
+        """Return "tools" and "documents", as far as they are given and the chat template would ignore them."""
         template, given = self.template(bool(tools)), {"tools": tools, "documents": documents}
         read = (template.variables if template else set()) | ({"tools"} if tools and self.dialect.tools_in else set())
         return [name for name, value in given.items() if value and name not in read]
@@ -127,7 +127,7 @@ class Tokenizer:
 
     @cached_property
     def _escaping(self) -> tokenizers.Tokenizer:
-        """A copy that finds control tokens first and drops ESCAPE next, so that what it broke is ordinary text."""
+        """A tokenizer that finds control tokens first and drops ESCAPE next, so an escaped one stays text."""
         content, control = json.loads(self._tokenizer.to_str()), set(self.dialect.control)
         for token in content["added_tokens"]:
             token["normalized"] &= token["content"] not in control
@@ -139,7 +139,7 @@ class Tokenizer:
 
 
 def first_token(tokenizer: Tokenizer | None, otherwise: int | None) -> int | None:
-    """The token that every chat opens with, or else the one that the tokenizer puts before every text, if any.
+    """Return the token that every chat opens with, or else the one that the tokenizer puts before every text, if any.
 
     A named BOS is no evidence: some models have one that nothing emits. `otherwise` is for a model with no tokenizer.
     """

@@ -21,7 +21,7 @@ _RIDGE = 1e-4
 
 @dataclass(frozen=True)
 class Anchors:
-    """For each cache stage and for "logits", a row for each anchor: the layer's input, and exact less rounded."""
+    """For each cache stage and for "logits", each anchor's layer input and its error (exact minus rounded)."""
 
     inputs: Tensors
     errors: Tensors

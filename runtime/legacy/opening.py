@@ -28,7 +28,7 @@ _REMEMBERED = 32
 
 
 def refused_opening(first: int, *, second: bool) -> str:
-    """What a package says, which has no weights to run in float."""
+    """Return the message with which a package refuses a prompt's first or second token."""
     if second:
         return f"The token after the opening {first} may clip there. Have one {first} only, and a line break after it"
     return f"A prompt must start with token {first}, as the chat template makes it. Put that in front"
@@ -42,7 +42,10 @@ def stored_entries(bundle: Bundle, part: Slice) -> Tensors:
 
 @dataclass(frozen=True)
 class Opening:
-    """`entries` are [heads, tokens, size] for each cache stage, in the checkpoint's basis."""
+    """A sequence's first tokens.
+
+    `entries` are [heads, tokens, size] for each cache stage, in the checkpoint's basis.
+    """
 
     tokens: int = 0
     entries: Tensors = field(default_factory=dict)
@@ -65,7 +68,7 @@ class Opener:
         self._whole = lru_cache(_REMEMBERED)(self._compute)
 
     def __call__(self, tokens: Sequence[int]) -> Opening:
-        """As many of `tokens` as must not go through the quantised graphs."""
+        """Return the opening of `tokens`: those that must not go through the quantised graphs."""
         opening = Opening()
         for count in range(1, min(len(tokens), LONGEST) + 1) if self._bundle.manifest.first_token is not None else ():
             if (longer := self._whole(tuple(tokens[:count]))) is None:
@@ -74,7 +77,7 @@ class Opener:
         return opening
 
     def _compute(self, tokens: tuple[int, ...]) -> Opening | None:
-        """None if the last token fits the graphs' ranges."""
+        """Compute the opening that `tokens` make, or return None if the last one fits the graphs' ranges."""
         bundle, slices, first = self._bundle, self._bundle.manifest.slices, self._bundle.manifest.first_token
         assert first is not None
         if tokens == (first,):
@@ -104,7 +107,7 @@ class Opener:
 
     @cached_property
     def _anchors(self) -> Anchors:
-        """The bundle's own, or else the stored token alone."""
+        """The bundle's anchors, or else one made from the stored first token."""
         bundle, first = self._bundle, self._bundle.manifest.first_token
         assert first is not None
         stored = self([first])
@@ -133,7 +136,7 @@ class Opener:
 
     @cached_property
     def calibrated_seconds(self) -> set[int]:
-        """How a chat goes on. Calibration has seen that, so a chat never waits for the CPU."""
+        """The second token of a chat. Calibration has seen it, so a chat never waits for the CPU."""
         tokenizer, question = self._bundle.tokenizer, {"role": "user", "content": "Hello"}
         if tokenizer is None or tokenizer.chat.template is None:
             return set()

@@ -27,7 +27,7 @@ _FEWEST_TOKENS = _MOST_PASSES = 512
 
 
 def second_tokens(bundle: Bundle) -> SecondTokens | None:
-    """If an ordinary token clips, so may those that were not tried, and they are refused too."""
+    """Find the tokens that clip in second place. If an ordinary one does, the untried ones are refused too."""
     if (first := bundle.manifest.first_token) is None:
         return None
     key = max(key for key in bundle.keys.values() if key.context == min(bundle.keys.values()).context)
@@ -43,7 +43,7 @@ def second_tokens(bundle: Bundle) -> SecondTokens | None:
 
 
 def _likeliest(bundle: Bundle) -> Iterator[int]:
-    """The line break that the error suggests, the chats' own openings, and the commonest tokens of some answers."""
+    """Yield the likeliest second tokens: a line break, the chats' own openings, and the commonest tokens of answers."""
     if (tokenizer := bundle.tokenizer) is None:
         return
     yield from tokenizer.encode("\n")
@@ -55,7 +55,7 @@ def _likeliest(bundle: Bundle) -> Iterator[int]:
 
 
 def _clipping(bundle: Bundle, key: GraphKey, tokens: Sequence[int]) -> set[int]:
-    """A pass takes many at once, as a tree in which each follows the first token."""
+    """Return the tokens that clip. A pass takes many at once, as a tree in which each follows the first token."""
     slices, clipping = [part for part in bundle.manifest.slices if part.layer_range], set[int]()
     batches = [tokens[at : at + key.tokens] for at in range(0, len(tokens), key.tokens)]
     hidden = [bundle.basis(slices[0], "embedding").to_graph(bundle.embed(batch))[None] for batch in batches]

@@ -10,7 +10,7 @@ from sparkport.runtime.bundle.manifest import GraphKey, Slice
 
 
 def unrounded_session(bundle: Bundle, part: Slice, key: GraphKey) -> InferenceSession:
-    """Every stage is an output."""
+    """Open a slice's graph with float activations, and with every stage as an output."""
     path = bundle.graph(part, key).path
     model = onnx.load(path, load_external_data=False)
     graph = model.graph
@@ -33,6 +33,9 @@ def run_batch(session: InferenceSession, batch: list[Tensors]) -> list[Tensors]:
 
 
 def largest_held(part: Slice, stage: str) -> float:
-    """Only symmetric ranges come from data. The others hold masks and probabilities, and cannot clip."""
+    """Return the largest value that a stage can hold.
+
+    Asymmetric ranges are of masks and probabilities, and never clip.
+    """
     encoding = part.encodings.get(stage)
     return encoding.range[1] if encoding and encoding.zero_point == 1 << 15 else float("inf")

@@ -63,7 +63,7 @@ def _compile(bundle: Bundle, slice_name: str, graphs: list[Graph], chip: Chip) -
 
 
 def _is_whole(folder: Path, graphs: list[Graph], chip: Chip) -> bool:
-    """Whether an earlier run left this very binary, and its loaders."""
+    """Return whether an earlier run left this very binary, and its loaders."""
     known, binaries = known_fingerprint(graphs, chip, chip.vtcm_mb), list(folder.glob("*.bin"))
     if not known or [file_sha256(file) for file in binaries] != [known.sha256]:
         return False
@@ -73,7 +73,7 @@ def _is_whole(folder: Path, graphs: list[Graph], chip: Chip) -> bool:
 
 
 def _enter(bundle: Bundle, chip: Chip, binaries: list[Binary]) -> None:
-    """Put them in the manifest, and remove the chip's earlier ones."""
+    """Put the binaries in the manifest, and remove the chip's earlier ones."""
     manifest = bundle.manifest
     replaced = _files([binary for binary in manifest.binaries if binary.soc == chip.key])
     files = {name: record for name, record in manifest.files.items() if name not in replaced}

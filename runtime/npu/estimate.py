@@ -33,14 +33,14 @@ _ROWS = {
 
 
 class Cost(Record):
-    """`floor_bytes` are the weights and the cache, which no graph can avoid reading."""
+    """The cost of one pass. `floor_bytes` are the weights and the cache, which no graph can avoid reading."""
 
     cycles: int
     read_bytes: int
     spill_bytes: int
     floor_bytes: int
     host_bytes: int = 0
-    """What crosses between the host and the NPU in a pass. The cache stays in place."""
+    """The bytes that cross between the host and the NPU in a pass. The cache stays in place."""
 
 
 class GraphCost(Cost):
@@ -59,9 +59,10 @@ class ContextCost(Record):
 
 
 class Estimate(Record):
-    """`decode` is one token; `draft` one speculative pass; `prefill` one chunk, with the head on its last token.
+    """A bundle's estimated cost.
 
-    The head runs once a prompt, so `prefill_cycles_per_token` leaves it out. All are at the bundle's own context.
+    `decode` is one token, `draft` one speculative pass, and `prefill` one chunk with the head on its last token. The
+    head runs once a prompt, so `prefill_cycles_per_token` leaves it out. All are at the bundle's own context.
     """
 
     format_version: int = 1
@@ -82,11 +83,11 @@ class Estimate(Record):
     head_cycles: int = 0
     contexts: tuple[ContextCost, ...] = ()
     experts_read: int | None = None
-    """Every expert is read for every token: so many, of which the model chooses a few."""
+    """The number of a layer's experts, all of which are read for every token."""
 
 
 def read_estimate(bundle: Bundle) -> Estimate | None:
-    """The estimate kept in the bundle's folder, if it is of the bundle as it is now."""
+    """Return the estimate kept in the bundle's folder, if it is of the bundle as it is now."""
     try:
         estimate = Estimate.model_validate_json((bundle.folder / ESTIMATE_FILE).read_bytes())
     except (OSError, ValidationError):
@@ -95,7 +96,7 @@ def read_estimate(bundle: Bundle) -> Estimate | None:
 
 
 def estimate_bundle(bundle: Bundle) -> Estimate:
-    """It is kept in the bundle's folder, for the report, where that can be written."""
+    """Estimate a bundle's cost, and keep the result in its folder if that can be written."""
     bundle.require_weights()
     source = bundle.manifest.source
     estimate = estimate_slices(
@@ -115,7 +116,7 @@ def estimate_bundle(bundle: Bundle) -> Estimate:
 def estimate_slices(
     spec: Spec, settings: Settings, slices: Sequence[Slice], path: Callable[[Slice, GraphKey], Path], **fields: object
 ) -> Estimate:
-    """Slices that differ only in their weights' values cost the same, and are compiled once."""
+    """Estimate the cost of these slices. Those that differ only in their weights' values are compiled once."""
     known: dict[object, dict[str, int]] = {}
     graphs: dict[tuple[str, str], GraphCost] = {}
     qnn_version = None

@@ -42,7 +42,9 @@ def compile_into(folder: Path, graphs: Sequence[Graph], chip: Chip, vtcm_mb: int
         backend.compile([graph.path for graph in graphs], paths, chip, options)
     loaders = [loader for loader in map(read_loader, paths) if loader]
     if len(loaders) < len(graphs):
-        raise BackendError(f"QNN cut {paths[0].name} or its like into parts, which one loader cannot run.")
+        raise BackendError(
+            f"QNN cut {paths[0].name}, or another graph of its slice, into parts that one loader cannot run."
+        )
     fingerprint = Fingerprint(sha256=file_sha256(folder / loaders[0].binary), names=tuple(x.name for x in loaders))
     stamp = {COMPILER: compiler_name(), BINARY_HASH: fingerprint.sha256, SIZED: "1"}
     for path, graph in zip(paths, graphs, strict=True):
@@ -60,7 +62,7 @@ def known_fingerprint(graphs: Sequence[Graph], chip: Chip, vtcm_mb: int) -> Fing
 
 
 def compiles_to(graphs: Sequence[Graph], chip: Chip, vtcm_mb: int, sha256: str, names: Sequence[str]) -> bool:
-    """Whether the graphs give a binary of this hash. Only a compile of this very run can say no."""
+    """Return whether the graphs compile to a binary of this hash. A cached answer is trusted only if it is yes."""
     shipped = Fingerprint(sha256=sha256, names=tuple(names))
     if known_fingerprint(graphs, chip, vtcm_mb) == shipped:
         return True

@@ -23,7 +23,7 @@ hold its hash; or `unread`, where its loaders have no hash, so that only the nam
 
 
 class Inspection(Record):
-    """`limit` says why it could look no deeper. It also stops at the first depth that shows a problem."""
+    """The result of inspecting one binary. `limit` says why it went no deeper; it also stops at the first problem."""
 
     file: str
     soc: str
@@ -49,7 +49,10 @@ def inspect_binaries(bundle: Bundle) -> list[Inspection]:
 def inspect_binary(
     folder: Path, binary: Binary, files: Mapping[str, FileRecord], graphs: Mapping[str, Graph] | None
 ) -> Inspection:
-    """`files` are known to be intact. `graphs` are those that it was compiled from, by name, where they are at hand."""
+    """Inspect one binary.
+
+    `files` are known to be intact, and `graphs` are its sources by name, if they are available.
+    """
 
     def result(depth: Depth, *problems: str, limit: str | None = None) -> Inspection:
         return Inspection(file=binary.file, soc=binary.soc, depth=depth, limit=limit, problems=problems)
@@ -77,7 +80,7 @@ def inspect_binary(
         other = f"QNN {binary.qnn_version} made it, and this is {installed}"
         return result(depth, limit=other if installed else "QNN is not installed")
     if graphs is None:
-        return result(depth, limit="the graphs to compile it from are not at hand")
+        return result(depth, limit="the graphs to compile it from are not available")
     first = next(iter(loaders.values()))
     vtcm_mb, names = first.target.vtcm_option if first.target else binary.vtcm_mb, [x.name for x in loaders.values()]
     if compiles_to([graphs[name] for name in loaders], chip, vtcm_mb, sha256, names):

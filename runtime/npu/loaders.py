@@ -10,9 +10,9 @@ import onnx
 from google.protobuf.message import DecodeError
 
 IR_VERSION = 10
-"""onnxruntime writes its own newest, which every older onnxruntime refuses."""
+"""The IR version of loaders. onnxruntime writes its own newest, which every older onnxruntime refuses."""
 SIZED = "sparkport.sized"
-"""Marks a loader whose `max_size` the compiler was asked for. In any other that is 0."""
+"""The metadata key of a loader whose `max_size` the compiler was asked for. In any other that is 0."""
 _COMPATIBILITY = "ep_compatibility_info.QNNExecutionProvider"
 _TARGET = re.compile(r"v2:\d+:([\d.]+):[\d.]+:\d+:(\d+):(\d+)")
 
@@ -39,7 +39,7 @@ class Ports:
 
 @dataclass(frozen=True)
 class Loader:
-    """It runs the graph `name` of the file `binary`, which spills up to `working_bytes` out of on-chip memory."""
+    """A loader for the graph `name` of the file `binary`, which spills up to `working_bytes` out of on-chip memory."""
 
     name: str
     binary: str

@@ -44,7 +44,7 @@ class PackageModel(LanguageModel):
         return self.bundle.require_tokenizer()
 
     def encode_chat(self, messages: Messages, options: Options, reply: bool = True) -> list[int]:
-        """The client writes the prompt as it does in an app, unless the options ask for what it does not offer."""
+        """Have the client write the prompt as it does in an app, unless the options ask for what it does not offer."""
         tokens = super().encode_chat(messages, options, reply)
         further = options.documents, options.chat_template_kwargs, options.parse_special, options.continue_final_message
         if any(further) or not reply or self.tokenizer.template() is None:

@@ -20,7 +20,7 @@ def is_loopback(host: str) -> bool:
 
 @dataclass(frozen=True)
 class Access:
-    """Middleware. Any page that a user opens can send requests to loopback, so listening there is no guard."""
+    """Middleware that checks the key, origin and host, since any web page can send requests to loopback."""
 
     app: ASGIApp
     key: str | None

@@ -21,7 +21,10 @@ Json = dict[str, Any]
 
 
 class Answer(ABC):
-    """`choices` runs the model, and gives at least one for each token, so that it can be stopped between any two."""
+    """One request's answer.
+
+    `choices` runs the model and yields at every token, so it can be stopped between any two.
+    """
 
     kind: str
     streamed_kind: str
@@ -178,7 +181,7 @@ class CompletionAnswer(Answer):
         return logprobs
 
     def _logprobs(self, token: int, offset: int, scored: Score | None) -> Json:
-        """Nothing comes before a prompt's first token, so it has no score."""
+        """Return one token's log-probabilities in OpenAI's form. A prompt's first token has no score."""
         top = dict[str, float]()
         for other, logprob in (scored.top | {token: scored.logprob}).items() if scored else ():
             top.setdefault(self._spelling(other), logprob)

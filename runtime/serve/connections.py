@@ -12,7 +12,7 @@ _SECONDS_TO_FINISH = 2
 
 
 class Connection(H11Protocol):
-    """A client must send its whole request in time, and must take what is written to it in time."""
+    """A connection whose client must send its whole request in time, and must take what is written to it in time."""
 
     _deadline: asyncio.TimerHandle | None = None
 
@@ -42,7 +42,7 @@ class Connection(H11Protocol):
         self.loop.call_later(_SECONDS_TO_FINISH, self.transport.abort)
 
     def _watch(self) -> None:
-        """Run the clock while it is the client's move. Of too many such clients, drop the one that has had longest."""
+        """Run the timer while the server waits for the client. If too many clients are awaited, drop the slowest."""
         reading = self.conn.their_state in (h11.IDLE, h11.SEND_BODY)
         if self not in self.connections or not (reading or self.flow.write_paused):
             self._stop_clock()

@@ -79,7 +79,10 @@ class Request(Body, Sampling):
     stream_options: StreamOptions = StreamOptions()
 
     def options(self, config: JsonObject | None, choice: int) -> Options:
-        """OpenAI's API samples unless told not to: here by the model's own settings, or else at temperature 1."""
+        """Return the request's options.
+
+        OpenAI's API samples by default: here by the model's settings, or at temperature 1.
+        """
         given = {name: getattr(self, name) for name in self.model_fields_set & Options.model_fields.keys()}
         given |= {"json_schema": self.response_format.form, "generation_config": True, **self._more_options()}
         if self.seed is not None:

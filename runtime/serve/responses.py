@@ -32,7 +32,7 @@ def _items(given: Any) -> Any:
 
 
 class ResponsesRequest(Body):
-    """Its other fields, such as `temperature`, are those of a chat request."""
+    """The body of a Responses request. Its other fields, such as `temperature`, are those of a chat request."""
 
     model_config = ConfigDict(extra="allow")
 

@@ -18,7 +18,7 @@ _HEALTH_SECONDS = 5
 
 class Worker:
     def __init__(self, load: Callable[[], LanguageModel], queue: int) -> None:
-        """`queue` requests may wait while one runs."""
+        """Load the model. Up to `queue` requests may wait while one runs."""
         self.model, self._load, self._up = load(), load, True
         self._check: asyncio.Future[None] | None = None
         self._queue, self._admitted = queue, 0

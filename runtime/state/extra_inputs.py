@@ -13,7 +13,7 @@ class ExtraInputs:
     """Values by stage, in the checkpoint's basis, with their positions on the last axis but one."""
 
     def __init__(self, *, whole: bool = True) -> None:
-        """Slice-by-slice work needs the `whole` sequence's; step-by-step work only the latest."""
+        """Keep the `whole` sequence's values, as slice-by-slice work needs, or else only the latest step's."""
         self._whole, self._runs = whole, dict[str, tuple[int, Array]]()
 
     def put(self, stage: str, start: int, values: Array) -> None:

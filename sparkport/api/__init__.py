@@ -43,7 +43,7 @@ __all__ = ["SparkportError", "load", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:
-    """A function's file is imported on first use, so that running a bundle needs none of what builds one."""
+    """Import a function's file on first use, so that running a bundle needs none of the packages that build one."""
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

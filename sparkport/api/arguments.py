@@ -1,4 +1,4 @@
-"""What the functions take, and the check that each call passes first."""
+"""The argument types of the API, and the check of every call's arguments."""
 
 from collections.abc import Callable, Sequence
 from functools import wraps
@@ -58,7 +58,7 @@ def path(given: File) -> Path: ...
 @overload
 def path(given: None) -> None: ...
 def path(given: File | None) -> Path | None:
-    """A shell leaves `~` alone after `=`, in quotes, and on Windows."""
+    """Return a path with `~` expanded, since a shell leaves it alone after `=`, in quotes, and on Windows."""
     return None if given is None else Path(given).expanduser()
 
 

@@ -88,7 +88,7 @@ def compare(
 
 @cache
 def _build_types() -> Types:
-    """Read from `build` itself, so that whatever it takes can vary."""
+    """Return the type of each keyword of `build`, read from its signature so that any of them can vary."""
     hints = get_type_hints(build, include_extras=True) | get_type_hints(SourceFlags)
     hints["calibration_text"] = hints["text"]
     left_out = ("return", "source", "text", "out", "layers", "lm_head")  # only a whole model can be scored
@@ -101,14 +101,16 @@ def _fixed(flags: Mapping[str, Any], building: bool) -> dict[str, Any]:
         if name not in types:
             raise SparkportError(f"compare takes no argument {name}. Leave it out.")
         if not building and name not in _SCORING_TOO:
-            raise SparkportError(f"--{flag_of(name)} is for the bundles that --vary builds. Add one, or leave it out.")
+            raise SparkportError(
+                f"--{flag_of(name)} applies only to the bundles that --vary builds. Add --vary, or leave it out."
+            )
     return {name: checked(name, value, types[name]) for name, value in fixed.items()}
 
 
 def _check_inputs(
     given: Sequence[Bundle], cells: Sequence[Cell], text: Sequence[Path], backends: Sequence[str]
 ) -> None:
-    """What would otherwise show only after a build. A device that cannot be reached fails its own rows."""
+    """Refuse bad input before any build starts. A device that cannot be reached fails only its own rows."""
     if not given and not cells:
         raise SparkportError("There is nothing to compare. Name bundles, or build some: --vary recipe=w8a16,w4a16.")
     for bundle in given:
@@ -122,7 +124,7 @@ def _check_inputs(
 
 
 def _window_tokens(given: Sequence[Bundle], builds: Sequence[Mapping[str, Any]], asked: int | None, at: int) -> int:
-    """One length for all rows, so that they see the same tokens."""
+    """Return one window length for all rows, so that they see the same tokens."""
     default = inspect.signature(build).parameters["context"].default
     context = min([bundle.settings.context for bundle in given] + [row.get("context", default) for row in builds])
     size = asked or max(3, min(WINDOW_TOKENS, context - at))
@@ -135,14 +137,14 @@ def _window_tokens(given: Sequence[Bundle], builds: Sequence[Mapping[str, Any]],
 
 
 def _labels(given: Sequence[Bundle]) -> list[str]:
-    """Folders' names, or their paths where two have one name."""
+    """Label each bundle with its folder's name, or with its path if two names are equal."""
     folders = {bundle.folder for bundle in given}
     distinct = len({folder.name for folder in folders}) == len(folders)
     return [bundle.folder.name if distinct else str(bundle.folder) for bundle in given]
 
 
 def _call(keywords: Mapping[str, Any], out: Path) -> Call:
-    """With the files that it names made absolute, since a worker starts in another folder."""
+    """Describe a call, with its paths made absolute because a worker starts in another folder."""
     named: list[Path] = []
 
     def located(name: str, value: Any) -> Any:

@@ -66,8 +66,8 @@ def bisect(
     near, far = sorted([against, backend], key=height)
     if near == far or far in REFERENCES:
         raise SparkportError(
-            f"There is no graph to judge between {backend} and {against}. Name two rungs, such as --backend cpu "
-            "--against reference; --bf16 adds the error of a bf16 run."
+            f"bisect cannot compare {backend} with {against}. Name two different back ends, one of which runs the "
+            "graphs, such as --backend cpu --against reference; --bf16 adds the error of a bf16 run."
         )
     # The host makes the masks, so two runs of the same bundle cannot differ in their windows.
     ids = choose_tokens(opened, prompt, tokens, past_window(opened) if height(near) < height("cpu") else TOKENS)
@@ -98,7 +98,7 @@ def stages(
     prefill: bool = True,
     **source: Unpack[SourceFlags],
 ) -> Stages | StagePlan:
-    """Compute chosen stages on any rung, and hash or dump them. With `plan`, only list them."""
+    """Compute chosen stages on any back end, and hash or dump them. With `plan`, only list them."""
     opened, hashes, dump = Bundle(bundle), path(hashes), path(dump)
     check_rungs(soc, backend)
     guard_outputs(hashes, inputs=[bundle, source, input])

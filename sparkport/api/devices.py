@@ -1,4 +1,4 @@
-"""Try a back end, or a port of the host."""
+"""Time and check a back end, and write examples for an app that runs the graphs itself."""
 
 from sparkport.api.arguments import Count, File, path, public
 from sparkport.export.genai.package import Package, open_folder
@@ -32,13 +32,13 @@ def bench(
 
 @public
 def doctor(*, backend: str | None = None, soc: str | None = None) -> Diagnosis:
-    """What this machine or a back end can do, and how to fix what fails."""
+    """Check what this machine or a back end can do, and say how to fix what fails."""
     return diagnose(backend, soc)
 
 
 @public
 def examples(bundle: File, *, out: File = "examples", prompt: str = "Hello", backend: str = "cpu") -> Examples:
-    """Write every graph's inputs and outputs for a prompt, to check a port of the host against."""
+    """Write every graph's inputs and outputs for a prompt, to check an app's own host code against."""
     opened = Bundle(bundle)
     opened.require_whole()
     tokens = (

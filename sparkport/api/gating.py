@@ -78,7 +78,10 @@ def gate(
     if min_top1 is not None and min_top1 > 1:
         raise SparkportError(f"--min-top1 is a share between 0 and 1, not {min_top1:g}. For 95% write 0.95.")
     if reference and (text or window_tokens or save_reference):
-        raise SparkportError("--reference brings its own windows. Leave out --text, --window-tokens, --save-reference.")
+        raise SparkportError(
+            "The --reference file already holds the text to score. Leave out --text, --window-tokens and "
+            "--save-reference."
+        )
 
     for_bundles = (text, windows, window_tokens, save_reference, given.named, given.revision, given.adapter)
     if is_genai_package(folder):
@@ -140,7 +143,7 @@ def gate(
 
 
 def _with_graphs(cut: Bundle, named: Path | None, backend: str, stack: ExitStack) -> Bundle:
-    """Without the bundle that it was cut from, only a device that loads its binaries can gate a cut-down bundle."""
+    """Give a cut-down bundle back its graphs. Without them, only a device that loads its binaries can gate it."""
     if is_package(cut.folder) and (origin := find_origin(read_record(cut.folder), named)):
         return restored(cut, origin, Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="sparkport-"))))
     if backend == "cpu":
@@ -154,7 +157,7 @@ def _with_graphs(cut: Bundle, named: Path | None, backend: str, stack: ExitStack
 def _gate_unrecorded(bundle: Bundle | None) -> Validation:
     """Compare a package's bundle with the fp32 model. Which chat cases suit it is not known, so it is asked none."""
     assert bundle is not None
-    note("The package's bundle has no verdict, so it is compared with the fp32 model now")
+    note("The package's bundle has not been gated, so it is compared with the fp32 model now")
     expected, text = Expected(bundle, source_for(bundle, Source())), partial(hold_out, bundle)
     limits = limits_for(bundle.settings.recipe, bundle.manifest.format_version)
     with open_backend("cpu") as cpu, on_date(_DATE):
@@ -196,11 +199,14 @@ def _gate_package(
     cases: list[Case] | None,
     **limits: float | None,
 ) -> Validation:
-    """`source` is the bundle that it was made from. This writes validation.json, and the verdict into the README."""
+    """Gate a package against the bundle `source`, and write the result into validation.json and the README."""
     record = read_record(folder)
     check_backend(folder, record, backend, soc)
     if limits["min_top1"] is not None and not reference:
-        raise SparkportError("Against the bundle, every token must be the same. --min-top1 goes with --reference.")
+        raise SparkportError(
+            "A package must give exactly its bundle's tokens, so --min-top1 does not apply. Leave it out, or pass "
+            "--reference."
+        )
     if find_spec("onnxruntime_genai") is None:
         raise SparkportError("A package is gated in onnxruntime-genai. Run `pip install 'sparkport[genai]'`.")
     if cases:
@@ -212,7 +218,7 @@ def _gate_package(
     bundle = find_origin(record, source)
     if bundle is None and saved is None:
         raise SparkportError(
-            f"The bundle that {folder} was made from is not at hand. Name it with --source, or pass a --reference "
+            f"The bundle that {folder} was made from cannot be found. Name it with --source, or pass a --reference "
             "that `sparkport gate BUNDLE --save-reference` wrote."
         )
     with open_backend(backend, soc or record.soc) as running:

@@ -20,7 +20,7 @@ _JSON_OPTIONS = ("json_schema", "tools", "documents")
 
 
 class Answer(Record):
-    """The text, and the fields of `Model.last`."""
+    """An answer's text, with the fields of `Model.last`."""
 
     text: str
     message: Message

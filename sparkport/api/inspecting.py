@@ -19,10 +19,11 @@ from sparkport.validate.report.sizes import disk_sizes, package_sizes
 
 
 class Info(Record):
-    """`sizes` are bytes by kind of file, and `chips` the QNN version that compiled for each chip.
+    """The facts that `info` reports.
 
-    `npu_memory` is an estimate for each of them, or else for the emulator's chip. `decode_cycles` is there once
-    `estimate` has run. `bundle_verdict` is the gate's word on the bundle that a package was made from.
+    `sizes` are bytes by kind of file, and `chips` gives the QNN version that compiled for each chip. `npu_memory` is an
+    estimate for each of those chips, or else for the emulator's. `decode_cycles` is there once `estimate` has run.
+    `bundle_verdict` is the gate's result for the bundle that a package was made from.
     """
 
     format_version: int = 1
@@ -44,7 +45,7 @@ class Info(Record):
 
 @public
 def info(folder: File) -> Info:
-    """A bundle's or a package's source, settings, calibration, sizes, chips, NPU memory and the gate's verdict."""
+    """Return a bundle's or a package's source, settings, calibration, sizes, chips, NPU memory and gate verdict."""
     folder = path(folder).resolve()
     if not is_package(folder):
         return _of_bundle(Bundle(folder))
@@ -96,7 +97,10 @@ def _of_genai_package(folder: Path, record: PackageRecord) -> Info:
 
 
 def _verdict(folder: Path, sha256: str, files: Mapping[str, FileRecord]) -> Verdict:
-    """Hashing takes seconds a gigabyte, so it is done only where there is a verdict to uphold."""
+    """Return the gate's verdict, unless a file has changed since.
+
+    Hashing is slow, so an ungated folder is spared it.
+    """
     verdict = read_verdict(folder, sha256)
     for name, file in files.items() if verdict.status in ("passed", "failed") else ():
         if not (folder / name).is_file() or file_sha256(folder / name) != file.sha256:

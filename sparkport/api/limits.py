@@ -1,4 +1,4 @@
-"""What a model's sizes, and then its weights, say about a build before it starts."""
+"""Check a model's sizes and weights before a build starts."""
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from sparkport.runtime.npu.memory import too_large
 from sparkport.runtime.progress import note
 
 LONGEST_COMPILED = 32768
-"""The longest that is known to compile, with 8 MB of on-chip memory."""
+"""The longest context that is known to compile, with 8 MB of on-chip memory."""
 _LONGEST_WIDE_CACHE = 2048
 _FP16_LARGEST, _FP16_SCORES = 65504, 512
 
@@ -39,7 +39,7 @@ def check_sizes(checkpoint: Checkpoint, settings: Settings, chip: Chip | None) -
             f"and --context is {context:,}."
         )
     if settings.kv_bits == 16 and held > _LONGEST_WIDE_CACHE:
-        note("At this context a 16-bit cache makes attention several times dearer on the NPU. Consider --kv-bits 8.")
+        note("At this context a 16-bit cache makes attention several times slower on the NPU. Consider --kv-bits 8.")
     if (
         settings.whole(spec)
         and (excess := too_large(spec, settings, slices, chip or EMULATED_CHIP))
@@ -63,7 +63,10 @@ def suit_to_weights(weights: Weights, settings: Settings, recipe: Recipe, chip: 
 def _warn_of_fp16(weights: Weights, layers: range) -> None:
     spec, check = weights.spec, "Check it with `sparkport eval --backend qnn`, or use --recipe w8a16."
     if (offset := score_offset(weights, layers)) > _FP16_SCORES:
-        note(f"Warning: the biases of Q and K add up to {offset:,.0f} to a score, which fp16 may not hold. {check}")
+        note(
+            f"Warning: the biases of Q and K add up to {offset:,.0f} to an attention score, which fp16 may not hold. "
+            f"{check}"
+        )
     gains = (f"layer{layer}.{branch}_post_norm.weight" for layer in layers for branch in ("attn", "mlp"))
     if spec.post_norms and sum(np.abs(weights.tensor(name)).max() for name in gains) * spec.hidden**0.5 > _FP16_LARGEST:
         note(f"Warning: this model's residual stream can pass {_FP16_LARGEST:,}, where fp16 overflows. {check}")

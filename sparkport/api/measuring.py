@@ -1,4 +1,4 @@
-"""One bundle's share of a comparison: build it, cost it, and score it on each back end. A worker runs this."""
+"""Build one bundle of a comparison, estimate its cost, and score it on each back end. A worker runs this."""
 
 import traceback
 from contextlib import suppress
@@ -55,7 +55,7 @@ class Cycles(Record):
 
 
 def measure(task: Task) -> list[Row]:
-    """A row for each back end. Whatever goes wrong is that row's error, so that the others go on."""
+    """Return a row for each back end. Any failure becomes that row's error, so that the others go on."""
     try:
         bundle = _built(task, task.build) if task.build else _intact(task.bundle)
         source, settings = bundle.manifest.source, bundle.settings
@@ -113,7 +113,7 @@ def _cycles(task: Task, bundle: Bundle) -> Cycles:
 
 
 def _scored(task: Task, bundle: Bundle, row: Row) -> Row:
-    """A device is asked again each time: its address may lead to another one by now."""
+    """Fill in a row's scores. A device's are never cached, since its address may later lead to another device."""
     keywords, key = task.evaluate.keywords, (bundle.sha256, row.backend, task.evaluate.key)
     try:
         if (result := task.kept.get(Evaluation, key)) is None:
@@ -122,7 +122,9 @@ def _scored(task: Task, bundle: Bundle, row: Row) -> Row:
             if result.where != "hardware":
                 task.kept.put(result, key)
         if result.windows < 2:
-            raise SparkportError("The text fills one window, which has no error. Pass more, or lower --window-tokens.")
+            raise SparkportError(
+                "The text fills one window, and an error bar needs two. Pass more text, or lower --window-tokens."
+            )
         row = row.replace(**result.model_dump(include=Row.model_fields.keys() - {"backend"}), error=result.failure)
         if result.where == "hardware":
             timed = api.bench(bundle.folder, backend=row.backend, soc=keywords.get("soc"))

@@ -52,7 +52,7 @@ def _refuse(output: Path, replaced: list[Path], kept: Iterable[tuple[Path, str]]
 
 
 def _identity(file: Path) -> object:
-    """The same for every name and link of one file."""
+    """Return a value that is the same for every name and link of one file."""
     try:
         status = file.stat()
     except OSError:
@@ -85,7 +85,7 @@ def _inputs(given: Iterable[Path]) -> Iterator[tuple[Path, str]]:
 
 
 def _around(output: Path) -> Iterator[tuple[Path, str]]:
-    """The files of a bundle or a model that `output` lies in, whether or not the command reads it."""
+    """Yield the files of any bundle or model that `output` lies in, whether or not the command reads it."""
     for place in {output.parent.resolve() / output.name, output.resolve()}:
         if _is_model(place.parent):
             yield from _model_files(place.parent)

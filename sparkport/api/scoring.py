@@ -59,14 +59,15 @@ def evaluate(
     opened.require_whole()
     guard_outputs(save_reference, inputs=[bundle, source, text, reference])
     if graph and isinstance(opened, Package):
-        raise SparkportError("In a package, the client chooses the graphs. Leave out --graph.")
+        raise SparkportError("A package chooses its graphs itself. Leave out --graph.")
     with opened.load(backend, soc) if isinstance(opened, Package) else backend_for(opened, backend, soc) as running:
         if reference:
             saved = SavedReference.of(path(reference), opened)
             size = saved.windows.shape[1] - saved.header.position
             if text or window_tokens not in (None, size) or position not in (0, saved.header.position):
                 raise SparkportError(
-                    "--reference brings its own windows. Leave out --text, --window-tokens, --position."
+                    "The --reference file already holds the text to score. Leave out --text, --window-tokens and "
+                    "--position."
                 )
         else:
             held_out = hold_out(opened, paths(text), windows, window_tokens, position)
@@ -106,7 +107,7 @@ def verify(
     """Compare the next token's logits, on the reference's KV cache. Without a bundle, a float export is checked."""
     guard_outputs(out, save_reference, inputs=[bundle, source, text, reference])
     if reference and (text or save_reference or not bundle):
-        raise SparkportError("--reference stands for the model and its text. Pass it with --bundle alone.")
+        raise SparkportError("--reference takes the place of the model and its text. Pass it with --bundle alone.")
     flags = {"context": context, "cache_layout": cache_layout, "gelu": gelu}
     given: dict[str, object] = {name: value for name, value in flags.items() if value is not None}
     with ExitStack() as stack:
@@ -136,7 +137,9 @@ def verify(
         else:
             fp32 = Reference(checkpoint)
             if save_reference and not (opened.settings.head and opened.settings.layers[1] == opened.spec.layers):
-                raise SparkportError("A bundle that ends before the head needs the model. Leave out --save-reference.")
+                raise SparkportError(
+                    "A saved reference cannot check a bundle that ends before the head. Leave out --save-reference."
+                )
             tokens = parity.prompt_tokens(opened, fp32, paths(text))
             prompted = parity.run_reference(opened, fp32, tokens, path(save_reference) or scratch / "reference")
             result = parity.verify_step(opened, running, prompted, fp32)

@@ -22,7 +22,7 @@ class CalibrationSummary(Record):
 
 
 class Made(Settings):
-    """`bundle` is null for a single ONNX file. `kl` and `raised` are a KL budget's."""
+    """A summary of what was built. `bundle` is null for a single ONNX file; `kl` and `raised` are set by --max-kl."""
 
     bundle: Path | None = None
     model: str

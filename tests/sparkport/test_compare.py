@@ -63,7 +63,7 @@ def test_a_row_has_the_figures_of_eval_and_estimate(grid):
 def test_a_second_run_redoes_only_what_failed_or_was_damaged(cli, grid, calls):
     command, first = grid
     run = cli(*command)
-    assert calls == ["build"] and "worse than 1" in run.out and "Row 2 failed" in run.out
+    assert calls == ["build"] and "worse than row 1" in run.out and "Row 2 failed" in run.out
     assert "Best trade-off: row 1 (recipe=w8a16)" in run.out and "not measured on a device" in run.out
     weights = command[-1] / "recipe-w8a16" / "head.data"
     weights.write_bytes(weights.read_bytes()[::-1])

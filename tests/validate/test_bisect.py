@@ -154,7 +154,7 @@ class Miscompiling(CpuBackend):
     ("name", "when", "stage", "says"),
     [
         ("layer1.mlp_act", lambda graph, outputs: True, None, None),
-        ("hidden", lambda graph, outputs: len(outputs) == 3, "layer0.hidden", "only without taps"),
+        ("hidden", lambda graph, outputs: len(outputs) == 3, "layer0.hidden", "not made outputs"),
         ("hidden", lambda graph, outputs: graph.key, "layer1.hidden", "only as a whole"),
     ],
 )
@@ -200,7 +200,7 @@ def test_the_8_gen_1_on_a_smollm2_layer(cli, make):
 
 def test_bad_input(cli, short_bundle, checkpoint, tmp_path):
     (tmp_path / "mine.txt").write_text("mine")
-    assert cli("bisect", short_bundle, "--against", "cpu").refused("two rungs")
+    assert cli("bisect", short_bundle, "--against", "cpu").refused("two different back ends")
     assert cli("bisect", short_bundle, "--against", "gpu").refused("gpu", "reference")
     assert cli("bisect", short_bundle, "--soc", "pentium").refused("pentium")
     assert cli("bisect", short_bundle, "--prompt", "").refused("no token")

@@ -107,7 +107,7 @@ def test_a_file_from_eval_checks_what_it_can_and_says_the_rest(cli, gated, cases
     for lacking in ("The tokenizer", "The tensors that must", "Positions from 20 on", "Whether the NPU"):
         assert f"Not checked: {lacking}" in run.out
     assert "(at most 0.5)" in run.out and "(at least 25%)" in run.out and "from prefill" in run.out
-    assert "on cpu\n" in run.out and "was not at hand to compare with" in run.out and run.status == 1
+    assert "on cpu\n" in run.out and "was not available to compare with" in run.out and run.status == 1
 
 
 def test_the_verdict_holds_until_the_bundle_changes(gated, tmp_path):
@@ -191,7 +191,7 @@ def test_the_probe_and_the_reload_can_fail(gated):
     varied = np.arange(12, dtype=np.float32).reshape(3, 4)
     broken = [varied * np.nan, varied * 0, varied[:, :1] + varied * 0, varied[:1] + varied * 0]
     assert [check_probe(logits).passed for logits in (varied, *broken)] == [True, False, False, False, False]
-    assert check_reload(varied, gated, "cpu").detail == "A fresh process gets other logits."
+    assert check_reload(varied, gated, "cpu").detail == "A fresh process gets different logits."
 
 
 @pytest.mark.parametrize(
@@ -202,7 +202,7 @@ def test_the_probe_and_the_reload_can_fail(gated):
         ("7<|end|>", "x</think>7<|end|>", 99, "failed", "does not match"),
         ("x</think>777", "x</think>7<|end|>", 99, "failed", "No stop token"),
         ("x</think>9<|end|>", "x</think>9<|end|>", 99, "reference_wrong", "wrong too"),
-        ("x</think>9<|end|>", None, 99, "failed", "not at hand"),
+        ("x</think>9<|end|>", None, 99, "failed", "not available"),
         ("x</think>7", "x</think>9<|end|>", 9, "failed", "Ran out of context"),
         ("", None, 3, "failed", "Ran out of context"),
     ],

@@ -92,9 +92,7 @@ def report(cli, tmp_path):
 
 
 def check_page(page, bundle, bisection):
-    assert (
-        page.texts["verdict"] == ["Passed"] and "emulator playing the 8elite, not a device" in page.texts["header"][0]
-    )
+    assert page.texts["verdict"] == ["Passed"] and "emulator for the 8elite, not a device" in page.texts["header"][0]
     assert bundle.name in page.texts["header"][0] and page.texts["title"][0] == "short w8a16: Passed"
     assert "96 times in 100" in page.texts["advice"][0] and MARKUP in page.texts["unchecked"][0]
     assert re.search(

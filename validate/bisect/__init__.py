@@ -1,1 +1,1 @@
-"""Find the first stage at which one rung parts from another."""
+"""Find the first stage at which two runs of a model differ."""

@@ -6,7 +6,7 @@ from sparkport.validate.result import Result
 
 
 class Errors(Record):
-    """`own_db` is on the other side's inputs, in the `graph` where it is worst; `accumulated_db` on this side's."""
+    """A part's errors. `own_db` is on correct inputs, in the `graph` where it is worst; `accumulated_db` on its own."""
 
     own_db: float | None
     graph: str
@@ -17,7 +17,10 @@ class Errors(Record):
 
 
 class StageRow(Errors):
-    """`clipped` and `range_used` are shares: of the other side's values, in this side's encoding."""
+    """One stage's errors.
+
+    `clipped` and `range_used` say how the expected values fit the stage's encoding, as shares.
+    """
 
     stage: str
     limit_db: float
@@ -37,7 +40,7 @@ class StageRow(Errors):
 
 
 class LayerRow(Errors):
-    """Of the layer without taps. It has no `stages` where the search passed it by."""
+    """One layer's errors, measured without taps. `stages` is empty if the search did not look inside."""
 
     name: str
     stages: list[StageRow] = []

@@ -31,7 +31,10 @@ class _Pair:
 
 
 class LayerComparison:
-    """`x` and `given` are the other side's input and stages; `ours` is the input that the subject has come to."""
+    """The stages of one layer on both sides.
+
+    `x` and `given` are the other side's input and stages. `ours` is the input that the subject has computed.
+    """
 
     def __init__(self, sides: Sides, layer: int, x: Array, given: Trace, ours: Array) -> None:
         self._sides, self._subject, self._layer, self._x, self._given = sides, sides.subject, layer, x, given
@@ -51,7 +54,10 @@ class LayerComparison:
         ]
 
     def fault(self, plain: LayerRow, untapped: Array) -> Fault | None:
-        """Taps change what a compiler fuses, so a fault counts only if the layer's `untapped` output has it too."""
+        """Return the layer's first fault.
+
+        Taps change what a compiler fuses, so the `untapped` output must show it too.
+        """
         spec, subject = self._subject.bundle.spec, self._subject
         index, last = self._layer if self._layer < spec.layers else None, output_stage(self._layer, spec.layers)
         for row, pair in self._measured:
@@ -63,7 +69,10 @@ class LayerComparison:
         if self._sides.twin is None or plain.reaches(AGREED_DB):
             return None
         if worse(subject, plain.graph, self._given[last], untapped, self._tapped[last]):
-            what = f"{plain.name} is wrong in the {plain.graph} graph, but only without taps."
+            what = (
+                f"{plain.name} is wrong in the {plain.graph} graph, but only when its inner stages are not made "
+                "outputs."
+            )
             return Fault(stage=last, layer=index, graph=plain.graph, what=what, advice=advice.WHOLE_LAYER)
         return None
 
@@ -101,7 +110,7 @@ class LayerComparison:
         return spoilt and not worse(subject, graph, expected, self._tapped[last], untapped)
 
     def _on_backend(self, row: StageRow) -> bool:
-        """Whether the same graph does better on the CPU."""
+        """Return whether the same graph does better on the CPU."""
         return self._sides.twin is not None and self._row(row.stage, self._pairs[-1]).bad
 
     def _advice(self, row: StageRow, pair: _Pair) -> str:

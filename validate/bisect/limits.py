@@ -28,7 +28,9 @@ _RARE_PEAKS = 20.0
 
 
 def limit_db(subject: GraphRung, other: Rung, layer: int, stage: str, given: Trace) -> float:
-    """It follows the coarsest format that the stage meets, unless both sides round alike."""
+    """Return a stage's least healthy SNR, which follows the coarsest format that it meets unless both sides share
+    it.
+    """
     settings, stages = subject.bundle.settings, subject.codec(layer).stages
     described = stages[stage]
     exact = settings.recipe == "fp32" and subject.device.where == "cpu" and other.device.backend != "bf16"

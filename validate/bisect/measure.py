@@ -34,7 +34,7 @@ def shown(value: float) -> float | None:
 
 
 def graph_rows(rung: GraphRung, graph: str, values: Array) -> Array:
-    """The positions that went through this graph."""
+    """Return the values at the positions that went through this graph."""
     steps = [step for step in rung.steps if step.key.name == graph]
     return values[..., steps[0].start - rung.origin : steps[-1].start + steps[-1].count - rung.origin, :]
 
@@ -44,13 +44,16 @@ def graph_snr(rung: GraphRung, graph: str, expected: Array, found: Array) -> flo
 
 
 def errors(rung: GraphRung, expected: Array, own: Array) -> dict[str, Any]:
-    """Each graph is judged alone, or the many rows of prefill would hide the few of decode."""
+    """Return the worst graph's error.
+
+    Each is judged alone, or the many rows of prefill would hide the few of decode.
+    """
     worst, graph = min((graph_snr(rung, key.name, expected, own), key.name) for key in rung.keys)
     return {"own_db": shown(worst), "graph": graph}
 
 
 def worse(rung: GraphRung, graph: str, expected: Array, found: Array, than: Array) -> bool:
-    """Whether `found` is wrong in a way that `than` is not."""
+    """Return whether `found` is wrong in a way that `than` is not."""
     error, usual = (graph_snr(rung, graph, expected, values) for values in (found, than))
     return error < min(usual, AGREED_DB) - ALIKE_DB
 
@@ -68,7 +71,7 @@ def range_use(codec: Codec, stage: str, given: Trace) -> dict[str, Any]:
 
 
 def without_ties(codec: Codec, stage: str, given: Trace, expected: Array, found: Array) -> tuple[Array, int | None]:
-    """`found`, with `expected` in the rows that chose otherwise only among experts whose logits are about equal."""
+    """Return `found` with the near ties between experts replaced by `expected`, and the number of those ties."""
     described = codec.stages[stage]
     if not (described.chooses and described.chosen_by):
         return found, None

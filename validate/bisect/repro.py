@@ -22,7 +22,7 @@ class _Failure:
 
 
 def save_repro(folder: Path, rung: GraphRung, layer: int, x: Array, given: Trace, fault: Fault, limit: float) -> bool:
-    """The stage, and as few of those before it as the fault needs. False if no such graph fails."""
+    """Save the stage with as few earlier ones as the fault needs. Return False if no such graph fails."""
     codec, stage = rung.codec(layer), fault.stage
     key = rung.bundle.keys[fault.graph]
     steps = [step for step in rung.steps if step.key == key]

@@ -1,4 +1,4 @@
-"""From slice to layer to stage, under teacher forcing."""
+"""Search from slice to layer to stage, under teacher forcing."""
 
 from pathlib import Path
 
@@ -22,7 +22,7 @@ from sparkport.validate.stages.trace import last_rows, with_copies
 def find_fault(
     ladder: Ladder, backend: str, against: str, *, narrow: bool = False, bf16: bool = False, save: Path | None = None
 ) -> Bisection:
-    """`backend` is the rung that is further from the reference. With `narrow`, what agrees is not opened."""
+    """Compare `backend` with `against`, which is nearer the reference. `narrow` skips the inside of what agrees."""
     subject, other = ladder.graph_rung(backend), ladder.rung(against)
     twin = None if subject.device.where == "cpu" else ladder.graph_rung("cpu")
     search = _Search(ladder, Sides(subject, other, twin), ladder.rung("bf16") if bf16 else None, narrow, save)
@@ -76,7 +76,7 @@ class _Search:
         return row
 
     def _layer(self, layer: int, ours: Array, theirs: Array, rounded: Array) -> tuple[Array, Array, Array]:
-        """From the layer's input on each side to its output."""
+        """Compare one layer, and return its output on each side."""
         last, x = output_stage(layer, self._spec.layers), theirs[-self._rows :]
         trace = self._sides.other.trace(layer, theirs)
         bf16 = self._bf16.trace(layer, rounded) if self._bf16 else {}

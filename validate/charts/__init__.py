@@ -18,7 +18,7 @@ _NEAR_X, _NEAR_Y = 5, 6
 
 @dataclass(frozen=True)
 class Point:
-    """`error` is half the height of its bar, and `number` is written above it."""
+    """A point of a chart. `error` is half the height of its bar, and `number` is written above it."""
 
     x: float
     y: float
@@ -29,7 +29,7 @@ class Point:
 
 
 class Chart:
-    """By default the x axis fits the points. `labels` name the places that it is to mark."""
+    """A chart of several series. `labels` name the places to mark on the x axis, which otherwise fits the points."""
 
     def __init__(
         self, series: Mapping[str, Sequence[Point]], labels: Mapping[float, str] = {}, limit: float = 0, unit: str = ""
@@ -47,7 +47,7 @@ class Chart:
         return round(100 * (value - self._left) / (self._right - self._left), 2)
 
     def y(self, value: float) -> float:
-        """A value that is not finite lies on the top edge."""
+        """Return a value's place from the top, in per cent. One that is not finite lies on the top edge."""
         level = log10(max(value, self._floor)) if isfinite(value) else self._high
         return round(100 * (self._high - level) / (self._high - self._low), 2)
 
@@ -68,7 +68,7 @@ def templates(folder: Path) -> jinja2.Environment:
 
 
 def _padded(values: Sequence[float], least: float, margin: float) -> tuple[float, float]:
-    """An axis spans at least `least`, so that a tiny difference looks tiny."""
+    """Return an axis's ends. It spans at least `least`, so that a tiny difference looks tiny."""
     middle, span = (min(values) + max(values)) / 2, max(max(values) - min(values), least)
     return middle - (0.5 + margin) * span, middle + (0.5 + margin) * span
 

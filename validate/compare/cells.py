@@ -9,20 +9,20 @@ from sparkport.validate.compare.table import Row
 
 
 def columns(rows: Sequence[Row]) -> dict[str, list[str]]:
-    """By heading, without those that no row fills."""
+    """Return the table's cells by heading, without the columns that no row fills."""
     cells: dict[str, Callable[[Row], object]] = {
         "on": lambda row: several_places(rows) and place(row),
-        "KL": lambda row: row.scored and f"{kl_text(row.kl)} ± {kl_text(row.kl_stderr, row.kl)}",
-        "difference": _difference,
+        "KL (nats)": lambda row: row.scored and f"{kl_text(row.kl)} ± {kl_text(row.kl_stderr, row.kl)}",
+        "KL difference": _difference,
         "verdict": _standing,
         "top-1": lambda row: row.scored and f"{row.top1:.1%}",
         "size": lambda row: row.bytes and do_filesizeformat(row.bytes, binary=True),
-        "decode": lambda row: row.decode_cycles and f"{row.decode_cycles:,}",
-        "draft": lambda row: row.draft_cycles and f"{row.draft_cycles:,}",
-        "prefill": lambda row: row.prefill_cycles and f"{row.prefill_cycles:,}",
+        "decode cycles": lambda row: row.decode_cycles and f"{row.decode_cycles:,}",
+        "draft cycles": lambda row: row.draft_cycles and f"{row.draft_cycles:,}",
+        "prefill cycles": lambda row: row.prefill_cycles and f"{row.prefill_cycles:,}",
         "decode tokens/s": lambda row: row.decode_tokens_per_second and f"{row.decode_tokens_per_second:,.1f}",
         "prefill tokens/s": lambda row: row.prefill_tokens_per_second and f"{row.prefill_tokens_per_second:,.0f}",
-        "beaten by": lambda row: ", ".join(map(str, row.beaten_by)),
+        "beaten by row": lambda row: ", ".join(map(str, row.beaten_by)),
     }
     filled = {heading: [str(cell(row) or "") for row in rows] for heading, cell in cells.items()}
     return {heading: column for heading, column in filled.items() if any(column)}
@@ -38,7 +38,7 @@ def several_places(rows: Sequence[Row]) -> bool:
 
 
 def kl_text(value: float | None, beside: float | None = None, sign: str = "") -> str:
-    """With as many decimals as the figure `beside` it needs."""
+    """Format a KL with as many decimals as the figure `beside` it needs."""
     size = abs(value or 0) if beside is None else abs(beside)
     return f"{value:{sign}.{4 if size >= 0.01 else 5 if size >= 0.001 else 6}f}"
 
@@ -71,7 +71,7 @@ def legend(rows: Sequence[Row]) -> list[str]:
         )
     if any(row.decode_cycles for row in rows):
         lines.append(
-            "Decode and prefill are cycles a token, and draft a pass: estimated by QNN, not measured on a device."
+            "Cycles are for one token, or for one draft pass. They are estimated by QNN, not measured on a device."
         )
     if any(row.decode_tokens_per_second for row in rows):
         lines.append("Tokens a second were measured on the row's device.")
@@ -87,4 +87,7 @@ def _difference(row: Row) -> str | None:
 def _standing(row: Row) -> str | None:
     if (difference := row.difference) is None:
         return None
-    return f"{'worse than' if difference.worse else 'better than' if difference.better else 'level with'} {row.against}"
+    return (
+        f"{'worse than' if difference.worse else 'better than' if difference.better else 'level with'} row "
+        f"{row.against}"
+    )

@@ -19,7 +19,7 @@ _CONNECT_SECONDS = 10
 def run_on_cluster(
     address: str, folder: Path, run: Callable[[T], R], tasks: Sequence[T], lost: Callable[[T, str], R]
 ) -> list[R]:
-    """Dask gives a dead worker's task to another. `lost` makes the result of one that it gave up on."""
+    """Run the tasks and return their results. `lost` makes the result of a task that Dask gave up on."""
     try:
         import distributed
     except ModuleNotFoundError:

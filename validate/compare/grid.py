@@ -1,4 +1,4 @@
-"""From `--vary FLAG=A,B` to the keywords of each build."""
+"""Expand `--vary FLAG=A,B` into the keywords of each build."""
 
 import json
 import re
@@ -25,7 +25,7 @@ Types = Mapping[str, TypeAdapter[Any]]
 
 @dataclass(frozen=True)
 class Cell:
-    """`name` is its folder's. `varied` is by flag, as typed; `keywords` holds the same by keyword, as values."""
+    """One build of the grid: its folder's `name`, the flags that are `varied` as typed, and the same as `keywords`."""
 
     name: str
     varied: dict[str, str]
@@ -41,7 +41,7 @@ def flag_of(keyword: str) -> str:
 
 
 def expand(vary: Sequence[str], types: Types, fixed: Mapping[str, Any]) -> list[Cell]:
-    """Every combination, with the last flag changing fastest. `types` has each keyword that can vary."""
+    """Return every combination, with the last flag changing fastest. `types` has each keyword that can vary."""
     axes: dict[str, list[tuple[str, Any]]] = {}
     for axis in vary:
         keyword, texts = _split(axis, types)
@@ -89,7 +89,7 @@ def _value(keyword: str, text: str, kind: TypeAdapter[Any]) -> Any:
 
 
 def _folder_names(cells: Sequence[Mapping[str, str]]) -> list[str]:
-    """Readable, and distinct on a disk that ignores case."""
+    """Return readable folder names that are distinct even on a disk that ignores case."""
     names = ["_".join(f"{flag}-{PureWindowsPath(text).name}" for flag, text in cell.items()) for cell in cells]
     names = [re.sub(r"[^\w.-]+", "-", name)[:_LONGEST_NAME].rstrip(".").lower() for name in names]
     count = Counter(names)

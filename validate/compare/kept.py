@@ -35,7 +35,7 @@ class Kept:
 
 
 def stamp(paths: Iterable[Path], ignored: Path) -> str:
-    """It changes when one of the files does, or a file in one of the folders, outside `ignored`."""
+    """Return a key that changes when one of the files does, or a file in one of the folders outside `ignored`."""
     stamps = []
     for path in paths:
         for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
@@ -46,12 +46,12 @@ def stamp(paths: Iterable[Path], ignored: Path) -> str:
 
 
 def weights_key(bundle: Bundle) -> str:
-    """Compiling a bundle for a chip leaves this as it is."""
+    """Return a key of the bundle's graphs and weights, which compiling for a chip does not change."""
     return key_of([bundle.manifest.files[name].sha256 for part in bundle.manifest.slices for name in part.files])
 
 
 def structure_key(bundle: Bundle) -> str:
-    """The same for bundles whose graphs differ only in their numbers, and so cost the same."""
+    """Return a key that is equal for bundles whose graphs differ only in their numbers, and so cost the same."""
     keys = []
     for graph in (graph for part in bundle.manifest.slices for graph in part.graphs.values()):
         body = onnx.load(bundle.path(graph.file), load_external_data=False).graph

@@ -15,7 +15,7 @@ CONFIDENCE = 0.95
 
 
 class Difference(Record):
-    """`margin` is half the width of the confidence interval, by Student's t."""
+    """A difference in KL. `margin` is half the width of its confidence interval, by Student's t."""
 
     kl: float
     stderr: float
@@ -32,7 +32,7 @@ class Difference(Record):
 
 
 def paired(windows: Sequence[float], baseline: Sequence[float]) -> Difference:
-    """Of each window's mean KL, less the baseline's. It takes at least two windows."""
+    """Return the mean difference of each window's KL from the baseline's. It takes at least two windows."""
     differences = np.subtract(windows, baseline)
     mean, stderr = differences.mean(), differences.std(ddof=1) / np.sqrt(len(differences))
     margin = stderr * stdtrit(len(differences) - 1, (1 + CONFIDENCE) / 2)

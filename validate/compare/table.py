@@ -1,4 +1,4 @@
-"""The rows of a comparison: which differ beyond the error, and which nothing beats."""
+"""The rows of a comparison: which differ beyond the error, and which are the best trade-offs."""
 
 import math
 from collections.abc import Sequence
@@ -60,7 +60,7 @@ class Row(Measured):
         return self.kl is not None and math.isfinite(self.kl)
 
     def pairs_with(self, other: "Row") -> bool:
-        """Whether both were scored against one model, on the same tokens."""
+        """Return whether both rows were scored against one model, on the same tokens."""
         same = (self.source_sha256, self.tokens_sha256) == (other.source_sha256, other.tokens_sha256)
         return same and self.scored and other.scored
 
@@ -82,7 +82,7 @@ def compared(measured: Sequence[Row], page: Path) -> Comparison:
 
 
 def _ranked(row: Row, rows: Sequence[Row]) -> Row:
-    """A row is set against the first on its back end, and that one against its own bundle on the first back end."""
+    """Compare a row with the first on its back end, or that first one with its own bundle on the first back end."""
     peers = [other for other in rows if row.pairs_with(other)]
     rivals = [other for other in peers if other.backend == row.backend]
     candidates = [*rivals, *(other for other in peers if other.bundle == row.bundle)]
@@ -93,7 +93,7 @@ def _ranked(row: Row, rows: Sequence[Row]) -> Row:
 
 
 def _beats(one: Row, other: Row) -> bool:
-    """No worse in KL, cycles or context, and better in KL or cycles. Where cycles are unknown, size stands in."""
+    """Return whether `one` is no worse in KL, cycles or context, and better in KL or cycles (or size, if no cycles)."""
     difference = paired(one.window_kl, other.window_kl)
     fields = ("decode_cycles", "prefill_cycles") if one.decode_cycles and other.decode_cycles else ("bytes",)
     # Without prefill graphs, a prompt goes through the decode graphs.

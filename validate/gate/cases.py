@@ -23,7 +23,7 @@ _ESCAPES = {"\b": r"\b", "\f": r"\f"}
 
 
 class Case(Record):
-    """A `prompt`, or the `messages` of a whole conversation; `system` goes before either."""
+    """A chat case: a `prompt`, or the `messages` of a whole conversation. `system` goes before either."""
 
     name: str = ""
     system: str | None = None
@@ -41,7 +41,7 @@ class Case(Record):
 
     @property
     def question(self) -> str:
-        """For people to read."""
+        """The conversation as text for people to read."""
         messages = self.conversation
         if len(messages) == 1:
             return messages[0].content or ""
@@ -72,7 +72,9 @@ class Case(Record):
 
 
 class FillingCase(Case):
-    """Its prompt was made to fill the context, so a long answer may find no room through no fault of the bundle's."""
+    """A case whose prompt fills the context, so that a long answer may find no room through no fault of the
+    bundle's.
+    """
 
 
 EASY_CASE = Case(name="capital", prompt="What is the capital of France?", expect=r"\bParis\b")
@@ -122,7 +124,9 @@ def final_answer(tokenizer: Tokenizer, prompt: Sequence[int], output: Sequence[i
 
 
 def _json_values(text: str, path: Path) -> Iterator[Any]:
-    """One after another, so that a fault is placed in the file whichever form it has."""
+    """Yield the JSON values of a text one after another, so that an error gives its place in JSON and JSON Lines
+    alike.
+    """
     decoder, at = json.JSONDecoder(), 0
     while start := _NOT_BLANK.search(text, at):
         try:
@@ -133,7 +137,9 @@ def _json_values(text: str, path: Path) -> Iterator[Any]:
 
 
 def _last_number(number: int) -> str:
-    """A number that is only met on the way to another is not the answer."""
+    """Return a pattern for an answer whose last number is `number`, since an earlier one may be only a step on the
+    way.
+    """
     return rf"(?<![\d.-]){number}(\.0+)?\D*$"
 
 

@@ -100,7 +100,7 @@ def _worst_db(pairs: Sequence[tuple[Array, Array]], spared: float) -> float:
 
 
 def _schedule(bundle: Bundle, start: int, count: int) -> list[Step]:
-    """The graphs of each context take turns shortly before its end, where most of the cache is full and some is not."""
+    """Plan a step of each graph shortly before its context ends, where most of the cache is full and some is not."""
     first_key, widest = min(bundle.keys.values()), max(bundle.keys.values())
     steps, start = [Step(bundle, first_key, start, 1)], start + 1  # a first token can be huge, and runs alone
     for context in sorted({key.context for key in bundle.keys.values()}):
@@ -121,7 +121,7 @@ def _schedule(bundle: Bundle, start: int, count: int) -> list[Step]:
 
 
 class _Recorder(CpuBackend):
-    """It keeps a graph's last run. Single tokens are cheap to emulate, so of those it also keeps the first."""
+    """A CPU back end that keeps each graph's last run, and for the cheap one-token graphs their first runs too."""
 
     def __init__(self, recorded: Mapping[Graph, Recorded]) -> None:
         super().__init__()

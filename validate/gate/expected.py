@@ -27,7 +27,7 @@ _EDGE_ROWS = 64
 
 @dataclass(frozen=True)
 class LongChat:
-    """`tokens` fill the context. The fp32 model's `logits` are known at `positions`, and are asked for by index."""
+    """A chat whose `tokens` fill the context. The fp32 model's `logits` are known at `positions`, and read by index."""
 
     tokens: list[int]
     positions: Array
@@ -39,12 +39,12 @@ class LongChat:
 
 
 def lacking(what: str) -> NotChecked:
-    fix = "Save one with `gate` of this bundle."
-    return NotChecked(f"{what}: the saved reference lacks that, and the fp32 model is not at hand. {fix}")
+    fix = "Write a fuller one with `sparkport gate BUNDLE --save-reference`."
+    return NotChecked(f"{what}: the saved reference lacks that, and the fp32 model is not available. {fix}")
 
 
 def reference_answer(reference: Reference, stop: tuple[int, ...], reply: Reply, whole: bool) -> list[int]:
-    """One pass over the reply finds how far the fp32 model would have said the same; it generates only from there."""
+    """Return the fp32 model's answer. One pass finds how far it agrees with the reply, and it generates from there."""
     hidden = reference.hidden([reply.prompt + reply.tokens[:-1]])[0][-len(reply.tokens) :]
     blocks = np.split(hidden, range(BLOCK_ROWS, len(hidden), BLOCK_ROWS))
     chosen = [token for block in blocks for token in reference.head(block).argmax(-1).tolist()]
@@ -58,7 +58,7 @@ def reference_answer(reference: Reference, stop: tuple[int, ...], reply: Reply, 
 
 @dataclass
 class Expected:
-    """With a `saved` file the source may be missing, and what neither can say is None."""
+    """The source model's results. With a `saved` file the source may be missing, and what neither has is None."""
 
     bundle: Bundle
     source: LazySource
@@ -68,7 +68,9 @@ class Expected:
     """What the source has said, under the keys of a saved reference."""
 
     def long_chat(self, tokens: list[int]) -> LongChat:
-        """The file's own chat stands for `tokens`, unless it is shorter and the model is at hand."""
+        """Return the saved file's chat, or run `tokens` if that one is missing or shorter and the model is
+        available.
+        """
         context, saved = len(tokens), self.saved
         if saved and "chat.tokens" in saved and (len(saved["chat.tokens"]) >= context or not self.runs):
             tokens, positions = list(islice(cycle(saved["chat.tokens"].tolist()), context)), saved["chat.positions"]
@@ -106,7 +108,7 @@ class Expected:
 
     @property
     def runs(self) -> bool:
-        """Whether the fp32 model is at hand."""
+        """Whether the fp32 model is available."""
         return self.saved is None or (find_spec("torch") is not None and self._opens)
 
     def text(self, key: str, ask: Callable[[], str]) -> str | None:

@@ -49,7 +49,7 @@ def check_first_token(subject: BundleSubject) -> Findings:
             problems.append(f"The stored first token's {name} has the shape {stored[name].shape}.")
         elif not (snr := snr_db(values, stored[name])) >= least:
             problems.append(f"The stored first token's {name} is {snr:.1f} dB from fp32 (at least {least}).")
-    yield Check.of("tables", problems, "The stored first token's K, V and logits are the fp32 model's." * bool(exact))
+    yield Check.of("tables", problems, "The stored first token's K, V and logits match the fp32 model." * bool(exact))
 
 
 def check_refusals(subject: PackageSubject) -> Findings:

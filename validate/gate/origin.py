@@ -1,4 +1,4 @@
-"""Find the bundle that a package was made from, and lend a cut-down bundle the graphs that it left out."""
+"""Find the bundle that a package was made from, and give a cut-down bundle back the graphs that it left out."""
 
 import shutil
 from pathlib import Path

@@ -50,14 +50,14 @@ class Limits(Record):
 
 
 class GraphRow(Measured):
-    """The graphs of one name, in every slice, `against` the fp32 model or against the graphs of another name."""
+    """The KL of the graphs of one name, `against` the fp32 model or against the graphs of another name."""
 
     graph: str
     context: int
     against: str
     tokens: int
     longest_gap: int
-    """The most positions in a row at which it was not scored."""
+    """The most positions in a row that were not scored."""
     kl: Figure
     max_kl: float
     by_position: tuple[Band, ...]
@@ -66,7 +66,7 @@ class GraphRow(Measured):
 
 
 class RoutingRow(Measured):
-    """Of a run's `choices`, one for each token and layer, the fp32 model `followed` so many near ties."""
+    """A run's `choices` of experts, one for each token and layer, and the near ties that the fp32 model `followed`."""
 
     run: str
     choices: int
@@ -110,7 +110,7 @@ class CaseRow(Record):
     finish: Literal["stop", "max_tokens", "context"]
     seconds: float
     peak_memory_bytes: int
-    """Resident, of this process and those that it started. A device's own memory is not in it."""
+    """The resident memory of this process and those that it started. A device's own memory is not in it."""
     generated_on: str
     device_differs_at: int | None = None
     reference_output: str | None = None
@@ -126,7 +126,10 @@ Findings = Iterable[Finding | Future[Sequence[Finding]]]
 
 
 class Validation(Result):
-    """`bundle_sha256` is the hash of the manifest, or for a checkpoint of all its files' names and hashes."""
+    """The result of a gate.
+
+    `bundle_sha256` hashes the manifest, or for a checkpoint all its files' names and hashes.
+    """
 
     format_version: int = 3
     complete: bool

@@ -11,13 +11,16 @@ from sparkport.validate.result import write_result
 
 
 class Recording:
-    """Make it before anything in the folder is read."""
+    """A writer of validation.json. Create it before anything in the folder is read, so that it notices any change."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._before = folder, {path: _stamp(path) for path in folder.rglob("*")}
 
     def write(self, result: Validation, checked: Iterable[str], also: Callable[[], None] = lambda: None) -> Validation:
-        """`checked` names the files that the result speaks of. `also` writes whatever else shows the result."""
+        """Write the result unless one of the `checked` files has changed.
+
+        `also` writes whatever else shows the result.
+        """
         with locked(self._folder, f"Waiting for another process that is changing {self._folder}"):
             for path in (self._folder / name for name in checked):
                 if _stamp(path) != self._before.get(path):

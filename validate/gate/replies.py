@@ -35,9 +35,9 @@ class Reply:
 
 
 Generate = Callable[[list[int], int], Iterable[int]]
-"""From a prompt and the most tokens to the greedy continuation."""
+"""A function from a prompt and a token limit to the greedy continuation."""
 Answer = Callable[[Reply, bool], list[int] | None]
-"""The fp32 model's tokens for a reply's prompt: to its end, or only to a little past the first difference."""
+"""A function that gives the fp32 model's answer to a reply's prompt: whole, or to just past the first difference."""
 
 
 def ask(case: Case, tokenizer: Tokenizer, context: int, generate: Generate, where: str) -> Reply:
@@ -62,7 +62,7 @@ def replies_on(bundle: Bundle, backend: Backend, cases: Sequence[Case]) -> list[
 
 
 def follow_on_device(bundle: Bundle, backend: Backend, replies: Sequence[Reply]) -> None:
-    """For a device that only takes batches: would it have chosen each token that the CPU chose?"""
+    """Note in each reply the first token that a batch-only device would not have chosen as the CPU did."""
     replies = [reply for reply in replies if reply.tokens]
     for i, start, logits in forced_blocks(bundle, backend, [reply.prompt + reply.tokens[:-1] for reply in replies]):
         reply = replies[i]
@@ -80,7 +80,7 @@ def judge(reply: Reply, tokenizer: Tokenizer, context: int, answer: Answer) -> C
     excused = theirs is not None and not theirs.right and (not out_of_context or isinstance(case, FillingCase))
     status: Status = "failed"
     if reply.device_differs_at is not None:
-        detail = f"The device does not choose the CPU's token {reply.device_differs_at + 1}."
+        detail = f"The device and the CPU choose differently at token {reply.device_differs_at + 1} of the answer."
     elif ours.right:
         status, detail = "passed", "Right."
     elif excused:
@@ -92,7 +92,7 @@ def judge(reply: Reply, tokenizer: Tokenizer, context: int, answer: Answer) -> C
         )
     else:
         detail = "The answer does not match." if ours.stopped else f"No stop token within {case.max_tokens} tokens."
-        detail += " The fp32 model gets it right." if theirs else " The fp32 model was not at hand to compare with."
+        detail += " The fp32 model gets it right." if theirs else " The fp32 model was not available to compare with."
     return CaseRow(
         name=case.name,
         prompt=case.question,

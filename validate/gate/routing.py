@@ -129,11 +129,16 @@ class RoutedRun:
             problems.insert(0, f"In {self._name}, a router's logits are off by {off}.")
         followed = f"{self._followed:,} of {counted(choices, 'choice')}"
         yield Check.of(
-            "routing", problems, f"In {self._name}, fp32 followed {followed}; without, KL {unfollowed_kl:.5f}."
+            "routing",
+            problems,
+            f"In {self._name}, {followed} of experts were near ties, where the fp32 model was made to choose as "
+            f"the bundle did; without that, KL is {unfollowed_kl:.5f}.",
         )
 
     def _check_experts(self, layer: int, chosen: Array, errors: Array) -> None:
-        """One expert of many may hardly move the mean KL, but it spoils the sum for the tokens that choose it."""
+        """Check each expert's error on the tokens that choose it, since one wrong expert may hardly move the mean
+        KL.
+        """
         most = max(2 * self._most_error, _TIMES_WORSE * float(np.quantile(errors, 0.25)))
         own = {expert: errors[(chosen == expert).any(1)] for expert in np.unique(chosen)}
         usual = [(np.median(found), expert) for expert, found in own.items() if len(found) >= _FEWEST_TOKENS]

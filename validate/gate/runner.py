@@ -77,7 +77,7 @@ CHECKS: list[Callable[[Any], Findings]] = [
     trees.check,
     chat.check,
 ]
-"""In the order in which they run. Each applies to the kinds that the type of its parameter `subject` names."""
+"""The checks, in the order in which they run. Each applies to the kinds that the type of its `subject` names."""
 
 
 def run_gate(subject: Subject) -> Validation:
@@ -110,7 +110,7 @@ def _findings(subject: Subject) -> Findings:
         for check in (check for check in CHECKS if isinstance(subject, get_type_hints(check)["subject"])):
             yield from (found := list(check(subject)))
             if fatal := [x.name for x in found if isinstance(x, Check) and not x.passed and x.name in subject.fatal]:
-                yield NotChecked(f"All that comes after {fatal[0]}, since that failed.")
+                yield NotChecked(f"The checks after {fatal[0]}, since that one failed.")
                 return
     except (BackendError, DamagedBundle) as error:
         yield subject.failure(error)

@@ -68,7 +68,7 @@ class ModelSubject(Subject):
 
 @dataclass
 class BundleSubject(ModelSubject):
-    """`address` is the name by which a fresh process opens the back end."""
+    """A bundle to gate. `address` is the name by which a fresh process opens the back end."""
 
     bundle: Bundle
     address: str
@@ -78,7 +78,7 @@ class BundleSubject(ModelSubject):
     cases: Sequence[Case] | None = None
     windows: int | None = None
     whole_gate: bool = True
-    """False where it is gated for its package's sake: that leaves out the chat cases, and has its own NPU checks."""
+    """False where a bundle is gated only for its package, which needs no chat cases and has its own NPU checks."""
     fatal = ("files", "tokenizer", "tables", "binaries")
 
     @cached_property
@@ -106,7 +106,7 @@ class BundleSubject(ModelSubject):
 
 @dataclass
 class PackageSubject(ModelSubject):
-    """It is compared with `saved` if that is given, and else with `bundle`, whose graphs also stand in for binaries."""
+    """A package to gate against `saved` if that is given, or else `bundle`, whose graphs also stand in for binaries."""
 
     record: PackageRecord
     bundle: Bundle | None
@@ -183,7 +183,10 @@ class CheckpointSubject(Subject):
         return [ask(case, self.tokenizer, self.context, generate, "cpu") for case in track(self.cases, "Cases")]
 
     def header(self) -> dict[str, Any]:
-        """The hash is that of what `sha256sum` prints for the folder's visible files, in the order of their names."""
+        """Describe the checkpoint.
+
+        Its hash is that of what `sha256sum` prints for its visible files, sorted by name.
+        """
         files = sorted(path.name for path in self.folder.iterdir() if path.is_file() and not path.name.startswith("."))
         lines = "".join(f"{file_sha256(self.folder / name)}  {name}\n" for name in files if name != VALIDATION)
         origin = {"model": self.packing.name, "recipe": str(self.packing.reader.quantised), "random_weights": False}

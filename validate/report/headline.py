@@ -22,12 +22,12 @@ _CAUSES = {
     "probe": "it gives no usable output",
     "reload": "it gives other results each time that it is loaded",
 }
-_OTHER_CAUSE = "it holds other numbers than it should"
+_OTHER_CAUSE = "it does not hold the weights or tables that it should"
 
 
 @dataclass(frozen=True)
 class Headline:
-    """`advice` is what to do, and `reason` what was found."""
+    """The top of the report. `advice` is what to do, and `reason` what was found."""
 
     word: str
     tone: str

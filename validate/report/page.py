@@ -24,7 +24,7 @@ def render(
     bisection: Bisection | None,
     cases: Sequence[CaseRow],
 ) -> str:
-    """`validation` and `bisection` are of the bundle as it is."""
+    """Return the page. `validation` and `bisection` must be of the bundle as it is now."""
     pages = templates(Path(__file__).parent)
     pages.filters |= {"decibels": charts.decibels, "shade": charts.shade, "parted": _parted}
     pages.filters |= {"count": "{:,}".format, "counted": counted}
@@ -49,7 +49,7 @@ def render(
 
 
 def _parted(text: str, other: str) -> tuple[str, str, str]:
-    """What `text` shares with `other`, the word at which they part, and the rest."""
+    """Split `text` into what it shares with `other`, the word at which they differ, and the rest."""
     at = next((i for i, (a, b) in enumerate(zip(text, other, strict=False)) if a != b), min(len(text), len(other)))
     end = text.find(" ", at + 1, at + _MARKED)
     end = at + _MARKED if end < 0 else end

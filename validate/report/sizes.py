@@ -50,7 +50,7 @@ def cache_bits(bundle: Bundle) -> int:
 
 
 def cache_sizes(bundle: Bundle) -> list[CacheSize]:
-    """At the bundle's own precision, had it been built for each context."""
+    """Return the KV cache's size at the bundle's own precision, had it been built for each of several contexts."""
     sizes = []
     for context in sorted({bundle.settings.context, *_CONTEXTS}):
         at_16_bits = replace(bundle.geometry, context=context).kv_bytes(bundle.settings.layer_range)

@@ -1,4 +1,4 @@
-"""Between a trace and the tensors that a graph takes and gives in one step."""
+"""Convert between a trace and the tensors that a graph takes and gives in one step."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from sparkport.validate.stages.trace import Trace, layout, seen_scores
 
 @dataclass(frozen=True)
 class Codec:
-    """For a slice of one layer, on a sequence of `length` tokens."""
+    """The conversions for a slice of one layer, on a sequence of `length` tokens."""
 
     bundle: Bundle
     part: Slice
@@ -27,7 +27,7 @@ class Codec:
         return values[..., step.start - self.length :, :][..., : step.count, :]
 
     def encode(self, stage: str, trace: Trace, step: Step, shapes: Sequence[tuple[int, ...]]) -> list[Array]:
-        """The codes of each piece in which the graph holds the stage."""
+        """Return the codes of each piece in which the graph holds the stage."""
         axis, shape = self._axis(stage), list(shapes[0])
         edges = np.cumsum([piece[axis] for piece in shapes])
         shape[axis] = int(edges[-1])
@@ -43,7 +43,7 @@ class Codec:
         return [np.ascontiguousarray(piece) for piece in np.split(codes.reshape(shape), edges[:-1], axis)]
 
     def decode(self, stage: str, step: Step, pieces: Sequence[Array], trace: Trace) -> Array:
-        """The step's rows. `trace` holds the queries that the graph multiplied."""
+        """Return the stage's values in the step's rows. `trace` holds the queries that the graph multiplied."""
         codes = np.concatenate(pieces, self._axis(stage))
         if self.stages[stage].by_key:  # without the rows that pad_rows adds
             codes = codes[:, :, : self.bundle.spec.sizes(self._layer).heads // codes.shape[1] * step.width]
@@ -72,7 +72,7 @@ class Codec:
         return 1 if self.stages[stage].heads else -1
 
     def _shift(self, trace: Trace) -> Array:
-        """A graph that centres its keys has each row of scores less the query times the keys' mean."""
+        """Return what centring the keys takes from each row of scores: the query times the keys' mean."""
         spec, queries = self.bundle.spec, trace[self.stages.original("queries").name]
         keys = self.stages.space("keys")
         mean = self.bundle.basis(self.part, keys[-1].name).offset if keys else None
@@ -82,7 +82,7 @@ class Codec:
         return shift * query_scale(spec, self._layer)
 
     def _keys(self, step: Step) -> tuple[Array, Array]:
-        """The position of each of the graph's keys, and whether it holds a token."""
+        """Return the position of each of the graph's keys, and whether it holds a token."""
         geometry, kind = step.geometry, self.bundle.spec.kinds[self._layer]
         past = geometry.positions(kind, step.start)[int(geometry.drops_oldest(kind, step.width)) :]
         keys = np.concatenate([past, np.arange(step.start, step.start + step.width)])

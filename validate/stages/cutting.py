@@ -27,7 +27,10 @@ class LayerGraph:
     reads: dict[str, list[str]]
 
     def cut(self, stages: Collection[str], fed: Collection[str] = (), ports: Collection[str] = ()) -> Subgraph:
-        """A graph of just `stages`, the outputs `ports` and what they need. A stage in `fed` is read from an input."""
+        """Return a graph of `stages`, the outputs `ports` and what they need.
+
+        A stage in `fed` is read from an input.
+        """
         outputs = [*(name for stage in stages for name in self.results[stage]), *ports]
         return self.graph.between(
             {name: name + FED for stage in fed for name in self.results[stage]}, {name: name for name in outputs}
@@ -46,7 +49,7 @@ class LayerGraphs:
         self.lone_slice = cache(self._lone_slice)
 
     def _lone_slice(self, layer: int) -> Slice:
-        """The layer's slice as it would be with nothing else in it."""
+        """Return the layer's slice as it would be with nothing else in it."""
         head = layer == self.bundle.spec.layers
         part = self._slice(layer)
         return part.replace(layers=(part.layers[1],) * 2 if head else (layer, layer + 1), head=head)
@@ -62,7 +65,7 @@ class LayerGraphs:
 
 
 def _between(graph: Subgraph, whole: Signature, lone: Signature) -> Subgraph:
-    """The part of a slice's graph that lies between the ports of `lone`."""
+    """Return the part of a slice's graph that lies between the ports of `lone`."""
     ends = []
     for ports, outer in ((lone.inputs, whole.inputs), (lone.outputs, whole.outputs)):
         names = {(port.stage, port.role): name for name, port in outer.items()}
@@ -85,7 +88,7 @@ def _find_stages(graph: Subgraph, ports: Signature, stages: Description) -> Laye
 
 
 def _stage_in(name: str, ports: Signature, stages: Description) -> str | None:
-    """The stage whose result a tensor can be."""
+    """Return the stage whose result this tensor is, if any."""
     if name in ports.outputs:
         return ports.outputs[name].stage
     # Beside a QDQ graph's integer tensors lie float ones, marked by an @. Masked scores have no meaning outside a

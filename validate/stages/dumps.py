@@ -17,7 +17,7 @@ def write_dump(path: Path, values: Array) -> None:
 
 
 def read_input(path: Path, width: int, tokens: int, origin: int) -> Array:
-    """A layer's input from `origin` on. The file may have a row for a fixed first token too."""
+    """Read a layer's input from position `origin` on. The file may have a row for a fixed first token too."""
     try:
         with path.open("rb") as file:
             npy = file.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX

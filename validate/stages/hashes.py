@@ -18,7 +18,7 @@ class Hashes(Result):
     tokens: list[int]
     first_position: int
     stages: dict[str, list[str]]
-    """In dependency order; a hash for each position from the first."""
+    """The stages in dependency order, each with a hash for each position from the first."""
 
 
 class Difference(Record):
@@ -35,7 +35,7 @@ class HashComparison(Record):
 
 
 def fnv1a64(rows: Array) -> list[str]:
-    """Of each row of bytes. The hash is serial, so it is the rows that go side by side."""
+    """Hash each row of bytes. The hash is serial, so the rows are processed side by side."""
     state = np.full(len(rows), _OFFSET_BASIS, np.uint64)
     for column in np.ascontiguousarray(rows.T):
         state ^= column

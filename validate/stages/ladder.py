@@ -25,7 +25,10 @@ from sparkport.validate.stages.rungs import REFERENCES, ReferenceRung, Rung
 
 
 class Ladder(ExitStack):
-    """The source is opened only by a rung that needs it. Leaving the `with` block closes every rung."""
+    """The rungs of one bundle.
+
+    The source is opened only if a rung needs it, and leaving the `with` block closes all.
+    """
 
     def __init__(
         self,
@@ -55,7 +58,7 @@ class Ladder(ExitStack):
         return self._graph_rungs[name]
 
     def entry(self, rung: Rung) -> Array:
-        """The input of the bundle's first layer. A bundle of some layers has it from the source."""
+        """Return the input of the bundle's first layer. A bundle of only some layers gets it from the source."""
         return rung.embed() if self.bundle.manifest.whole else self._below[rung.origin :]
 
     def _float_rung(self) -> GraphRung:
@@ -71,7 +74,7 @@ class Ladder(ExitStack):
         return rung
 
     def _extras(self) -> ExtraInputs:
-        """A bundle of some layers has from the source what the others would hand it."""
+        """Return the side inputs and shared K and V. A bundle of only some layers gets them from the source."""
         spec, layers, extras = self.bundle.spec, self.bundle.settings.layer_range, ExtraInputs()
         if self.bundle.manifest.whole:
             return extras.put_tokens(self.bundle, 0, self.tokens)

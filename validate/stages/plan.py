@@ -16,7 +16,7 @@ from sparkport.validate.stages.rungs import Rung
 class Plan:
     entry: str
     layers: dict[int, list[str]]
-    """What is computed, in dependency order."""
+    """The stages to compute in each layer, in dependency order."""
     wanted: list[str]
 
     @property
@@ -25,7 +25,7 @@ class Plan:
 
 
 def plan_stages(graphs: GraphRung, layers: range, patterns: Sequence[str], *, resumed: bool = False) -> Plan:
-    """The stages of `layers` that match a pattern: a name with * for any part, perhaps without its layer.
+    """Plan the stages of `layers` that match a pattern: a name with * for any part, perhaps without its layer.
 
     Unless the run is `resumed` from the input of the first of them, the layers below are computed too.
     """
@@ -55,7 +55,7 @@ def plan_stages(graphs: GraphRung, layers: range, patterns: Sequence[str], *, re
 
 
 def run_plan(plan: Plan, rung: Rung, x: Array) -> Iterator[tuple[str, Array]]:
-    """Each wanted stage that the rung has, as [positions, ...]."""
+    """Yield each wanted stage that the rung has, as [positions, ...]."""
     if plan.entry in plan.wanted:
         yield plan.entry, x
     for layer, stages in track(plan.layers.items(), "Layers"):

@@ -14,7 +14,7 @@ _DECODED = 4
 
 
 def every_graph(bundle: Bundle, start: int, count: int) -> list[Step]:
-    """A share of the tokens for each context, shortest first: a fault may lie in only one graph."""
+    """Give each context a share of the tokens, shortest first, since a fault may lie in only one graph."""
     contexts, steps = sorted({key.context for key in bundle.keys.values()}), list[Step]()
     for done, context in enumerate(contexts, 1):
         at, stop = start + sum(step.count for step in steps), min(context, start + count * done // len(contexts))
@@ -23,7 +23,7 @@ def every_graph(bundle: Bundle, start: int, count: int) -> list[Step]:
 
 
 def _each_width(bundle: Bundle, context: int, start: int, stop: int) -> list[Step]:
-    """Prefill, then a draft, then decode."""
+    """Plan steps through the prefill, draft and decode graphs of one context, in that order."""
     keys, count = {key.role: key for key in bundle.keys.values() if key.context == context}, stop - start
     decoded = min(_DECODED, -(-count // 3)) if "prefill" in keys else count
     drafted = min(bundle.settings.draft or 0, count // 3)
@@ -35,12 +35,12 @@ def _each_width(bundle: Bundle, context: int, start: int, stop: int) -> list[Ste
 
 
 def past_window(bundle: Bundle) -> int:
-    """Enough tokens for a sliding window to move."""
+    """Return how many tokens make a sliding window move."""
     return max(TOKENS, (bundle.spec.window or 0) + _PAST_WINDOW)
 
 
 def choose_tokens(bundle: Bundle, prompt: str | None, count: int | None, default: int = TOKENS) -> list[int]:
-    """The prompt as it is, with no chat template, or else held-out text."""
+    """Return the prompt's tokens with no chat template, or else held-out text."""
     if prompt is None:
         count = count or min(default, bundle.settings.context)
         text = held_out_corpus((), bundle.tokenizer, bundle.spec.vocab, count).parts[-1]

@@ -17,7 +17,7 @@ _ALIGNMENT = 64
 class Subgraph:
     model: onnx.ModelProto
     types: Mapping[str, onnx.TypeProto]
-    """Of every tensor, since any may become a port."""
+    """The type of every tensor, since any may become a port."""
     weights: Path
 
     @classmethod
@@ -34,7 +34,7 @@ class Subgraph:
         return tuple(dim.dim_value for dim in self.types[name].tensor_type.shape.dim)
 
     def between(self, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> "Subgraph":
-        """What the `outputs` need. Each mapping gives tensors their names as ports.
+        """Return the part that `outputs` need. Each mapping gives tensors their names as ports.
 
         The readers of a tensor in `inputs` get it from that port, even where it is computed too.
         """
@@ -62,7 +62,7 @@ class Subgraph:
         return Subgraph(model, types, self.weights)
 
     def save(self, path: Path) -> Graph:
-        """With a data file of only the weights that it uses."""
+        """Write the graph, with a data file of only the weights that it uses."""
         model, data = onnx.ModelProto(), path.with_suffix(".data")
         model.CopyFrom(self.model)
         external = [tensor for tensor in model.graph.initializer if uses_external_data(tensor)]

@@ -14,7 +14,7 @@ Trace = dict[str, Array]
 
 
 def kind_of(stage: str) -> str:
-    """`q_rope` for `layer3.q_rope`."""
+    """Return `q_rope` for `layer3.q_rope`."""
     return stage.rpartition(".")[2]
 
 
@@ -38,7 +38,7 @@ def with_copies(stages: Description, trace: Trace) -> Trace:
 
 
 def seen_scores(spec: Spec, layer: int, scores: Array, start: int = 0) -> Array:
-    """By the model's own rule and not the host's mask, which is among the things being checked."""
+    """Zero the scores that the model does not look at, by its own rule, since the host's mask is under test."""
     keys = np.arange(scores.shape[-1])
     age = np.arange(start, start + scores.shape[-2])[:, None] - keys
     window = spec.window if spec.kinds[layer] == "sw" else None

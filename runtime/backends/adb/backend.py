@@ -88,7 +88,7 @@ class AdbBackend(BatchBackend):
 
     @contextmanager
     def _job(self, binary: ContextBinary, batch: Sequence[Tensors], flags: str = "") -> Iterator[tuple[str, str, Path]]:
-        """Run the batch. Gives the tools' folder, the job's folder on the device, and a scratch folder here."""
+        """Run the batch, and yield the tools' folder, the job's folder on the device, and a scratch folder here."""
         phone, job = self._phone, f"{HOME}/jobs/{uuid.uuid4().hex}"
         # A job whose connection dropped could not tidy up.
         stale = f"find {HOME}/jobs -mindepth 1 -maxdepth 1 -mmin +{phone.limit // 10 + 60} -exec rm -rf {{}} +"
@@ -112,7 +112,7 @@ class AdbBackend(BatchBackend):
                 phone.shell("tidy up", f"rm -rf {job}")
 
     def _store(self, name: str, files: dict[str, Path], job: str) -> str:
-        """A folder that is named after its content, is pushed once, and appears whole or not at all."""
+        """Push files to a folder that is named after its content, unless it exists. It appears whole or not at all."""
         phone, folder, scratch = self._phone, f"{HOME}/{name}", f"{job}/{name}"
         if name not in self._stored and not phone.shell("look", f"if [ -d {folder} ]; then echo there; fi"):
             phone.shell("make its folder", f"mkdir {scratch}")
@@ -124,7 +124,10 @@ class AdbBackend(BatchBackend):
 
 
 def _setup(tools: str, job: str) -> str:
-    """Ours come first, or the phone's own older libraries win. The NPU's path is split by semicolons."""
+    """Return the shell commands that put our libraries before the phone's older ones.
+
+    The NPU's path uses semicolons.
+    """
     npu = f"{tools};/vendor/dsp/cdsp;/vendor/lib/rfsa/adsp;/system/lib/rfsa/adsp;/dsp"
     return f"cd {job} && export LD_LIBRARY_PATH={tools} ADSP_LIBRARY_PATH='{npu}'"
 

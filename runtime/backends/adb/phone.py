@@ -37,11 +37,11 @@ class Phone:
         self._command, self.name = [program, "-s", self.serial], f"adb://{self.serial}"
 
     def shell(self, doing: str, script: str) -> str:
-        """`script` is quick, and its words are ours alone: no name of the user's reaches a device's shell."""
+        """Run a quick script. It must hold no name of the user's, since a shell reads it."""
         return self._call(doing, ["shell", script], self._quick).strip()
 
     def execute(self, doing: str, setup: str, command: str) -> None:
-        """The device keeps the time limit itself, so that nothing stays behind if the cable is pulled."""
+        """Run a long command. The device enforces the time limit, so that nothing runs on if the cable is pulled."""
         script = f"{setup} && timeout -s KILL {self.limit} {command}; exit $?"
         self._call(doing, ["shell", script], self.limit + _GRACE_SECONDS)
 

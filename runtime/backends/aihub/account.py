@@ -34,7 +34,7 @@ class Account:
 
     @contextmanager
     def calling(self, doing: str) -> Iterator[None]:
-        """Standard output is for results, and neither prints nor errors may show the token."""
+        """Send the client's prints to standard error, and hide the token in them and in its errors."""
         try:
             with redirect_stdout(_Notes(self._hide)):
                 yield
@@ -44,11 +44,11 @@ class Account:
             raise BackendError(self._hide(f"AI Hub could not {doing}: {error}")) from None
 
     def record(self, *key: object) -> Path:
-        """The file for the id of an upload or a job."""
+        """Return the file that keeps the id of an upload or a job."""
         return cache_entry("aihub", key_of(_RECORD_VERSION, self._url, *key))
 
     def once(self, record: Path, fetch: Callable[[str], Any], create: Callable[[], str]) -> Any:
-        """What the record names, if the account still has it; else a new one."""
+        """Fetch what the record names, or create it if the account no longer has it."""
         if record.exists():
             with suppress(self._unknown):
                 return fetch(record.read_text())

@@ -120,7 +120,7 @@ def _choose(devices: list[Any], name: str) -> Any:
 
 
 def _upload(client: Any, binary: ContextBinary) -> str:
-    """With its ONNX loader, which fixes the inputs' order and types; the loader is made plain for older readers."""
+    """Upload a binary with its ONNX loader, which fixes the inputs' order and types. Return the model's id."""
     model = onnx.load(binary.loader)
     next(a for a in model.graph.node[0].attribute if a.name == "ep_cache_context").s = b"model.bin"
     used = {slot.alias for slot in binary.inputs}
@@ -147,7 +147,7 @@ def _require_npu(profile: dict[str, Any], url: str) -> None:
 
 
 def _outputs(binary: ContextBinary, data: dict[str, Any], count: int, url: str) -> list[Tensors]:
-    """By name, or by the number in `output_N`, but never by the order in which they came."""
+    """Match a job's outputs to the graph's by name, or by the number in `output_N`, since their order is arbitrary."""
     keys = [slot.alias for slot in binary.outputs]
     if set(keys) != data.keys():
         keys = [f"output_{index}" for index in range(len(keys))]

@@ -1,1 +1,1 @@
-"""What several routes need."""
+"""The code that several back ends share."""

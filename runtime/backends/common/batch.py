@@ -1,4 +1,4 @@
-"""A route that takes a context binary and a batch of inputs as one job."""
+"""A back end that takes a context binary and a batch of inputs as one job."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,9 +17,9 @@ from sparkport.runtime.npu.chips import Chip
 class BatchBackend(Backend):
     interactive = False
     job_bytes: int
-    """The most that a job's inputs, or its outputs, may hold."""
+    """The most bytes that a job's inputs, or its outputs, may hold."""
     loads_shared = False
-    """Whether it can be given a binary of several graphs, so that it runs the one that ships."""
+    """Whether the back end can load a binary of several graphs, and so run the one that ships."""
 
     def __init__(self, device: Device, chip: Chip, details: Mapping[str, str]) -> None:
         self.device, self._chip, self.details = device, chip, details
@@ -28,7 +28,7 @@ class BatchBackend(Backend):
 
     @abstractmethod
     def _run_job(self, binary: ContextBinary, batch: Sequence[Tensors]) -> list[Tensors]:
-        """Inputs come by alias and in the binary's order; outputs go by name."""
+        """Run one job. Inputs are keyed by alias, in the binary's order, and outputs by name."""
 
     @abstractmethod
     def _time_job(self, binary: ContextBinary, feeds: Tensors, runs: int, ops: bool) -> Timing: ...
@@ -50,7 +50,7 @@ class BatchBackend(Backend):
         return graph in self._shipped
 
     def release(self, graph: Graph) -> None:
-        """Nothing stays loaded between jobs."""
+        """Do nothing, since no graph stays loaded between jobs."""
 
     def close(self) -> None:
         self._kept.close()
@@ -75,7 +75,7 @@ class BatchBackend(Backend):
 
 
 def _bind(binary: ContextBinary, feeds: Tensors) -> Tensors:
-    """Raw files have no header, so nothing further on would notice a wrong type."""
+    """Key the inputs by alias and check their types, since raw files have no header to show a wrong one."""
     for slot in binary.inputs:
         if slot.name not in feeds or (feeds[slot.name].dtype, feeds[slot.name].shape) != (slot.dtype, slot.shape):
             raise BackendError(f"{binary.label} needs the input {slot.name} as {slot.dtype} {list(slot.shape)}.")

@@ -1,4 +1,4 @@
-"""A graph as a bare context binary, for the routes that have no compiler at the far end."""
+"""A graph as a bare context binary, for devices that have no compiler."""
 
 import math
 import mmap
@@ -37,7 +37,7 @@ class Slot:
 
 @dataclass(frozen=True)
 class ContextBinary:
-    """The graph `label` is number `index` of the `count` in `file`."""
+    """A graph inside a context binary: `label` is number `index` of the `count` graphs in `file`."""
 
     label: str
     file: Path
@@ -49,7 +49,7 @@ class ContextBinary:
 
 
 def context_binary(graph: Graph, chip: Chip, runtime: str, loads_shared: bool = False) -> ContextBinary:
-    """The bundle's own binary if QNN release `runtime` can load it, else one that is compiled here and kept."""
+    """Return the bundle's own binary if QNN release `runtime` can load it, or else compile one and cache it."""
     version = compiler_version()
     for binary in graph.binaries:
         # Where a binary of several graphs may not load, it is the last resort.

@@ -17,7 +17,7 @@ _OTHER_NAMES = {
 
 
 def recognise(description: str) -> Chip | None:
-    """The chip in a system's own words, such as `qcom,sm8550` or `SM8750-AC`."""
+    """Return the chip that a system's description names, such as `qcom,sm8550` or `SM8750-AC`."""
     patterns = {f"{part.lower()}p?": chip.key for chip in CHIPS for part in chip.parts} | _OTHER_NAMES
     found = (key for pattern, key in patterns.items() if re.search(rf"\b(?:{pattern})\b", description.lower()))
     return find_chip(key) if (key := next(found, None)) else None
@@ -31,7 +31,7 @@ def unknown_chip(what: str, description: str) -> BackendError:
 
 
 def confirm_chip(description: str, wanted: Chip | None, what: str) -> Chip:
-    """The chip of the device `what`. Only one that is not recognised is taken on trust."""
+    """Return the chip of the device `what`, which must be `wanted`. An unrecognised chip is taken to be `wanted`."""
     found = recognise(description)
     if found is None and wanted is None:
         raise unknown_chip(what, description)
@@ -46,14 +46,14 @@ def confirm_chip(description: str, wanted: Chip | None, what: str) -> Chip:
 
 
 def recorded_name(description: str, chip: Chip) -> str:
-    """What results call a device's chip, which was taken for `chip`."""
+    """Return the name under which results record a device's chip, which was taken for `chip`."""
     if recognise(description):
         return chip.key
     return f"{' '.join(description.split()) or 'an unnamed chip'}{TAKEN_FOR}{chip.key}"
 
 
 def release_of(version: str) -> tuple[int, ...]:
-    """(2, 51) for `2.51.0.260929`. A QNN runtime loads the binaries of its own release and of older ones."""
+    """Return (2, 51) for `2.51.0.260929`. A QNN runtime loads the binaries of its own release and of older ones."""
     return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
 
 

@@ -37,7 +37,7 @@ _KNOWN_FAILURES = {
 
 
 def diagnose(log: str, error: str = "") -> str:
-    """What a known failure means, and the log's most telling lines; to be put after a sentence."""
+    """Return the meaning of a known failure and the log's most telling lines, to be put after a sentence."""
     lines = [re.sub(r"^\d{4}-.*?\] ", "", line).strip() for line in log.splitlines()]
     telling = [line for line in lines if re.search(r"error|fail|support|invalid|cannot|no space", line, re.IGNORECASE)]
     telling = [line.removeprefix("REASON : ") for line in lines if line.startswith("REASON : ")] or telling
@@ -57,7 +57,7 @@ class Event:
 
 
 def profile_events(text: str) -> list[Event]:
-    """The rows of the CSV that the provider and qnn-profile-viewer both write."""
+    """Parse the CSV profile that the provider and qnn-profile-viewer both write."""
     rows = ([cell.strip() for cell in row] for row in csv.reader(text.splitlines()))
     return [
         Event(row[1], float(row[2]), row[3], row[4], row[5], row[6])
@@ -67,7 +67,7 @@ def profile_events(text: str) -> list[Event]:
 
 
 def op_cycles(events: list[Event]) -> tuple[OpCost, ...]:
-    """Each op's cycles in the last run."""
+    """Return each op's cycles in the last run."""
     last = {event.name: event.value for event in events if (event.level, event.unit) == ("SUB-EVENT", "CYCLES")}
     return tuple(
         OpCost(name=re.sub(r"[: ]OpId_.*| \(cycles\)", "", name), cost=cost, unit="cycles")

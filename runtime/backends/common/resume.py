@@ -25,7 +25,7 @@ def feeds_key(feeds: Tensors) -> str:
 
 
 class KeptResults:
-    """No cache: a run that ends well leaves nothing, and an input that is asked for twice is run twice."""
+    """The results of a run in progress. They are deleted when it ends well, and reused only after an interruption."""
 
     def __init__(self, backend: Backend) -> None:
         self._device = backend.device
@@ -41,7 +41,10 @@ class KeptResults:
     def run(
         self, graph: Graph, batch: Sequence[Tensors], compute: Callable[[Sequence[Tensors]], Iterable[Tensors]]
     ) -> list[Tensors]:
-        """`compute` gives the outputs of the inputs that are left, in order and as soon as it has them."""
+        """Return the batch's outputs, from an interrupted run where there are some.
+
+        `compute` yields the rest, in order.
+        """
         folder = cache_entry("results", key_of(self._device, graph_key(graph)))
         files = [folder / feeds_key(feeds) for feeds in batch]
         results = dict(self._earlier(files))
@@ -62,7 +65,7 @@ class KeptResults:
         return [results[index] for index in range(len(batch))]
 
     def keep(self) -> None:
-        """The run did not end well, so its results outlive it."""
+        """Leave the results on disk for the next run."""
         self._forget.detach()
 
     def _earlier(self, files: list[Path]) -> Iterator[tuple[int, Tensors]]:

@@ -1,4 +1,4 @@
-"""The `cpu` route."""
+"""The `cpu` back end."""
 
 import json
 import tempfile
@@ -31,12 +31,12 @@ class CpuBackend(Backend):
     device = Device(backend="cpu", where="cpu")
 
     def __init__(self, room: int | None = None) -> None:
-        """`room` is the bytes that dequantised weights may take: by default a third of the free memory."""
+        """Let dequantised weights take up to `room` bytes: by default a third of the free memory."""
         self._loaded: dict[Graph, Loaded] = {}
         self._folded = FoldedWeights(psutil.virtual_memory().available // 3 if room is None else room)
 
     def load(self, graph: Graph, taps: Sequence[str] = (), profile: Path | None = None) -> Loaded:
-        """`taps` are further outputs."""
+        """Load a graph, with the tensors `taps` as further outputs."""
         model = onnx.load(graph.path, load_external_data=False)
         model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, taps))
         weights = self._folded.take(model, graph.path.parent)

@@ -16,7 +16,7 @@ from sparkport.runtime.bundle.encoding import Array, Tensors
 
 
 class FoldedWeights:
-    """Graphs that read the same matrix share it, for as long as one of them holds it."""
+    """A store of dequantised matrices, each shared by the graphs that read it and freed with the last of them."""
 
     def __init__(self, room: int) -> None:
         self._room = room
@@ -46,7 +46,7 @@ class FoldedWeights:
 
 
 def _constant_chains(graph: onnx.GraphProto, stored: Mapping[str, object]) -> dict[str, list[onnx.NodeProto]]:
-    """For each value that is dequantised from constants alone, the nodes that make it."""
+    """Return the nodes that compute each value that is dequantised from constants alone."""
     chains: dict[str, list[onnx.NodeProto]] = {}
     for node in graph.node:
         if node.op_type == "DequantizeLinear" and all(read in stored or read in chains for read in node.input):

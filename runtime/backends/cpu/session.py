@@ -12,7 +12,7 @@ from sparkport.runtime.errors import BackendError
 
 
 def quiet_telemetry() -> None:
-    """The variable, which sparkport sets unless its user has, stops the uploader. This stops Windows' trace events."""
+    """Stop Windows' trace events if ORT_DISABLE_TELEMETRY is set, since that variable stops only the uploader."""
     if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":
         ort.disable_telemetry_events()
 
@@ -20,7 +20,10 @@ def quiet_telemetry() -> None:
 def cpu_session(
     model: Path | bytes, data_folder: Path | None = None, profile: Path | None = None
 ) -> ort.InferenceSession:
-    """`data_folder` is where a model given as bytes has its external data."""
+    """Open a session with the optimiser off.
+
+    `data_folder` holds the external data of a model that is given as bytes.
+    """
     quiet_telemetry()
     options = ort.SessionOptions()
     if data_folder:

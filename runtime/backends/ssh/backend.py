@@ -46,7 +46,7 @@ class SshBackend(WorkerBackend):
         return replace(graph, path=folder / graph.path.name, data=(), binaries=())
 
     def _place_bundle(self, bundle: Bundle) -> str:
-        """Without the binaries that this device cannot load."""
+        """Send a bundle without the binaries that this device cannot load, and return its folder there."""
         manifest = bundle.manifest
         graphs = (graph for part in manifest.slices for graph in bundle.graphs(part))
         loadable = {binary.binary for graph in graphs if (binary := loadable_binary(graph, self.device))}
@@ -58,7 +58,7 @@ class SshBackend(WorkerBackend):
             return self._send({MANIFEST: Path(folder, MANIFEST)} | {n: bundle.path(n) for n in files}).as_posix()
 
     def _send(self, files: Mapping[str, Path]) -> Path:
-        """The device's folder that holds `files` under these names."""
+        """Send the files that the device lacks, and return the folder there that holds them under these names."""
         hashes = {name: file_key(path) for name, path in files.items()}
         sources = {hashes[name]: path for name, path in files.items()}
         held = self._worker.call("list its files", "held", list(sources))

@@ -106,14 +106,14 @@ def _ssh(address: str) -> list[str]:
 
 
 def split_command(command: str, system: str) -> list[str]:
-    """`system` is `os.name`. On Windows, a backslash is part of a path."""
+    """Split a command into words. Where `system`, an `os.name`, is Windows', a backslash is part of a path."""
     words = shlex.shlex(command, posix=True)
     words.whitespace_split, words.commenters, words.escape = True, "", "" if system == "nt" else "\\"
     return list(words)
 
 
 def _program(limit: int) -> bytes:
-    """The supervisor, and a call of it that carries this package."""
+    """Return the supervisor's source, followed by a call of it that carries this package."""
     runtime = io.BytesIO()
     with zipfile.ZipFile(runtime, "w") as archive:
         for file in [INIT, *sorted((PACKAGE / "runtime").rglob("*.py"))]:
@@ -128,7 +128,10 @@ def _program(limit: int) -> bytes:
 
 
 def remedy(lacking: str, log: str) -> str:
-    """In the words of the device's own shell; on Windows, ones that cmd and PowerShell both take."""
+    """Return the commands that install what the device lacks, for its own shell.
+
+    Windows' work in cmd and PowerShell.
+    """
     place = re.search(f"{supervisor.PLACE}(\\w+) ([^\\r\\n]*)", log)
     if lacking.startswith("room") or not place:
         return "Free some space there, or name another folder in SPARKPORT_SSH_DIR."
@@ -146,7 +149,7 @@ def remedy(lacking: str, log: str) -> str:
 
 
 def _beat(requests: IO[bytes], sending: threading.Lock, done: threading.Event, seconds: float) -> None:
-    """sshd can take hours to notice a dead network, so the supervisor listens for these instead."""
+    """Send the supervisor a heartbeat, since sshd can take hours to notice a dead network."""
     with suppress(OSError, ValueError):
         while not done.wait(seconds):
             with sending:

@@ -71,7 +71,7 @@ def supervise(parent: str, python: str, archive: str, runtime: bytes, needs: "li
 
 
 def _relay(worker: "subprocess.Popen[bytes]", silence: int) -> None:
-    """Until the worker ends, or the host closes the connection or falls silent. A hung worker blocks only `write`."""
+    """Relay calls until the worker ends, or the host disconnects or falls silent. A hung worker blocks only `write`."""
     calls = queue.Queue()  # type: queue.Queue[bytes]
     heard, gone = [time.monotonic()], threading.Event()
 

@@ -13,7 +13,7 @@ from sparkport.runtime.bundle.encoding import Array, Tensors
 
 
 def shared_memory(npu: Any) -> ort.OrtMemoryInfo | None:
-    """The NPU's shared memory, if the provider lets Python allocate from it. Release 2.7 keeps it to itself."""
+    """Return the NPU's shared memory, if the provider lets Python allocate from it. Release 2.7 does not."""
     try:
         memory = npu.memory_info(ort.OrtDeviceMemoryType.HOST_ACCESSIBLE)
         if memory is not None:
@@ -30,10 +30,10 @@ class Buffers:
         self._where = {} if memory is None else {"memory_info": memory}
         self._values: dict[int, ort.OrtValue] = {}
         self.copied_bytes = 0
-        """Into and out of them, by all sessions."""
+        """The bytes that all sessions have copied into and out of these buffers."""
 
     def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-        """Not initialised."""
+        """Return an uninitialised array that sessions can read in place."""
         value = ort.OrtValue.ortvalue_from_shape_and_type(list(shape), np.dtype(dtype).type, **self._where)
         memory: Any = (ctypes.c_byte * value.tensor_size_in_bytes()).from_address(value.data_ptr())
         memory.owner = value  # a view may outlive the array
@@ -43,7 +43,7 @@ class Buffers:
         return array
 
     def value(self, array: Array) -> ort.OrtValue | None:
-        """None unless it is the very array that `allocate` gave."""
+        """Return the OrtValue behind an array that `allocate` gave, or None for any other array."""
         return self._values.get(id(array))
 
     def copy(self, source: Array, target: Array) -> Array:
@@ -53,7 +53,7 @@ class Buffers:
 
 
 class BoundSession:
-    """Inputs that lie in `buffers` are not copied, so a cache costs only the entries that the host writes."""
+    """A session that reads inputs in `buffers` without a copy, so a cache costs only its new entries."""
 
     def __init__(self, session: ort.InferenceSession, buffers: Buffers) -> None:
         self._session, self._buffers, self._binding = session, buffers, session.io_binding()

@@ -67,7 +67,7 @@ class WorkerBackend(Backend):
             yield self._worker.call(f"run {graph.path.name}", "run", self._loaded[graph], feeds)
 
     def _place_graph(self, graph: Graph) -> Graph:
-        """The graph where the worker can read it."""
+        """Make a graph's files available to the worker, and return the graph with its paths there."""
         return graph
 
     def _place_bundle(self, bundle: Bundle) -> str:

@@ -35,7 +35,7 @@ class Connection:
         self.close = weakref.finalize(self, _end, process, self._watchdog, [process.stdout, self._log])
 
     def call(self, doing: str, method: str, *arguments: Any) -> Any:
-        """`doing` completes "QNN could not ..."."""
+        """Call a method of the worker. On failure, `doing` completes the sentence "QNN could not ..."."""
         if not self.close.alive:
             raise BackendError("The back end has been closed. Open it again.")
         logged = os.fstat(self._log.fileno()).st_size if method != "open" else 0
@@ -83,7 +83,7 @@ class Connection:
 
 
 class _Watchdog:
-    """Pipes have no time-outs on Windows, so a blocked read or write is ended by ending the process."""
+    """A timer that kills the process to end a blocked read or write, since pipes have no time-outs on Windows."""
 
     def __init__(self, process: subprocess.Popen[bytes]) -> None:
         self._deadline, self.fired, self.done = math.inf, False, threading.Event()
@@ -100,7 +100,7 @@ class _Watchdog:
 
 
 def _kill(process: subprocess.Popen[bytes]) -> None:
-    """With its children: a launcher on Windows, or a proxy of ssh's, would keep the pipes open."""
+    """Kill a process and its children, since a launcher on Windows or a proxy of ssh's would keep the pipes open."""
     with contextlib.suppress(psutil.Error):
         for child in psutil.Process(process.pid).children(recursive=True) if process.poll() is None else ():
             with contextlib.suppress(psutil.Error):

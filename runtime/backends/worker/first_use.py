@@ -14,7 +14,7 @@ from sparkport.runtime.npu.chips import Chip, find_chip
 
 
 def kept_loaders(graphs: Sequence[Graph], chip: Chip) -> list[Path]:
-    """The loaders of one binary for all `graphs`; or the graphs themselves, if it cannot be kept."""
+    """Return the loaders of one cached binary for all `graphs`, or the graphs themselves if it cannot be cached."""
     compiler = version("onnxruntime"), version("onnxruntime-qnn")
     kept = cache_entry("binaries", key_of([graph.key for graph in graphs], chip, compiler))
     if not kept.exists():
@@ -35,7 +35,7 @@ def _compile(folder: Path, chip: Chip, models: list[Path]) -> None:
 
 
 def _compile_apart(folder: Path, chip: Chip, models: list[Path]) -> None:
-    """In a process of its own, since the state of a shared context is the whole process's."""
+    """Compile in a process of its own, since the state of a shared context belongs to the whole process."""
     command: list[str | Path] = [sys.executable, "-P", "-m", __name__, folder, chip.key, *models]
     if status := subprocess.run(command, stdin=subprocess.DEVNULL).returncode:
         raise RuntimeError(f"compiling {models[0].name} ended with status {status}.")

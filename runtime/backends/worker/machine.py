@@ -25,13 +25,13 @@ _NO_NPU_FOR_X86 = (
 
 
 def is_snapdragon_pc(description: str) -> bool:
-    """Whatever Python was built for. Before 3.12, an x86-64 one takes the machine for x86-64 too."""
+    """Return whether this PC is a Snapdragon. Before 3.12, an x86-64 Python reports any machine as x86-64."""
     words = f"{description} {os.environ.get('PROCESSOR_IDENTIFIER', '')}".lower()
     return machine() == "ARM64" or "snapdragon" in words or "qualcomm" in words
 
 
 def chip_description(root: Path = Path("/")) -> str:
-    """The system's own words for its chip."""
+    """Return the operating system's description of its chip."""
     if sys.platform == "win32":
         import winreg
 
@@ -46,7 +46,7 @@ def chip_description(root: Path = Path("/")) -> str:
 
 
 def identify(platform: str, has_npu: bool, description: str, wanted: Chip | None) -> tuple[Where, Chip]:
-    """`platform` is Python's, in the words of `sysconfig`: it decides which build of QNN was installed."""
+    """Return whether graphs run on hardware or the emulator, and on which chip. `platform` is from `sysconfig`."""
     if platform == "linux-x86_64" or (platform == "win-amd64" and not (has_npu or is_snapdragon_pc(description))):
         return "emulated", wanted or EMULATED_CHIP
     if not has_npu and platform == "win-amd64":

@@ -12,7 +12,7 @@ from sparkport.runtime.npu.chips import find_chip
 
 
 def shared_loaders(bundle: Bundle, device: Device) -> Iterator[dict[Graph, Path]]:
-    """For each slice, the loaders of one binary: the bundle's, or one compiled now. The emulator can load none."""
+    """Yield the loaders of each slice's shared binary, compiling it if the bundle has none. The emulator gets none."""
     chip = find_chip(str(device.soc))
     for part in bundle.manifest.slices if device.where == "hardware" and chip.shares_weights else ():
         graphs = bundle.graphs(part)

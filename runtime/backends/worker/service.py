@@ -68,7 +68,7 @@ class Service:
         return getattr(self._engines[index], method)(*arguments)
 
     def _show_progress(self) -> None:
-        """The time limit is for one graph, however many of them a call takes."""
+        """Tell the host that work goes on, so that its time limit applies to one graph and not to a whole call."""
         if time.monotonic() - self._last_sign > _SECONDS_BETWEEN_SIGNS:
             wire.send(self._replies, {"working": True})
             self._last_sign = time.monotonic()
@@ -86,7 +86,7 @@ def _answer(service: object, method: str, arguments: list[Any]) -> dict[str, Any
 
 
 def serve(make: Callable[[IO[bytes]], object] = Service) -> None:
-    """Answer calls with the methods of what `make` makes of the stream of replies."""
+    """Answer the host's calls with the methods of a service, which `make` builds from the stream of replies."""
     # The library prints to standard output, so replies take that pipe over and its prints join the log.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)

@@ -70,7 +70,10 @@ class HtpBackend(Backend):
             self._progress()
 
     def engine(self, bundle: Bundle, keys: Collection[str] | None = None) -> EngineLike:
-        """The graphs of one binary hold its weights once only if they are loaded together, and stay together."""
+        """Return an engine.
+
+        The graphs of one binary are loaded together and kept, since only then do they share weights.
+        """
         self.prepare(bundle)
         for graph in (graph for part in bundle.manifest.slices for graph in bundle.graphs(part)):
             if graph.key in self._shared and graph not in self._resident:
@@ -79,7 +82,7 @@ class HtpBackend(Backend):
         return Engine(bundle, self.run, self.buffers.allocate, keys)
 
     def timing(self, graph: Graph, feeds: Tensors, runs: int, ops: bool = False, caches: Sequence[str] = ()) -> Timing:
-        """The caches lie in the bound buffers, as they do when generating."""
+        """Time a graph with its caches in the bound buffers, as they are when generating."""
         self._loader(graph)  # compiling happens once, and is no part of loading
         bound = {name: self.buffers.allocate(feeds[name].shape, feeds[name].dtype) for name in caches}
         for name, cache in bound.items():

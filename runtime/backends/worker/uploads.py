@@ -10,7 +10,7 @@ from sparkport.runtime.files import cache_entry, file_sha256, key_of, replacing
 
 
 def held(hashes: list[str]) -> list[int]:
-    """How many bytes of each file are here. A transfer that was cut off goes on from there."""
+    """Return how many bytes of each file are here, so that a transfer that was cut off can resume."""
     whole = [cache_entry("files", sha256) for sha256 in hashes]
     found = [next(filter(Path.exists, (file, file.with_suffix(".part"))), None) for file in whole]
     return [file.stat().st_size if file else 0 for file in found]
@@ -29,7 +29,7 @@ def append(sha256: str, offset: int, data: Array) -> None:
 
 
 def assemble(files: dict[str, str]) -> str:
-    """A folder that holds, under each name, the file with that hash."""
+    """Return a folder that holds, under each name, the file with that hash."""
     folder = cache_entry("folders", key_of(sorted(files.items())))
     sources = {name: _finished(name, sha256) for name, sha256 in files.items()}
     if not folder.exists():

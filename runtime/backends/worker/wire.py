@@ -30,7 +30,7 @@ def send(stream: IO[bytes], message: Any) -> None:
 
 
 def receive(stream: IO[bytes]) -> Any:
-    """The next message; EOFError if the other side has gone or sends something else."""
+    """Read the next message. Raise EOFError if the other side has gone or sends something else."""
     magic, size = _HEADER.unpack(_read(stream, _HEADER.size))
     if magic != _MAGIC:
         raise EOFError

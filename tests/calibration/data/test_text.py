@@ -122,7 +122,7 @@ def test_a_middle_slice_calibrates_on_text(cli, make, checkpoint, tmp_path):
 def test_little_text_falls_back_to_plain_rounding_and_says_so(cli, checkpoint, tmp_path):
     (tmp_path / "short.txt").write_text(TEXT * 3, "utf-8")
     run = cli("build", "--model", checkpoint, *SMALL, "--text", tmp_path / "short.txt", "--out", tmp_path / "b")
-    assert "plain rounding" in run.out and "need 2048" in run.out and "no samples to spare" in run.out
+    assert "plain rounding" in run.out and "need 2048" in run.out and "too few samples" in run.out
     assert "gptq" not in manifest(tmp_path / "b")["settings"]["methods"]
 
 

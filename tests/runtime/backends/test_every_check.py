@@ -34,9 +34,9 @@ def test_the_gate_follows_the_cpus_answers_on_a_route_that_only_takes_batches(cl
     bundle = make("build", "--model", model, "--context", 32, "--chunk", 32, "--quick", "--calibration-tokens", 256)
     cases.write_text(json.dumps({"prompt": "the", "expect": "Paris", "max_tokens": 3}))
     gate = ("gate", bundle, "--backend", "aihub://Samsung Galaxy S25", "--cases", cases, "--windows", 1, "--json")
-    assert "does not choose" not in json.dumps(cli(*gate).json) and hub.jobs
+    assert "choose differently" not in json.dumps(cli(*gate).json) and hub.jobs
     hub.deliver = lambda outputs: (
         {"logits": [~codes for codes in outputs["logits"]]} if "logits" in outputs else outputs
     )
     run = cli(*gate)
-    assert run.status == 1 and "does not choose the CPU's token" in run.out
+    assert run.status == 1 and "choose differently at token" in run.out

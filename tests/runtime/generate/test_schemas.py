@@ -120,7 +120,7 @@ def chain(count, last):
         ({"enum": [2**53 + 1]}, "9007199254740993"),
         ({"type": "integer", "minimum": 2**53 + 1}, "minimum"),
         ({"oneOf": [{"type": "integer"}, {"type": "number"}], "x-guidance": {"coerce_one_of": True}}, "oneOf"),
-        ({"not": {"type": "null"}, "x-guidance": {"lenient": True}}, "uses not"),
+        ({"not": {"type": "null"}, "x-guidance": {"lenient": True}}, 'the keyword "not"'),
     ],
 )
 def test_what_cannot_be_enforced_is_refused(answers, schema, words):

@@ -16,8 +16,8 @@ from sparkport.validate.gate.subjects import BundleSubject, PackageSubject, Subj
 _WEAKEST_FIRST: tuple[Evidence, ...] = ("neither", "inspected", "run")
 _DEPTHS = {
     "compared": "byte for byte what the graphs compile to",
-    "described": "with loaders that hold their hashes, for the right chip and ports",
-    "unread": "with the right loaders",
+    "described": "whose hashes, chip and ports match their loaders",
+    "unread": "whose loaders name the right graphs",
 }
 
 
@@ -33,7 +33,9 @@ def check_package(subject: PackageSubject) -> Findings:
         graphs = write_slices(record, subject.bundle, Path(scratch)) if subject.bundle else None
         order, chip = list(dict.fromkeys([*(graphs or ()), *loaders])), find_chip(record.soc)
         if bare := [name for name in order if name not in loaders or loaders[name].binary not in record.files]:
-            yield Check(name="binaries", passed=False, detail=f"{bare[0]} loads no context binary of the package's.")
+            yield Check(
+                name="binaries", passed=False, detail=f"{bare[0]} does not load any of the package's context binaries."
+            )
             return
         for file in track(sorted({loader.binary for loader in loaders.values()}), "Inspecting binaries"):
             held = {name: name for name in order if loaders[name].binary == file}
@@ -79,7 +81,11 @@ def unchecked_binaries(rows: Sequence[BinaryRow]) -> list[str]:
 def _findings(inspections: Sequence[Inspection], command: str) -> Findings:
     yield from inspections
     if kinds := [(found.soc, found.depth) for found in inspections]:
-        counts = (f"{kinds.count((soc, depth))} for {soc}, {_DEPTHS[depth]}." for soc, depth in dict.fromkeys(kinds))
+        counts = (
+            f"{kinds.count((soc, depth))} {'binary' if kinds.count((soc, depth)) == 1 else 'binaries'} for {soc}, "
+            f"{_DEPTHS[depth]}."
+            for soc, depth in dict.fromkeys(kinds)
+        )
         check = Check.of("binaries", [f"{x}." for found in inspections for x in found.problems], " ".join(counts))
         yield check if check.passed else check.replace(detail=f"{check.detail} Run sparkport {command} again.")
 

@@ -21,7 +21,9 @@ def check(subject: PackageSubject) -> Findings:
         try:
             verdict = verdict_of(validation or subject.gate_bundle())
         except SparkportError as error:
-            yield Check(name="bundle", passed=False, detail=f"It has no verdict, and cannot be gated here. {error}")
+            yield Check(
+                name="bundle", passed=False, detail=f"The bundle has not been gated, and cannot be gated here. {error}"
+            )
             return
         yield Check.of("bundle", [f"{verdict.reason} {_AGAIN}"] * (verdict.status == "failed"), verdict.reason)
         yield from (NotChecked(f"In the bundle's gate: {line}") for line in verdict.not_checked)

@@ -24,16 +24,16 @@ def check(subject: PackageSubject) -> Findings:
     if not subject.record.client_contexts:
         return
     most = SAME_GRAPHS_KL[subject.record.settings.kv_bits] if subject.max_kl is None else subject.max_kl
-    yield check_logits("rewinding", list(_known_text(subject)), most, "the plain config")
+    yield check_logits("rewinding", list(_known_text(subject)), most, "a plain genai loop")
     gaps = [(where, gap) for where, prompt in _prompts(subject).items() for gap in _gaps(subject, prompt)]
     problems = [
-        f"{where}, the client takes a token that the plain config puts {gap:.2f} below its best."
+        f"{where}, the client picks a token whose logit is {gap:.2f} below the best in a plain genai loop."
         for where, gap in gaps
         if not gap <= TIE
     ]
     ties = sum(gap > 0 for _, gap in gaps)
-    detail = f"{len(gaps) - ties} of {len(gaps)} greedy tokens are the plain config's."
-    yield Check.of("speculation", problems, detail + f" The rest are ties, within {TIE}." * bool(ties))
+    detail = f"The client and a plain genai loop agree on {len(gaps) - ties} of {len(gaps)} greedy tokens."
+    yield Check.of("speculation", problems, detail + f" The rest are ties, with logits within {TIE}." * bool(ties))
 
 
 def check_cases(subject: PackageSubject) -> Findings:
@@ -50,7 +50,7 @@ def check_cases(subject: PackageSubject) -> Findings:
 
 
 def _answer(expected: Expected, reply: Reply, whole: bool) -> list[int] | None:
-    """Return the fp32 model's answer, if that model is at hand."""
+    """Return the fp32 model's answer, if that model is available."""
     with suppress(SparkportError, ModuleNotFoundError):
         return expected.answer(reply, whole)
     return None

@@ -20,7 +20,7 @@ _UNCHECKED = "Whether the NPU computes what the CPU does: {}"
 
 
 def check_bundle(subject: BundleSubject) -> Findings:
-    """On any other back end than `cpu`, all the checks run on QNN already."""
+    """Run the emulator if the gate is on `cpu`. On any other back end, all the checks run on QNN already."""
     if subject.backend.device.where == "cpu" and subject.whole_gate:
         manifest = subject.bundle.manifest
         chips = [binary.soc for binary in manifest.binaries] or [manifest.settings.soc or EMULATED_CHIP.key]
@@ -28,7 +28,7 @@ def check_bundle(subject: BundleSubject) -> Findings:
 
 
 def check_package(subject: PackageSubject) -> Findings:
-    """Only a package for a chip needs it, and not where its bundle passed on that chip."""
+    """Run the emulator for a chip's package, unless its bundle has passed on that chip."""
     if (soc := subject.record.soc) and subject.bundle:
         earlier = current_validation(subject.bundle.folder, subject.bundle.sha256)
         if not (earlier and earlier.complete and soc in (earlier.soc, *(row.soc for row in earlier.emulator))):
@@ -36,7 +36,7 @@ def check_package(subject: PackageSubject) -> Findings:
 
 
 def _start(subject: ModelSubject, bundle: Bundle, chips: Sequence[str]) -> Findings:
-    """The emulator is slow and has a process of its own, so the later checks go on beside it."""
+    """Start the emulator in the background, since it is slow and the later checks can go on beside it."""
     if not (subject.emulator and qnn_installed()):
         yield NotChecked(_UNCHECKED.format("QNN is not installed." if subject.emulator else "--no-emulator skips it."))
         return
@@ -57,12 +57,15 @@ def _findings(rows: Sequence[EmulatorRow]) -> Iterator[EmulatorRow | Check]:
     yield from rows
     problems = [
         row.error
-        or f"{row.graph} on the {row.soc}: {row.output} is {row.snr_db} dB from the CPU's (at least {row.least_db:g})."
+        or f"{row.graph} on the {row.soc}: {row.output} has an SNR of {row.snr_db} dB against the CPU (at least "
+        f"{row.least_db:g})."
         for row in rows
         if not row.passed
     ]
     chips, worst = ", ".join(dict.fromkeys(row.soc for row in rows)), min(row.snr_db or 0 for row in rows)
-    detail = f"QNN for the {chips} agrees with the CPU to {worst} dB or more, on {counted(len(rows), 'graph')}."
+    detail = (
+        f"QNN for the {chips} agrees with the CPU to an SNR of {worst} dB or more, on {counted(len(rows), 'graph')}."
+    )
     check = Check.of("emulator", problems, detail)
     advice = " `sparkport bisect --backend qnn` names the stage." * bool(problems)
     yield check.replace(detail=check.detail + advice)

@@ -7,4 +7,4 @@ from sparkport.validate.gate.subjects import ModelSubject
 
 def check(subject: ModelSubject) -> Findings:
     changed = changed_files(subject.folder, subject.record)
-    yield Check.of("files", changed, f"All {len(subject.record.files)} have their recorded hashes.")
+    yield Check.of("files", changed, f"All {len(subject.record.files)} files have their recorded hashes.")

@@ -19,13 +19,13 @@ def check(subject: PackageSubject) -> Findings:
     problems = [f"{name}: {problem}" for name, config in configs.items() for problem in _stages(subject, config)]
     stop = set(subject.bundle.manifest.chat.stop if subject.bundle else subject.record.chat.stop)
     if CONFIG not in configs:
-        problems.append(f"{CONFIG} is not the config of a pipeline.")
+        problems.append(f"{CONFIG} does not describe a decoder pipeline.")
     else:
         ends = configs[CONFIG]["model"].get("eos_token_id", [])
         ends = set(ends if isinstance(ends, list) else [ends]) - {subject.record.spec.vocab}  # the pad is no token
         for tokens in {frozenset(ends), frozenset(subject.record.chat.stop)} - {frozenset(stop)}:
-            problems.append(f"It stops at the tokens {sorted(tokens)}, and the model at {sorted(stop)}.")
-    yield Check.of("config", problems, "The providers and ports are right, and the stop tokens are the model's.")
+            problems.append(f"The package stops at the tokens {sorted(tokens)}, and the model at {sorted(stop)}.")
+    yield Check.of("config", problems, "genai's configs have the right providers, ports and stop tokens.")
 
 
 def _stages(subject: PackageSubject, config: dict[str, Any]) -> Iterator[str]:
@@ -39,6 +39,6 @@ def _stages(subject: PackageSubject, config: dict[str, Any]) -> Iterator[str]:
         elif [list(provider) for provider in providers] != [["qnn"]]:
             yield f"{name} loads a context binary, and does not ask for the provider qnn alone."
         elif wrong := [option for option in _BINDING if providers[0]["qnn"].get(option) != wanted.get(option)]:
-            yield f"{name} does not have the {wrong[0]} of the {soc}."
+            yield f"{name} has the wrong {wrong[0]} for the {soc}."
         elif any({x.name for x in getattr(loader.ports, side)} != set(stage[side]) for side in ("inputs", "outputs")):
             yield f"{name} binds other ports than {stage['filename']} has."

@@ -21,7 +21,7 @@ from sparkport.validate.metrics import divergence
 from sparkport.validate.saved_reference import SavedReference
 
 SAME_GRAPHS_KL = {None: 1e-4, 16: 1e-3, 8: 1e-2}
-"""By the cache's bits. The same graphs, on chunks that are cut elsewhere, round some codes the other way."""
+"""The KL limit by the cache's bits. The same graphs round some codes the other way if chunks are cut elsewhere."""
 TIE = 0.1
 # genai gives one row of logits for a prompt, however long, so a reference's sequence is cut into turns.
 _TURNS, _SEQUENCES = 8, 2
@@ -31,7 +31,10 @@ _STANDARD_ERRORS = 2
 
 @dataclass(frozen=True)
 class Scored:
-    """`gap` is how far the token that genai took lies below the best, in the logits that it is compared with."""
+    """One scored position.
+
+    `gap` is how far genai's token lies below the best, in the logits that it is compared with.
+    """
 
     position: int
     turn: int
@@ -46,7 +49,7 @@ class Scored:
 
 @dataclass(frozen=True)
 class Known:
-    """`rows` has, for each position whose logits are known, the numbers by which `read` gives them."""
+    """A sequence of a saved reference. `rows` maps each position with known logits to the row that `read` gives."""
 
     tokens: list[int]
     rows: dict[int, int]
@@ -92,7 +95,7 @@ def _against_reference(subject: PackageSubject, saved: SavedReference) -> Findin
 
 
 def _against_bundle(subject: PackageSubject) -> Findings:
-    """The bundle is given the tokens that genai ran, so that one tie does not spoil all that follows it."""
+    """Compare genai with the bundle on the tokens that genai ran, so that one tie does not spoil all that follows."""
     assert subject.bundle is not None
     full, record, backend = subject.full, subject.record, subject.backend
     trials = converse(subject.trial(), subject.tokenizer, full.tokens), full
@@ -121,13 +124,13 @@ def check_logits(name: str, rows: Sequence[Scored], most: float, other: str, sta
 
 def _check_tokens(rows: Sequence[Scored]) -> Check:
     problems = [
-        f"After position {row.position} genai takes a token that the bundle puts {row.gap:.2f} below its best."
+        f"After position {row.position}, genai picks a token whose logit is {row.gap:.2f} below the bundle's best."
         for row in rows
         if not row.gap <= TIE
     ]
     ties = sum(row.gap > 0 for row in rows)
-    detail = f"{len(rows) - ties} of {len(rows)} greedy tokens, over two turns, are the bundle's."
-    return Check.of("tokens", problems, detail + f" The rest are ties, within {TIE}." * bool(ties))
+    detail = f"genai and the bundle agree on {len(rows) - ties} of {len(rows)} greedy tokens, over two turns."
+    return Check.of("tokens", problems, detail + f" The rest are ties, with logits within {TIE}." * bool(ties))
 
 
 def _sequences(saved: SavedReference, context: int) -> Iterator[Known]:

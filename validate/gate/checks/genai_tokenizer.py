@@ -1,4 +1,4 @@
-"""genai has a tokenizer of its own, which may read the same files otherwise."""
+"""Check genai's own tokenizer, which may read the same files differently."""
 
 import unicodedata
 from collections.abc import Iterator
@@ -40,8 +40,8 @@ def check_tokenizer(genai: Connection, tokenizer: Tokenizer) -> Check:
     except BackendError as error:
         return Check(name="tokenizer", passed=False, detail=str(error))
     if problems:
-        problems.insert(0, "genai reads this tokenizer otherwise, so the app must tokenise with another library.")
-    same = f"{len(texts)} texts are encoded and decoded as the source's tokenizer does it."
+        problems.insert(0, "genai reads this tokenizer differently, so the app must tokenise with another library.")
+    same = f"genai encodes and decodes {len(texts)} texts as the source's tokenizer does."
     return Check.of("tokenizer", problems, same)
 
 
@@ -53,7 +53,7 @@ def _encoding(genai: Connection, tokenizer: Tokenizer, texts: list[str]) -> Iter
 
 
 def _decoding(genai: Connection, tokenizer: Tokenizer, texts: list[str]) -> Iterator[str]:
-    """A stream cannot know that it is at a text's start, where SentencePiece drops a space."""
+    """Yield the texts that genai decodes wrongly. Leading spaces are ignored, since a stream cannot drop them."""
     sequences = [tokenizer.encode(text) for text in texts]
     for tokens, streamed in zip(sequences, genai.call("decode tokens", "decode", sequences), strict=True):
         if (text := streamed.lstrip(" ")) != (wanted := tokenizer.decode(tokens).lstrip(" ")):

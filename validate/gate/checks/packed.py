@@ -6,11 +6,13 @@ from sparkport.validate.gate.subjects import CheckpointSubject
 
 
 def check(subject: CheckpointSubject) -> Findings:
-    yield NotChecked("The weights ran decoded, in fp32 transformers, and not in the kernels that will serve them.")
+    yield NotChecked("The kernels that will serve the weights: they were decoded here, and run in fp32 transformers.")
     modules, others = subject.packing.check_packed_modules(), subject.packing.check_other_tensors()
     differing = differing_settings(subject.runners)
     problems = [f"The config differs from the source's in {', '.join(differing)}."] if differing else [*others.problems]
     if modules.passed and not problems:
         problems = subject.decoded[1]
-    yield Check.of("packed_modules", modules.problems, f"{modules.checked} are stored as the config declares.")
-    yield Check.of("source_tensors", problems, f"The other {others.checked} are bit-exact against the source.")
+    yield Check.of(
+        "packed_modules", modules.problems, f"{modules.checked} packed modules are stored as the config declares."
+    )
+    yield Check.of("source_tensors", problems, f"The other {others.checked} tensors are bit-exact against the source.")

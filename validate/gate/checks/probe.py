@@ -28,7 +28,7 @@ _DECODED = 2
 
 
 def check_bundle(subject: BundleSubject) -> Findings:
-    note("Probing, here and in a fresh process")
+    note("Running a fixed prompt, here and in a fresh process")
     yield check_probe(logits := bundle_probe(subject.bundle, subject.backend))
     yield check_reload(logits, subject.bundle.folder, subject.address, subject.backend.device.soc or "")
 
@@ -38,7 +38,7 @@ def check_checkpoint(subject: CheckpointSubject) -> Findings:
     subject.replies  # noqa: B018  # they need the decoded model, whose memory the fresh process and the source need
     del subject.decoded
     gc.collect()
-    note("Probing in a fresh process")
+    note("Running a fixed prompt in a fresh process")
     yield check_reload(logits, subject.folder, subject.source)
 
 
@@ -75,7 +75,7 @@ def check_reload(logits: Array, folder: Path, *arguments: str) -> Check:
         cause = child.stderr.strip().rpartition("\n")[2] or f"status {child.returncode}"
         problems = [f"A fresh process could not run it: {cause}"]
     elif child.stdout.split()[-1:] != [digest(logits)]:
-        problems = ["A fresh process gets other logits."]
+        problems = ["A fresh process gets different logits."]
     return Check.of("reload", problems, "A fresh process gets bit-identical logits.")
 
 

@@ -5,6 +5,6 @@ from sparkport.validate.gate.subjects import PackageSubject
 
 
 def check(subject: PackageSubject) -> Findings:
-    """It must be the first check to use `full`, whose generator ends when another starts."""
+    """Check that a full context is refused. This must run first on `full`, whose generator ends when another starts."""
     what = f"token {subject.record.context + 1}, once the context is full"
     yield subject.full.check_refuses(what, subject.full.tokens[-1:], "context")

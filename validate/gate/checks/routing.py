@@ -23,7 +23,7 @@ def _is_mixture(subject: BundleSubject) -> bool:
 
 def _obstacle(subject: BundleSubject) -> str | None:
     if subject.backend.device.where != "cpu":
-        return "only the CPU shows it"
+        return "only the CPU back end shows which were chosen"
     if not runs_every_token(subject.bundle):
         return "the bundle is of an older format: build it again"
-    return None if subject.expected.runs else "the fp32 model is not at hand"
+    return None if subject.expected.runs else "the fp32 model is not available"

@@ -39,7 +39,7 @@ def digest(tensor: Array) -> str:
 
 
 def untouched_names(bundle: Bundle) -> list[str]:
-    """A quantising recipe changes all but what the host reads, a float one only the layout of its weights."""
+    """Return the tensors that must be bit-exact: those that the host reads, and for a float recipe all the weights."""
     spec, settings, head = bundle.spec, bundle.settings, bundle.manifest.head_table
     names = [EMBEDDING, *([SIDE_TABLE, *SIDE_WEIGHTS] if spec.side else [])]
     if head:
@@ -86,7 +86,7 @@ def _tables(bundle: Bundle) -> dict[str, Embedding]:
 
 
 def _bundle_digests(bundle: Bundle) -> Iterator[tuple[str, str]]:
-    """A weight has several if the graphs read it from several places."""
+    """Yield each tensor's name and hash. A weight has several if the graphs read it from several places."""
     manifest = bundle.manifest
     for name, table in _tables(bundle).items():  # `files` has found that the manifest's hashes hold
         yield name, manifest.files[table.file].sha256

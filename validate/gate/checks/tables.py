@@ -11,7 +11,7 @@ from sparkport.validate.result import counted
 
 
 def check(subject: BundleSubject) -> Findings:
-    """Each array was named by its hash when the weights were moved into its basis."""
+    """Check each array against its name, which is the hash that it had when the weights were moved into its basis."""
     names, problems = set[str](), []
     try:
         for part in subject.bundle.manifest.slices:
@@ -20,8 +20,17 @@ def check(subject: BundleSubject) -> Findings:
             for name, stage in sorted(stages.items()):
                 array = subject.bundle.table(part, name)
                 if name != "basis." + sha256(repr(array.shape).encode() + array.tobytes()).hexdigest()[:12]:
-                    problems.append(f"{part.tables}: a part of the basis of {stage} has changed since the build.")
+                    problems.append(
+                        f"{part.tables}: an array that rotates or scales {stage} has changed since the build."
+                    )
     except (DamagedBundle, SafetensorError) as error:
         problems = [str(error)]
-    detail = f"{counted(len(names), 'array')} of the bases have their hashes." if names else "It needs no bases."
+    detail = (
+        (
+            "The rotations and scales that the host applies are unchanged since the build "
+            f"({counted(len(names), 'array')})."
+        )
+        if names
+        else "The host applies no rotations or scales, so there are none to check."
+    )
     yield Check.of("tables", problems, detail)

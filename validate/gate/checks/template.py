@@ -77,11 +77,11 @@ def check(subject: PackageSubject) -> Findings:
         except BackendError as error:
             problems.append(f"For a chat with {name}: {str(error).splitlines()[0]}")
         tried += 1
-    yield Check.of("template", problems, f"genai gives transformers' prompt for {tried} chats.")
+    yield Check.of("template", problems, f"genai writes the same prompt as transformers for {tried} test chats.")
 
 
 def _problems(subject: PackageSubject, tokenizer: Tokenizer, chat: dict[str, Any]) -> Iterator[str]:
-    """A plain loop cannot switch thinking, and a client always does."""
+    """Yield how genai's prompt differs, and then the client's. Only the client can switch thinking."""
     messages, tools, thinking = chat["messages"], chat.get("tools", []), chat.get("thinking", True)
     conversation = Conversation.of(messages, tools)
     right = tokenizer.render(conversation, {"add_generation_prompt": True})

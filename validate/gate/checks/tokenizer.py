@@ -39,7 +39,7 @@ def check_bundle(subject: BundleSubject) -> Findings:
 
 
 def check_package(subject: PackageSubject) -> Findings:
-    """Without the bundle, genai is compared with the package's own files, so those must be the source's."""
+    """Check the package's tokenizer against the saved reference, where there is no bundle to compare genai with."""
     if subject.bundle or subject.tokenizer is None:
         return
     if subject.saved is None or "tokenizer" not in subject.saved:
@@ -82,14 +82,14 @@ def _hash(part: object) -> str:
 def check_tokenizer(tokenizer: Tokenizer | None, source: dict[str, str], kind: str) -> Check:
     found = tokenizer_hashes(tokenizer)
     if not (tokenizer and source):
-        problems = [f"The {'source' if source else 'bundle'} has a tokenizer, and the other none."] * (found != source)
-        return Check.of("tokenizer", problems, "Neither the bundle nor the source has one.")
+        problems = [f"Only the {'source' if source else 'bundle'} has a tokenizer."] * (found != source)
+        return Check.of("tokenizer", problems, "Neither the bundle nor the source has a tokenizer.")
     differing = [name for name in found if found[name] != source.get(name, found[name])]
-    detail = "The vocabulary, merges, chat template and stop tokens are the source's."
+    detail = "The vocabulary, merges, chat template and stop tokens match the source."
     if tokenizer.chat.generation is None:  # release 0.1.0 made it, and took tokenizer.json as it was saved
-        detail += " Transformers splits some unusual text otherwise: build again to follow it." * (
+        detail += " Transformers splits some unusual text differently: build again to follow it." * (
             _SPLITTING in differing
         )
         differing = [name for name in differing if name not in (_SPLITTING, *_SINCE_FORMAT_2)]
-    problems = [f"It differs from the source's in its {', '.join(differing)}. Make the {kind} again."]
+    problems = [f"The tokenizer differs from the source's in its {', '.join(differing)}. Make the {kind} again."]
     return Check.of("tokenizer", problems * bool(differing), detail)

@@ -19,7 +19,7 @@ _Form = tuple[int, int | None, int]
 
 def check_real(subject: ModelSubject) -> Findings:
     problems = ["The weights are random."] * subject.record.source.random
-    yield Check.of("real_weights", problems, "The weights are a checkpoint's.")
+    yield Check.of("real_weights", problems, "The weights come from a checkpoint, and are not random.")
 
 
 def check_quantised(subject: BundleSubject) -> Findings:
@@ -37,7 +37,11 @@ def check_quantised_weights(bundle: Bundle) -> Check:
         for problem in _departures(part, _read_graph(bundle, entry))
     ]
     count = sum(len(part.quantised_weights) for part in bundle.manifest.slices)
-    return Check.of("quantised_weights", problems, f"The graphs have the manifest's {count}, and its encodings.")
+    return Check.of(
+        "quantised_weights",
+        problems,
+        f"The graphs hold the {count} quantised weights and the encodings that the manifest lists.",
+    )
 
 
 def _read_graph(bundle: Bundle, entry: GraphEntry) -> onnx.GraphProto:
@@ -69,7 +73,7 @@ def _departures(part: Slice, graph: onnx.GraphProto) -> Iterator[str]:
     for stage, encoding in part.encodings.items():
         for field, value in (("scale", np.float32(encoding.scale)), ("zero_point", encoding.zero_point)):
             if (tensor := tensors.get(f"{stage}.{field}")) and onnx.numpy_helper.to_array(tensor) != value:
-                yield f"the {field} of {stage} is not the manifest's."
+                yield f"the {field} of {stage} differs from the manifest."
 
 
 def _form(weight: _Form | None) -> str:

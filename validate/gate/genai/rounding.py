@@ -25,7 +25,7 @@ class RoundedBundle(Bundle):
 
 
 def embedding_kl(bundle: Bundle) -> float:
-    """The mean over held-out text, on the CPU."""
+    """Return the mean KL that 8-bit tables cost on held-out text, on the CPU."""
     length = min(_TOKENS, bundle.settings.context)
     text = held_out_text(bundle.tokenizer, bundle.spec.vocab, bundle.first_token, length)
     with CpuBackend() as cpu:

@@ -32,7 +32,7 @@ class Service:
         return self.logits()
 
     def choose(self, forced: int | None) -> list[int]:
-        """The next token, and whether genai takes it for the end."""
+        """Return the next token, and whether genai takes it for the end."""
         if forced is not None:
             scores = np.zeros_like(self._generator.get_logits())
             scores[..., forced] = 1
@@ -41,14 +41,14 @@ class Service:
         return [int(self._generator.get_next_tokens()[0]), self._generator.is_done()]
 
     def logits(self) -> Array:
-        """After `choose`, this runs the token through the decode graphs."""
+        """Return the latest logits. After `choose`, this runs the token through the decode graphs."""
         return self._generator.get_logits().ravel()
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         return [self._opened_tokenizer().encode(text).tolist() for text in texts]
 
     def decode(self, sequences: list[list[int]]) -> list[str]:
-        """A token at a time, as an app streams."""
+        """Decode each sequence a token at a time, as an app streams."""
         streams = (self._opened_tokenizer().create_stream() for _ in sequences)
         return ["".join(map(stream.decode, tokens)) for stream, tokens in zip(streams, sequences, strict=True)]
 

@@ -52,7 +52,7 @@ class Trial:
                 self._ran([token], self.genai.call("run a token", "logits"))
 
     def generate(self, most: int) -> int:
-        """Greedy, as an app does it. Gives the last token, which genai has not run."""
+        """Generate greedily, as an app does, and return the last token, which genai has not run."""
         for step in range(1, most + 1):
             token, ended = self.genai.call("choose a token", "choose", None)
             self.rows[-1].chosen = token
@@ -81,7 +81,7 @@ class Trial:
 
 
 def held_out_text(tokenizer: Tokenizer | None, vocab: int, first: int | None, length: int) -> list[int]:
-    """`length` tokens, with an even share of each of the built-in texts. They open as any package allows."""
+    """Return `length` tokens with an even share of each built-in text, and an opening that any package allows."""
     parts = held_out_corpus([], tokenizer, vocab, length).parts
     tokens = [token for part in parts for token in part[: length // len(parts) + 2] if token != first]
     opening = [] if first is None else [first, *(tokenizer.encode("\n") if tokenizer else ())]
@@ -89,7 +89,7 @@ def held_out_text(tokenizer: Tokenizer | None, vocab: int, first: int | None, le
 
 
 def follow(trial: Trial, text: Sequence[int], turns: int = 2) -> Trial:
-    """A known text in several turns, each a prompt and then single tokens."""
+    """Run a known text in several turns, each a prompt and then single tokens."""
     edges = sorted({len(text) * turn // turns for turn in range(turns + 1)})
     for start, stop in pairwise(edges):
         middle = stop - min(STEPS, (stop - start) // 2)
@@ -99,7 +99,7 @@ def follow(trial: Trial, text: Sequence[int], turns: int = 2) -> Trial:
 
 
 def converse(trial: Trial, tokenizer: Tokenizer | None, text: Sequence[int]) -> Trial:
-    """Two questions with greedy answers. `text` fills the context, and stands in where there is no chat template."""
+    """Ask two questions, with greedy answers. `text` fills the context, and is used if there is no chat template."""
     room = max(1, len(text) // 4)
     first, second = text, text[room:]
     if tokenizer and tokenizer.chat.template:

@@ -43,7 +43,7 @@ class Segment:
 
 @dataclass(frozen=True)
 class Counterpart:
-    """The `segments` in turn hold `original`, with two axes `swapped` and `shift` added."""
+    """A source tensor's place in the packed checkpoint: `segments` hold it, with axes `swapped` and `shift` added."""
 
     name: str
     original: Tensor
@@ -52,7 +52,7 @@ class Counterpart:
     shift: int = 0
 
     def expected(self) -> Tensor:
-        """The source's values as the packed checkpoint would store them, as one matrix or vector."""
+        """Return the source's values as the packed checkpoint would store them, as one matrix or vector."""
         if not self.swapped and not self.shift:
             return self.original.flat()
         values = self.original.read(range(self.original.shape[0])).swapaxes(*self.swapped or (0, 0))
@@ -60,7 +60,7 @@ class Counterpart:
         return Tensor(values.shape, values.dtype, lambda rows: values[rows.start : rows.stop])
 
     def decoded(self, reader: PackedReader) -> np.ndarray:
-        """The packed checkpoint's values in the source's layout, in float32."""
+        """Return the packed checkpoint's values in the source's layout, in float32."""
         shape = self.segments[0].shape if self.swapped else self.original.shape
         values, at = np.empty(flat_shape(shape), np.float32), 0
         for segment in self.segments:
@@ -72,7 +72,7 @@ class Counterpart:
 
 
 def key_of(name: str) -> str:
-    """The same for all the ways in which tools spell one tensor's name."""
+    """Return a key that is equal for all the ways in which tools spell one tensor's name."""
     key = bare(name)
     for pattern, spelling in _SPELLINGS:
         key = re.sub(pattern, spelling, key)
@@ -80,7 +80,7 @@ def key_of(name: str) -> str:
 
 
 def find_counterparts(reader: PackedReader, source: Safetensors, config: dict[str, Any]) -> list[Counterpart]:
-    """Of those of the source's tensors that the packed checkpoint has at all."""
+    """Return the counterpart of each source tensor that the packed checkpoint has at all."""
     stored = {key_of(name): name for name in reader.names()}
     originals = {key_of(name): (name, source.tensor(name)) for name in source.names()}
     if HEAD not in originals and EMBEDDING in originals:  # quantisers untie the head to round it
@@ -115,7 +115,7 @@ def _as_mlx(found: Counterpart, key: str, model_type: str) -> Counterpart:
 def _of_experts(
     match: re.Match[str], shape: Shape, counts: Counter[tuple[str, str]], stored: dict[str, str]
 ) -> list[Segment] | None:
-    """Either side may have a tensor for each expert, or a stack of them; the source may fuse gate and up too."""
+    """Return the segments of an expert's tensor. Either side may stack its experts; the source may fuse gate and up."""
     layer, number, matrices = match[1], match[2], match[3].split("_")
     if len(shape) != (2 if number else 3):
         return None

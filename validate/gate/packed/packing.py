@@ -50,7 +50,9 @@ class Packing:
         return find_counterparts(self.reader, self.source, self.source_config)
 
     def check_packed_modules(self) -> Finding:
-        """Every module is stored as the config declares, and every quantised one decodes to finite values."""
+        """Check that every module is stored as the config declares, and that the quantised ones decode to finite
+        values.
+        """
         shapes = {segment.name: segment.shape for found in self.counterparts for segment in found.segments}
         problems = []
         for name, shape in track(shapes.items(), "Packed modules"):
@@ -68,7 +70,7 @@ class Packing:
         return Finding(sum(map(self.reader.is_packed, shapes)), tuple(dict.fromkeys(problems)))
 
     def check_other_tensors(self) -> Finding:
-        """Every tensor that is not quantised has the type and the bits that it has in the source."""
+        """Check that every tensor that is not quantised has the type and the bits that it has in the source."""
         claimed = {segment.name for found in self.counterparts for segment in found.segments}
         strays = [name for name in self.reader.names() if name not in claimed and not name.endswith("inv_freq")]
         problems = [f"{name} is not in the source." for name in strays]
@@ -101,12 +103,15 @@ class Packing:
 
     @cached_property
     def _cast_to(self) -> Any:
-        """mlx-lm's converter brings the few tensors of other types to the one that the config declares."""
+        """The type that the config declares, to which mlx-lm's converter casts the few tensors of other types."""
         keys = self.source_config | _text_keys(self.source_config)
         return isinstance(self.reader, MlxReader) and (keys.get("torch_dtype") or keys.get("dtype"))
 
     def _lost_its_head(self) -> bool:
-        """Converters drop the head of a config that says tied, though transformers uses one that differs."""
+        """Return whether a converter dropped a distinct head because the config says tied.
+
+        Transformers would use it.
+        """
         tables = [self.source.tensor(name) for name in self.source.names() if key_of(name) in (HEAD, EMBEDDING)]
         if len(tables) < 2 or HEAD in map(key_of, self.reader.names()):
             return False

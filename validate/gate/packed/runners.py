@@ -32,7 +32,7 @@ class Runner(Protocol):
 
 
 Runners: TypeAlias = "_ByLayer | _Whole"
-"""`settings` are what the two configs say of the maths: the packed one's, then the source's."""
+"""A runner's `settings` are what the two configs say of the maths: first the packed one's, then the source's."""
 
 
 def runners_for(packing: Packing) -> Runners:
@@ -54,7 +54,7 @@ def differing_settings(runners: Runners) -> list[str]:
 
 
 class _ByLayer:
-    """Runs the families that sparkport exports, in the memory of one layer."""
+    """A runner for the families that sparkport exports, which needs the memory of one layer."""
 
     def __init__(self, packing: Packing) -> None:
         self._packed, self._source = (
@@ -77,7 +77,7 @@ class _ByLayer:
 
 
 class _Whole:
-    """Runs any other model. Only one of the two checkpoints is in memory at a time."""
+    """A runner for any other model. Only one of the two checkpoints is in memory at a time."""
 
     def __init__(self, packing: Packing) -> None:
         if not all(map(find_spec, ("torch", "transformers"))):
