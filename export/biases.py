@@ -12,7 +12,7 @@ _POSITIONS = 256
 
 
 def score_offset(weights: Weights, layers: range) -> float:
-    """The most that the biases alone can add to a score."""
+    """Return the most that the biases alone can add to a score."""
     return max((float(np.abs(q * k).sum(-1).max()) for q, k in _biases(weights, layers)), default=0.0)
 
 
@@ -22,7 +22,9 @@ def large_biases(weights: Weights, layers: range) -> bool:
 
 
 def key_mean(weights: Weights, layer: int, settings: Settings) -> Array:
-    """[kv_heads, 1, size]: K's bias, turned and averaged over the context, in values that float16 holds exactly."""
+    """Return K's bias [kv_heads, 1, size], rotated and averaged over the context, in values that float16 holds
+    exactly.
+    """
     [(_, k)] = _biases(weights, range(layer, layer + 1))
     positions = np.linspace(0, settings.context, _POSITIONS).round()
     keys = turned(k[None], *rotary_tables(weights.spec.rope[weights.spec.kinds[layer]], positions))[0]
@@ -30,7 +32,7 @@ def key_mean(weights: Weights, layer: int, settings: Settings) -> Array:
 
 
 def _biases(weights: Weights, layers: range) -> list[tuple[Array, Array]]:
-    """Q's, scaled, as [kv_heads, group, size], and K's as [kv_heads, 1, size]."""
+    """Return each layer's scaled Q bias as [kv_heads, group, size], and its K bias as [kv_heads, 1, size]."""
     found = []
     for layer in layers if weights.spec.qkv_bias else ():
         sizes = weights.spec.sizes(layer)

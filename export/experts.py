@@ -23,7 +23,7 @@ def experts(g: Ops, routed: Experts, router_input: ir.Value, h: ir.Value) -> ir.
 
 
 def _routing(g: Ops, routed: Experts, h: ir.Value) -> ir.Value:
-    """Each chosen expert's weight, and 0 for the others.
+    """Return each chosen expert's weight, and 0 for the others.
 
     The places come from TopK itself: comparing with its last value picks too many or too few on the NPU.
     """

@@ -53,7 +53,7 @@ def export_bundle(
 
 
 def export_graph(weights: Weights, settings: Settings, out: Path, *, simplify: bool = False) -> list[Path]:
-    """One decode graph of all the layers, and its data file."""
+    """Write one decode graph of all the layers, and its data file."""
     files = [out.with_name(out.name + ".data"), out]
     for file in files:
         check_writable(file)
@@ -87,7 +87,7 @@ def _graph(settings: Settings, data: DataFile, simplify: bool, signature: Signat
 
 
 def _simplified(graph: ir.Graph, data: DataFile) -> ir.Graph:
-    """The weights are inputs still, so onnxsim does not load them and no size is too large for it."""
+    """Run onnxsim while the weights are still inputs, so that it does not load them and no size is too large."""
     try:
         import onnxsim
     except ImportError:

@@ -30,7 +30,7 @@ def mlp(g: Ops, layer: int, h: ir.Value) -> ir.Value:
 
 
 def _mix(g: Ops, product: ir.Value, width: int) -> ir.Value:
-    """For a few tokens the blocks are cheapest as rows of one MatMul; for many, as a MatMul each."""
+    """Rotate the product in blocks: as rows of one MatMul for a few tokens, and as a MatMul each for many."""
     block = gcd(width, _MIXED_CHANNELS)
     matrix = g.weight("mlp_mix.matrix", block, block, role="mix")
     if g.tokens <= _FEW_TOKENS or width > _MOST_BLOCKS * block:

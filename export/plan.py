@@ -14,7 +14,7 @@ SLICE_LAYERS = 8
 GRAPH_BYTES = 2 << 30
 
 _WEIGHT_BYTES = {"fp32": 2, "fp16": 2, "w8a16": 1, "w4a16": 1, "w4a16-fast": 1}
-"""On the NPU, at most: fp32 runs as fp16 there, and any 4-bit weight may be raised to 8."""
+"""The most bytes that a weight takes on the NPU: fp32 runs as fp16 there, and a 4-bit weight may be raised to 8."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Planned:
 
 
 def plan_slices(spec: Spec, settings: Settings) -> list[Planned]:
-    """Slices of even size. The head has graphs of its own where there is prefill, or no room beside the layers."""
+    """Plan slices of even size. The head gets its own if there is prefill, or no room beside the layers."""
     layers, width = settings.layer_range, _WEIGHT_BYTES[settings.recipe]
     each = max(sum(map(prod, spec.layer_shapes(layer).values())) for layer in layers)
     head = sum(map(prod, spec.head_shapes().values()))

@@ -27,7 +27,7 @@ class _Finished(Record):
 
 @contextmanager
 def staging(out: Path, *inputs: object) -> Iterator["Staging"]:
-    """`inputs` are all that determines the bundle. An interrupted run with the same ones is carried on."""
+    """Yield a hidden place to build `out`. An interrupted run with the same `inputs` is resumed."""
     with work_folder(out, BUNDLE, resumable=True) as root:
         yield Staging(out.resolve(), root, key_of(inputs, _code()))
 
@@ -46,7 +46,7 @@ class Staging:
             folder.mkdir(parents=True, exist_ok=True)
 
     def finished(self, name: str) -> Slice | None:
-        """The slice that an earlier run finished, if its files and those of all before it are intact."""
+        """Return the slice that an earlier run finished, if its files and those of all before it are intact."""
         path = self._records / f"{name}.json"
         if self._resuming and path.exists():
             record = _Finished.model_validate_json(path.read_bytes())
@@ -104,5 +104,5 @@ class Staging:
 
 
 def _code() -> list[str]:
-    """Hash the code that makes slices, so that a slice which other code began is not carried on."""
+    """Hash the code that makes slices, so that a run which other code began is not resumed."""
     return [file_sha256(file) for name in ("export", "calibration") for file in sorted((PACKAGE / name).rglob("*.py"))]

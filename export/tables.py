@@ -18,7 +18,7 @@ _SIDE_TABLE, _SIDE_WEIGHTS = "side_table.bin", "side.safetensors"
 
 
 def add_tables(folder: Path, weights: Weights) -> None:
-    """To a bundle that is otherwise finished."""
+    """Add the head's table and the side table to a bundle that is otherwise finished."""
     bundle, tables = Bundle(folder), dict[str, Any]()
     if bundle.manifest.whole and bundle.settings.recipe == "w4a16-fast":
         tables["head_table"] = _head_table(bundle, weights)

@@ -26,7 +26,10 @@ _ALIGNMENT = 64
 
 
 class DataFile:
-    """Hashing costs as much as reading and converting the weights, so another thread does it meanwhile."""
+    """A file of weights.
+
+    Another thread hashes it meanwhile, since that costs as much as reading and converting them.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -36,7 +39,7 @@ class DataFile:
         path.write_bytes(b"")
 
     def add(self, name: str, array: Array) -> None:
-        """`array` must not change afterwards."""
+        """Append `array`, which must not change afterwards."""
         tensor = ir.Tensor(np.ascontiguousarray(array))
         padding = bytes(-self._size % _ALIGNMENT)
         data = tensor.tobytes() if tensor.dtype.bitwidth < 8 else tensor.numpy().data
@@ -110,14 +113,14 @@ class SliceWriter:
         )
 
     def stages(self) -> Description:
-        """Those of the longest context, whose decode graph has all that any other has."""
+        """Return the stages of the longest context's decode graph, which has all that any other has."""
         return slice_graph(self._signature(self.settings.graphs["decode"]), Form.of(self.settings)).stages
 
     def _signature(self, key: GraphKey) -> Signature:
         return self.settings.signature(self.geometry.spec, self.planned.layers, self.planned.head, key)
 
     def _table(self, array: Array) -> str:
-        """Named by content, since most stages share their parts."""
+        """Store an array and return its name, which is its hash since most stages share their arrays."""
         array = np.ascontiguousarray(array, np.float32)
         name = "basis." + sha256(repr(array.shape).encode() + array.tobytes()).hexdigest()[:12]
         self.tables[name] = array

@@ -33,7 +33,7 @@ _FILES = {
 def write_activations(
     checkpoint: Checkpoint, out_dir: Path, prompt: str | None = None, layer: str | None = None
 ) -> list[Path]:
-    """Four files for each layer of `layer`: `N`, `A:B` or `all`. They appear together or not at all.
+    """Write four files for each layer of `layer`: `N`, `A:B` or `all`. They appear together or not at all.
 
     A layer with experts alone has three, since no one down_proj sees every token.
     """

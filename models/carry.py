@@ -8,7 +8,7 @@ import numpy as np
 
 @dataclass
 class Carry:
-    """Make one from a sequence's tokens, and pass it with that sequence to each layer. The reference fills it in."""
+    """A sequence's tokens, side inputs and shared K and V. Pass it to each layer, and the reference fills it in."""
 
     ids: Sequence[int]
     side: np.ndarray | None = None

@@ -73,15 +73,15 @@ class Checkpoint:
             self._tensor(name)
 
     def stored_names(self, name: str) -> list[str]:
-        """The reader's tensors that hold this one: just one, unless each expert has its own."""
+        """Return the reader's tensors that hold this one: just one, unless each expert has its own."""
         return self._tensor(name).names
 
     def weight(self, name: str, rows: slice | None = None) -> np.ndarray:
-        """A fresh float32 array; matrices are [out, in]."""
+        """Return a fresh float32 array. Matrices are [out, in]."""
         return self._read(name, rows, np.dtype(np.float32))
 
     def transposed(self, name: str, rows: slice | None = None) -> np.ndarray:
-        """`weight`, with matrices as [in, out]."""
+        """Return `weight`, with matrices as [in, out]."""
         shape = self._tensor(name).shape
         if len(shape) == 1:
             return self.weight(name, rows)
@@ -94,16 +94,16 @@ class Checkpoint:
         return result
 
     def raw(self, name: str, rows: slice | None = None) -> np.ndarray:
-        """A fresh array of the source's type, or of float32 where the source is quantised."""
+        """Return a fresh array of the source's type, or of float32 where the source is quantised."""
         return self._read(name, rows, self._tensor(name).dtype)
 
     def blocks(self, name: str) -> list[slice]:
-        """A tensor's rows, in pieces of a megabyte or two."""
+        """Cut a tensor's rows into pieces of a megabyte or two."""
         rows = self._rows(name, None)
         return [slice(block.start, block.stop) for block in self._tensor(name).blocks(rows)]
 
     def embed(self, ids: Sequence[int] | np.ndarray, table: str = EMBEDDING) -> np.ndarray:
-        """These tokens' rows as stored, before any scale, in float32. No others are read."""
+        """Return these tokens' rows as stored, before any scale, in float32. No others are read."""
         tokens, order = np.unique(np.asarray(ids, np.int64), return_inverse=True)
         rows = np.empty((len(tokens), self.places[table].shape[1]), np.float32)
         for row, token in enumerate(tokens.tolist()):
@@ -115,7 +115,7 @@ class Checkpoint:
         return rows[order]
 
     def fingerprint(self, names: Iterable[str]) -> str:
-        """The SHA-256 of the spec and of these tensors, whatever their order and sharding."""
+        """Return the SHA-256 of the spec and of these tensors, whatever their order and sharding."""
         digest = hashlib.sha256(self.spec.identity().encode())
         self.require(ordered := sorted(set(names)))
         with ThreadPoolExecutor(_HASHING_THREADS) as pool:
@@ -157,7 +157,7 @@ class Checkpoint:
         return result
 
     def _read_blocks(self, name: str, rows: slice | None) -> Iterator[tuple[slice, np.ndarray]]:
-        """Each with its place among `rows`."""
+        """Yield a tensor's blocks, each with its place among `rows`."""
         tensor, wanted = self._tensor(name), self._rows(name, rows)
         for block in tensor.blocks(wanted):
             values = tensor.read(block)
@@ -176,7 +176,7 @@ def _copy(values: np.ndarray, target: np.ndarray) -> None:
 
 
 def _finite(values: np.ndarray) -> bool:
-    """By the exponent's bits, which for the 16-bit types is many times faster than `np.isfinite`."""
+    """Test the exponent's bits, which for the 16-bit types is many times faster than `np.isfinite`."""
     bits = f"u{values.itemsize}"
     infinity = np.array(np.inf, values.dtype).view(bits)
     return bool((values.view(bits) & infinity).max() != infinity)

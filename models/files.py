@@ -18,16 +18,16 @@ _LFS_POINTER = b"version https://git-lfs"
 class Files(Protocol):
     location: str
     commit: str | None
-    """On the Hub, the one that the files come from, once one has been found."""
+    """The Hub commit that the files come from, once one of them has been found."""
 
     def find(self, name: str, *, optional: bool = False) -> Path | None:
-        """The file, downloaded if need be, or None where the checkpoint has no such file.
+        """Return the file, downloaded if need be, or None where the checkpoint has no such file.
 
         While the Hub cannot be reached, an `optional` file that is not in the cache counts as absent.
         """
 
     def names(self, folder: str = "") -> list[str]:
-        """The files in `folder`, as far as they can be listed."""
+        """Return the files in `folder`, as far as they can be listed."""
 
 
 class Folder:
@@ -46,7 +46,7 @@ class Folder:
 
 
 class HubRepository:
-    """Every file comes from the commit of the first, so a push in between cannot mix two versions."""
+    """A repository on the Hub. Every file comes from the commit of the first, so a push cannot mix two versions."""
 
     def __init__(self, repository: str, revision: str | None = None) -> None:
         self.location = repository
@@ -108,7 +108,7 @@ class HubRepository:
 
 
 def open_files(name: str, revision: str | None = None, what: str = "model") -> Files:
-    """A folder, or else a Hugging Face repository."""
+    """Open a folder, or else a Hugging Face repository."""
     path = absolute(name)
     if name and path.is_dir():
         return Folder(path)
@@ -138,7 +138,7 @@ def _reason(error: BaseException) -> str:
 
 
 def read_object(files: Files, name: str) -> dict[str, Any]:
-    """A JSON object from a file that a checkpoint may lack."""
+    """Read a JSON object from a file, or return an empty one if the checkpoint lacks that file."""
     path = files.find(name, optional=True)
     content = read_json(path) if path else {}
     if not isinstance(content, dict):

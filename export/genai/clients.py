@@ -1,4 +1,4 @@
-"""What a package carries for an app: a client in each language, their configs, and the file that describes it all."""
+"""The files that a package carries for an app: a client in each language, their configs, and their description."""
 
 import json
 import shutil
@@ -46,7 +46,7 @@ class Description(Record):
     said_size: int = SAID
     piece: int
     most_tokens: int = CLIENT_LENGTH // 2
-    """A generator that has been given more, padding included, is replaced."""
+    """A client replaces a generator that has been given more tokens than this, padding included."""
     stop: Sequence[int]
     opening: Sequence[int]
     spacing: dict[str, Any] = SPACING

@@ -11,7 +11,10 @@ from sparkport.runtime.npu.compiler import compile_bundle
 
 
 def cut_bundle(bundle: Bundle, whole: Manifest, folder: Path, chip: Chip | None) -> Manifest:
-    """`whole` is its manifest with the tables that are in `folder` already. Binaries for the chip are kept."""
+    """Copy what the chip needs into `folder`.
+
+    `whole` is the bundle's manifest with the tables that are already there.
+    """
     binaries = tuple(b for b in whole.binaries if chip and (b.soc, b.vtcm_mb) == (chip.key, chip.vtcm_mb))
     graphs = {name: whole.files[name] for part in whole.slices for name in part.files if name != part.tables}
     table = record_files(folder, sorted(file.name for file in folder.iterdir()))

@@ -1,4 +1,4 @@
-"""The stages before the slices: from genai's token ids to everything that a slice reads besides its cache."""
+"""The pipeline models before the slices, which turn genai's token ids into all that a slice reads but its cache."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -22,7 +22,7 @@ _BAD_TOKEN = -1
 
 
 def advance(layout: Layout, manifest: Manifest, data: DataFile) -> Stage:
-    """Keep the position, since genai's own counts padding. Gives the tokens to run, and the position of the first."""
+    """Track the position, since genai's own counts padding. The graph gives the tokens to run and their start."""
     g, vocab = HostGraph("advance", data), layout.spec.vocab
     ids = g.cast(g.Reshape(g.input("input_ids", "int32", (1, "tokens")), [-1]), "int64")
     position = g.input("position", "int64", (), default=np.array(0, np.int64))
@@ -105,7 +105,7 @@ def _mask(
     depths: ir.Value,
     shape: Sequence[int],
 ) -> None:
-    """The columns are any unused slots, the ring, and the new tokens. `depths` [rows, 1] are counted from `start`."""
+    """Output a mask over any unused slots, the ring and the new tokens. `depths` [rows, 1] are counted from `start`."""
     ring, (width, columns) = layout.ring(kind), shape[2:]
     encoding = layout.bundle.encoding(part, f"mask_{kind}")
     seen, hidden = map(float, encoding.encode(np.array([0, MASKED])))

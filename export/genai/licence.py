@@ -35,7 +35,7 @@ def copy_licence(source: Provenance, folder: Path) -> Licence:
 
 
 def _files(place: str, revision: str | None) -> Files:
-    """Of a GGUF file, those beside it."""
+    """Open the source's files, which for a GGUF file are those beside it."""
     path = Path(place)
     if path.is_absolute():
         return open_files(str(path.parent) if path.is_file() else place)

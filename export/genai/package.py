@@ -15,7 +15,7 @@ from sparkport.runtime.package.model import PackageModel
 
 
 class Package(Bundle):
-    """It describes its model as a bundle does, but has no slices that sparkport's own runtime could run."""
+    """A package that describes its model as a bundle does, but has no slices for sparkport's own runtime."""
 
     def __init__(self, folder: str | Path) -> None:
         self.record = record = read_record(folder := Path(folder).expanduser().resolve())
@@ -68,7 +68,7 @@ def check_backend(folder: Path, record: PackageRecord, backend: str, soc: str | 
 
 
 def runs_binaries(record: PackageRecord, device: Device) -> bool:
-    """Whether the device can load the package's own context binaries."""
+    """Return whether the device can load the package's own context binaries."""
     if record.soc is None or device.soc is None or find_chip(device.soc).key != record.soc:
         return False
     return device.where == "hardware" or (not record.shared_weights and device.qnn_version == record.qnn_version)

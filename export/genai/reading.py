@@ -19,9 +19,9 @@ class Form(Record):
     tagged: bool
     open: str
     argument: str | None
-    """Captures a key and its unquoted value. Without it, JSON follows `open`."""
+    """The pattern that captures a key and its unquoted value. Without it, JSON follows `open`."""
     unquoted: str
-    """Captures, in one of two groups, a string or a key that must be quoted to make that JSON."""
+    """The pattern that captures, in one of two groups, a string or a key that must be quoted to make that JSON."""
     close: str
 
 
@@ -29,14 +29,14 @@ class Reading(Record):
     control: dict[str, str]
     """By role, the tokens that must stay text in a message."""
     opened: str
-    """Matches a prompt that leaves the model inside a thought, which `thought_open` would begin."""
+    """The pattern of a prompt that leaves the model inside a thought, which `thought_open` would begin."""
     thought_open: str
     thought: str
     dropped: str
     unfinished: str
-    """Matches the end of a text that may become a marker."""
+    """The pattern of a text's end that may become a marker."""
     calling: str
-    """Matches where a call may begin."""
+    """The pattern of a place where a call may begin."""
     calls: list[Form]
 
 

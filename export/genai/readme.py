@@ -16,7 +16,7 @@ TESTED_WITH = {"onnxruntime-genai": "0.18.0", "onnxruntime": "1.32.0", "onnxrunt
 def write_readme(
     folder: Path, record: PackageRecord, verdict: GateSummary | None = None, versions: Mapping[str, str] | None = None
 ) -> None:
-    """`verdict` and `versions` are those of the package's own gate."""
+    """Write the README. `verdict` and `versions` are those of the package's own gate."""
     source = read_text(Path(__file__).with_name("readme.md.jinja"))
     page = jinja2.Template(source, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined).render(
         package=record, chip=record.soc and find_chip(record.soc), verdict=verdict, versions=versions or TESTED_WITH

@@ -38,12 +38,12 @@ class GateSummary(Record):
 
     @property
     def failed(self) -> bool:
-        """A verdict that was out of date has neither passed nor failed."""
+        """Whether the gate failed. A verdict that was out of date has neither passed nor failed."""
         return self.summary.startswith("Failed")
 
 
 class Licence(Record):
-    """`name` is the model card's. `found` is false where the source could not be reached."""
+    """The source's licence, under the model card's `name`. `found` is false if the source could not be reached."""
 
     name: str | None = None
     files: tuple[FileName, ...] = ()
@@ -51,7 +51,10 @@ class Licence(Record):
 
 
 class PackageRecord(Record):
-    """`files` has all but this one, the README and the gate's result. `soc` is null in a package for the CPU."""
+    """The contents of sparkport_package.json.
+
+    `files` lists all but this one, the README and the gate's result. `soc` is null in a package for the CPU.
+    """
 
     format: Literal["sparkport-package"] = "sparkport-package"
     format_version: int = VERSION
@@ -73,14 +76,14 @@ class PackageRecord(Record):
     npu_memory: NpuMemory | None = None
     context: int
     client_contexts: tuple[int, ...] = ()
-    """Those that the clients have a config for. A package without clients has none."""
+    """The contexts that the clients have a config for. A package without clients has none."""
     opening_tokens: int = 0
     """How many tokens of a system prompt have their cache stored."""
     first_token: int | None = None
     second_tokens: SecondTokens | None = None
     embedding_bits: int
     embedding_kl: float | None = None
-    """From the bundle's logits, on the CPU, where the table was rounded."""
+    """The KL from the bundle's logits on the CPU, if the table was rounded."""
     licence: Licence = Licence()
     files: dict[FileName, FileRecord] = {}
 
@@ -111,7 +114,7 @@ def read_record(folder: Path) -> PackageRecord:
 
 
 def changed_files(folder: Path, record: PackageRecord | Manifest) -> list[str]:
-    """A sentence for each."""
+    """Return a sentence for each file that is missing or has changed."""
     return [
         f"{name} {'does not have its recorded hash' if (folder / name).is_file() else 'is missing'}."
         for name, file in record.files.items()
@@ -120,7 +123,7 @@ def changed_files(folder: Path, record: PackageRecord | Manifest) -> list[str]:
 
 
 def without_paths(source: Provenance) -> Provenance:
-    """A Hugging Face id stays. Of a place on the builder's machine, only the last name does."""
+    """Cut each path of the builder's machine down to its last name. A Hugging Face id stays."""
     names = {}
     for field in ("model", "config", "weights", "adapter"):
         for flavour in (PurePosixPath, PureWindowsPath):
@@ -130,14 +133,14 @@ def without_paths(source: Provenance) -> Provenance:
 
 
 def graphs_key(bundle: Bundle) -> str:
-    """Tells the bundle from others, and unlike its hash stays the same when it is compiled for a further chip."""
+    """Return a key that identifies the bundle and, unlike its hash, survives compiling for a further chip."""
     manifest = bundle.manifest
     records = manifest.files | manifest.left_out
     return key_of([records[name].sha256 for part in manifest.slices for name in part.files])
 
 
 def remember_bundle(sha256: str, folder: Path) -> None:
-    """In the user's cache, so that the gate finds the bundle though the package names no path."""
+    """Note a bundle's folder in the user's cache, so that the gate finds it though the package names no path."""
     write_text(cache_entry("bundles", sha256), str(folder))
 
 

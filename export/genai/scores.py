@@ -1,4 +1,4 @@
-"""The stages around the head: from the last slice's output to the scores that genai samples from."""
+"""The pipeline models around the head, which turn the last slice's output into the scores that genai samples from."""
 
 import onnx_ir as ir
 
@@ -14,7 +14,7 @@ SCORES = "scores"
 
 
 def pick(layout: Layout, data: DataFile) -> Stage:
-    """The head takes only the prompt's last token."""
+    """Pick the prompt's last token, which is all that the head takes."""
     g, head = HostGraph("pick", data), layout.slices[-1]
     port = layout.ports(head, layout.decode)["x"]
     dtype = layout.bundle.encoding(head, port.stage).dtype
@@ -33,7 +33,7 @@ def finish(layout: Layout, key: GraphKey, manifest: Manifest, data: DataFile) ->
 
 
 class HeadRows:
-    """The head's codes for so many rows, as a graph's inputs. `manifest` names the package's tables."""
+    """A graph's inputs for some rows of the head's codes. `manifest` names the package's tables."""
 
     def __init__(self, g: HostGraph, layout: Layout, manifest: Manifest, rows: int) -> None:
         self._bundle, self._spec, self._head = layout.bundle, layout.spec, layout.slices[-1]

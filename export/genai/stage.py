@@ -1,4 +1,4 @@
-"""A step of genai's pipeline, and a builder for the small graphs that do the host's work on the CPU."""
+"""A model of genai's pipeline, and a builder for the small graphs that do the host's work on the CPU."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ Body = Callable[..., Sequence[ir.Value]]
 
 @dataclass(frozen=True)
 class Stage:
-    """`keys` are the kinds of step that it runs in. `forward` renames outputs for the stages after it."""
+    """One graph in genai's pipeline. It runs in the steps of these `keys`; `forward` renames outputs for later ones."""
 
     name: str
     inputs: Sequence[str]
@@ -38,7 +38,7 @@ class Stage:
 
 
 class HostGraph:
-    """`graph.Add(a, 1)` adds a node. Python's numbers become int64 and float32 constants."""
+    """A builder in which `graph.Add(a, 1)` adds a node. Python's numbers become int64 and float32 constants."""
 
     def __init__(self, name: str, data: DataFile, outer: "HostGraph | None" = None) -> None:
         self._graph = ir.Graph([], [], nodes=[], opset_imports={"": _OPSET}, name=name)
@@ -90,7 +90,7 @@ class HostGraph:
         return value
 
     def state(self, name: str, first: Array) -> ir.Value:
-        """An input that is `first` until a stage has forwarded a value to it. Its length may change."""
+        """Add an input that is `first` until a model has forwarded a value to it. Its length may change."""
         return self.input(name, first.dtype.name, (f"{name}_length", *first.shape[1:]), default=first)
 
     def output(self, name: str, value: ir.Value, dtype: str, shape: Sequence[int | str]) -> None:
@@ -129,7 +129,7 @@ class HostGraph:
         return self.cast(codes, "float32")
 
     def to_graph(self, x: ir.Value, basis: Basis, shape: Sequence[int]) -> ir.Value:
-        """`Basis.to_graph`, with the result in `shape`."""
+        """Apply `Basis.to_graph`, and give the result this `shape`."""
         if basis.offset is not None:
             x = self.Sub(x, basis.offset)
         if basis.scale is not None:
@@ -153,7 +153,7 @@ class HostGraph:
         return x if basis.offset is None else self.Add(x, basis.offset)
 
     def save(self, keys: Sequence[GraphKey], **facts: Any) -> Stage:
-        """Write the graph. An output `next_x` becomes `x` for the stages and the steps that follow."""
+        """Write the graph. An output `next_x` becomes `x` for the models and the steps that follow."""
         inputs, outputs = ([str(port.name) for port in ports] for ports in (self._graph.inputs, self._graph.outputs))
         kept = {name: name.removeprefix("next_") for name in outputs if name.startswith("next_")}
         facts.setdefault("forward", kept)

@@ -15,7 +15,7 @@ _ROWS_AT_ONCE = 4096
 
 
 def write_tables(bundle: Bundle, folder: Path, narrow: bool) -> Manifest:
-    """Gives the bundle's manifest with the new tables in it. A tied head's is the embedding table, written once."""
+    """Write the tables, and return the bundle's manifest with them in it. A tied head's table is written once."""
     spec, manifest = bundle.spec, bundle.manifest
     widths = {"embedding": spec.hidden, "head_table": spec.hidden, "side_table": spec.layers * (spec.side or 0)}
     tables = {field: table for field in widths if (table := getattr(manifest, field))}
@@ -27,13 +27,13 @@ def write_tables(bundle: Bundle, folder: Path, narrow: bool) -> Manifest:
 
 
 def round_rows(rows: Array) -> tuple[Array, Array]:
-    """int8 codes, and the scales [rows, 1] that they are multiplied by."""
+    """Return int8 codes, and the scales [rows, 1] that they are multiplied by."""
     scales = np.abs(rows).max(axis=1, keepdims=True) / np.float32(127)
     return np.rint(rows / np.where(scales > 0, scales, 1)).astype(np.int8), scales
 
 
 def look_up(g: HostGraph, table: Embedding | None, shape: tuple[int, int], tokens: ir.Value) -> ir.Value:
-    """float32 [tokens, width]. onnxruntime maps the file, so only the rows that are used take memory."""
+    """Return the tokens' rows in float32. onnxruntime maps the file, so only the rows that are used take memory."""
 
     def rows(file: str, dtype: str, width: int) -> ir.Value:
         kind, dims = ir.DataType.from_numpy(np.dtype(dtype)), ir.Shape([shape[0], width])

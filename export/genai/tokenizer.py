@@ -15,7 +15,7 @@ _BYTE_LEVEL_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}
 
 
 def write_tokenizer(tokenizer: Tokenizer, folder: Path, strict: bool = True) -> None:
-    """Unless `strict`, a template that cannot be translated is written as it is, with a warning."""
+    """Write the tokenizer's files. Unless `strict`, an untranslatable template is written as it is, with a warning."""
     content, chat = json.loads(tokenizer.tokenizer_json), tokenizer.chat
     if steps := (content.get("pre_tokenizer") or {}).get("pretokenizers"):
         content["pre_tokenizer"]["pretokenizers"] = [plain for step in steps for plain in _as_splits(step)]
@@ -49,14 +49,14 @@ def write_tokenizer(tokenizer: Tokenizer, folder: Path, strict: bool = True) -> 
 
 
 def _reader(model: dict[str, Any]) -> str:
-    """genai picks its algorithm by this name. Only Gemma's leaves a SentencePiece text unsplit, as all of them need."""
+    """Return the class name by which genai picks its algorithm. Only Gemma's leaves a SentencePiece text unsplit."""
     if model.get("type") == "Unigram":
         return "T5Tokenizer"
     return "GemmaTokenizer" if model.get("byte_fallback") else "PreTrainedTokenizerFast"
 
 
 def _as_splits(step: dict[str, Any]) -> list[dict[str, Any]]:
-    """genai skips every step but `Split`. These mean the same to any reader."""
+    """Rewrite a pre-tokenizer step as equivalent `Split` steps, since genai skips all others."""
     if step["type"] == "Digits":
         return [_split(r"\p{N}" if step.get("individual_digits") else r"\p{N}+")]
     if step["type"] == "ByteLevel" and step.get("use_regex", True) and not step.get("add_prefix_space"):

@@ -26,7 +26,7 @@ PACKAGE = Replaceable("package", RECORD, (README, *RECORDS))
 
 
 def write_package(bundle: Bundle, plan: PackageRecord, opening: Sequence[int], out: Path) -> PackageRecord:
-    """`plan` lacks only the files, the licence and what compiling gives. The cache of `opening` is stored."""
+    """Write the package that `plan` describes, with the cache of `opening`, and return the completed record."""
     chip = find_chip(plan.soc) if plan.soc else None
     with publishing(out, PACKAGE) as folder:
         manifest = write_tables(bundle, folder, narrow=plan.embedding_bits == 8).replace(

@@ -23,7 +23,7 @@ _KEY = re.compile(
 
 @dataclass(frozen=True)
 class LowRank:
-    """Adds scale × b @ a, or for an embedding its transpose."""
+    """A LoRA product, which adds scale × b @ a, or for an embedding its transpose."""
 
     a: Tensor
     b: Tensor
@@ -63,13 +63,13 @@ class StackedLowRank(LowRank):
 class Change:
     module: str
     saved: Tensor | None = None
-    """Takes the place of the base's."""
+    """A tensor that replaces the base's."""
     products: tuple[LowRank, ...] = ()
     tokens: list[int] = field(default_factory=list)
     token_rows: Tensor | None = None
 
     def joined(self, other: "Change") -> "Change":
-        """Both at once, as on a tied table."""
+        """Return both changes as one, as a tied table needs."""
         both = replace(other, saved=other.saved or self.saved, products=self.products + other.products)
         return both if other.token_rows else replace(both, tokens=self.tokens, token_rows=self.token_rows)
 
@@ -88,7 +88,7 @@ class Change:
         return None
 
     def on(self, base: Tensor) -> Tensor:
-        """In float32, as peft merges into a float32 model: 16 bits would round much of a small change away."""
+        """Apply the change in float32, as peft does to a float32 model: 16 bits would round much of it away."""
         if not self.products and not self.token_rows:
             return base
         if base.matrix:
@@ -113,7 +113,7 @@ class Change:
 
 
 def read_changes(files: Files, config: LoraConfig) -> dict[str, Change]:
-    """By the bare name of the parameter."""
+    """Return the adapter's changes by the bare name of each parameter."""
     path = files.find(_WEIGHTS)
     if path is None:
         pickled = "adapter_model.bin" in files.names()

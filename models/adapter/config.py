@@ -69,7 +69,7 @@ class LoraConfig(Record):
         return cls.parse(keys, f"The {CONFIG} of {files.location}", "Correct it.")
 
     def targets(self, module: str) -> bool:
-        """Whether peft puts a LoRA on the module. It loads no stored tensor for any other."""
+        """Return whether peft puts a LoRA on the module. It loads no stored tensor for any other."""
         if _matches(self.exclude_modules, module):
             return False
         if self.target_modules in (None, "all-linear") or (self.ensure_weight_tying and module.endswith("lm_head")):
@@ -95,7 +95,7 @@ class LoraConfig(Record):
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
     def copies(self, module: str) -> bool:
-        """Whether a copy of the module was trained, which a tied partner does not follow."""
+        """Return whether a copy of the module was trained, which a tied partner does not follow."""
         return not self.ensure_weight_tying and module.endswith(tuple(self.modules_to_save or ()))
 
     def trained_tokens(self, module: str) -> list[int]:
@@ -115,7 +115,7 @@ class LoraConfig(Record):
 
 
 def _matches(wanted: str | list[str] | None, name: str) -> bool:
-    """A text is a regular expression, and a list holds the last parts of names."""
+    """Return whether `name` matches a regular expression, or ends with one of a list of names."""
     if isinstance(wanted, str):
         return bool(re.fullmatch(wanted, name))
     return any(f".{name}".endswith(f".{ending}") for ending in wanted or ())

@@ -25,7 +25,7 @@ class Adapter:
         self.changes = read_changes(files, self.config)
 
     def resized(self, config: Any) -> Any:
-        """The base's config, with room for the tokens that the adapter added."""
+        """Return the base's config, with room for the tokens that the adapter added."""
         saved = [change.saved for name in _TABLES if (change := self.changes.get(name)) and change.saved]
         if not saved or not isinstance(config, dict):
             return config
@@ -92,7 +92,7 @@ class MergedReader:
         return [name for name in self._base.names() if bare(name) in _TABLES]
 
     def _shared_change(self, shape: Shape) -> Change | None:
-        """A tied embedding and head are one table, which takes the changes of both."""
+        """Return the joint change of a tied embedding and head, which are one table."""
         changes = [self._adapter.changes[name] for name in _TABLES if name in self._adapter.changes]
         changes = [change for change in changes if not self._adapter.config.copies(change.module)]
         if not changes or not self._may_be_tied:

@@ -10,7 +10,7 @@ from sparkport.runtime.bundle.spec import Kind, Width
 
 
 class Gemma(Architecture):
-    """The config of a multimodal checkpoint leaves out whatever has its default, so even the sizes have one."""
+    """Gemma's common keys. Even the sizes have defaults, since a multimodal checkpoint's config leaves those out."""
 
     modules: ClassVar[dict[str, str]] = MODULES | {
         "attn_post_norm": "post_attention_layernorm",
@@ -43,7 +43,7 @@ class Gemma(Architecture):
         }
 
     def layer_kinds(self, period: int) -> list[Kind]:
-        """As listed, or else with every `period`th layer full."""
+        """Return the layers' kinds as listed, or else with every `period`th layer full."""
         if self.layer_types is not None:
             return self.kinds(self.layer_types)
         return ["sw" if (layer + 1) % period else "full" for layer in range(self.num_hidden_layers)]

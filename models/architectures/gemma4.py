@@ -49,7 +49,7 @@ class Gemma4(Gemma):
     global_head_dim: Width = 512
     num_global_key_value_heads: Width | None = None
     per_layer_config: dict[str, LayerKeys] | None = None
-    """How transformers saves the last two."""
+    """The form in which transformers saves the two keys above."""
     attention_k_eq_v: bool = False
     num_kv_shared_layers: NonNegativeInt = 0
     use_double_wide_mlp: bool = False
@@ -96,7 +96,10 @@ class Gemma4(Gemma):
         return {name: value for name, value in own.items() if value}
 
     def _sharing(self, layer: int, kinds: list[Kind]) -> dict[str, Any]:
-        """The last layers read the K and V of the last one of their kind that has its own."""
+        """Return how a layer shares K and V.
+
+        The last layers read those of the last one of their kind that has its own.
+        """
         first_reader = len(kinds) - self.num_kv_shared_layers
         if layer < first_reader:
             return {"k_as_v": True} if self.attention_k_eq_v and kinds[layer] == "full" else {}

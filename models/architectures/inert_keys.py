@@ -31,7 +31,7 @@ _BUNDLED_DRAFT_MODEL = """
 INERT_KEYS = frozenset(" ".join((_BOOKKEEPING, _TRAINING, _EXECUTION, _GENERATION, _BUNDLED_DRAFT_MODEL)).split())
 
 STORAGE_KEYS = frozenset({"quantization", "quantization_config", "compression_config"})
-"""These say how the weights are stored, and are checked by the readers."""
+"""The keys that say how the weights are stored, which the readers check."""
 
 _SHARED = """
     attention_chunk_size decoder fusion_config generator is_causal kv_sharing_modes layer_types mlp_layer_types
@@ -41,4 +41,4 @@ _SHARED = """
 """
 
 SHARED_KEYS = frozenset(_SHARED.split())
-"""transformers' loader, masks, caches and rotary code look for these in any config, whatever its class declares."""
+"""The keys that transformers' loader, masks, caches and rotary code read in any config, whatever its class."""

@@ -38,7 +38,7 @@ class RopeKeys(Keys):
         return self
 
     def rope(self, dims: int, theta: float, longest: int | None) -> dict[str, Any]:
-        """The fields of a `Rope`. `theta` and `longest` are the config's own, for where these keys lack them."""
+        """Return the fields of a `Rope`. `theta` and `longest` are the config's own, for where these keys lack them."""
         theta = self.rope_theta or theta
         fields: dict[str, Any] = {"dims": dims, "theta": theta}
         match self.rope_type:
@@ -55,7 +55,7 @@ class RopeKeys(Keys):
         raise ValueError(f"{self.rope_type} scaling is unknown to this family, or lacks its factor")
 
     def _stretch(self, longest: int | None) -> tuple[int, float]:
-        """The length that the model was first trained at, and how many times longer it has been made."""
+        """Return the length that the model was first trained at, and how many times longer it has been made."""
         original = self.original_max_position_embeddings or longest
         if not original or not (self.factor or longest):
             raise ValueError(f"{self.rope_type} scaling needs max_position_embeddings")

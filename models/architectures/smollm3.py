@@ -37,7 +37,7 @@ class SmolLM3(Llama):
         return ["sw" if sliding and not rotary else "full" for rotary in self._rotary()]
 
     def _rotary(self) -> list[bool]:
-        """Despite its name, `no_rope_layers` has a 1 for each layer that does rotate."""
+        """Return whether each layer rotates. Despite its name, `no_rope_layers` has a 1 for each that does."""
         layers = range(self.num_hidden_layers)
         if self.no_rope_layers is None:
             return [(layer + 1) % self.no_rope_layer_interval != 0 for layer in layers]

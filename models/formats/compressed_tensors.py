@@ -130,7 +130,10 @@ class CompressedTensorsReader(PackedReader):
         return None
 
     def _group(self, module: str) -> _Group | None:
-        """As in the library, a module's own name wins over a pattern, and a pattern over a class."""
+        """Return a module's config group.
+
+        As in the library, its name wins over a pattern, and a pattern over a class.
+        """
         kind = "Embedding" if _EMBEDDING.search(module) else "Linear"
         if _ROUTER.search(module) and not self.is_packed(f"{module}.weight"):
             kind = "a class of its own"

@@ -70,4 +70,4 @@ class MlxReader(PackedReader):
     def _stored_scheme(self, module: str, width: int) -> _Scheme:
         words, groups = (self.plain.tensor(f"{module}.{name}").shape[-1] for name in ("weight", "scales"))
         found = {"bits": words * 32 // width, "group_size": width // max(1, groups)}
-        return _Scheme.parse(found, f"{module} in {self.where}", "Check that the config is the weights' own.")
+        return _Scheme.parse(found, f"{module} in {self.where}", "Check that the config belongs to these weights.")

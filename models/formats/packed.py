@@ -23,11 +23,11 @@ class PackedReader(ABC):
 
     @abstractmethod
     def decoded(self, module: str, shape: Shape) -> Tensor:
-        """A quantised module's weight as one float32 matrix, equal to what the format's own library decodes."""
+        """Return a quantised module's weight as one float32 matrix, equal to what the format's own library decodes."""
 
     @abstractmethod
     def departure(self, module: str, shape: Shape) -> str | None:
-        """How a module that can be read differs from what the config declares for it."""
+        """Say how a readable module differs from what the config declares for it, if it does."""
 
     def is_packed(self, name: str) -> bool:
         module, _, parameter = name.rpartition(".")
@@ -49,7 +49,7 @@ class PackedReader(ABC):
         return stacked(shape, self.decoded(name.removesuffix(".weight"), shape))
 
     def part(self, name: str, shape: Shape, *dtypes: type) -> Tensor:
-        """One stored tensor of a module, of these types or else of a float type."""
+        """Return one stored tensor of a module, which must be of these types or else of a float type."""
         tensor = self.plain.tensor(name)
         if tensor.shape != shape or tensor.dtype not in (dtypes or FLOATS):
             needed = " or ".join(np.dtype(dtype).name for dtype in dtypes) or "floats"
@@ -59,11 +59,11 @@ class PackedReader(ABC):
         return tensor.flat()
 
     def malformed(self, name: str, fault: str) -> SparkportError:
-        return SparkportError(f"{name} in {self.where} {fault}. Check that the config is the weights' own.")
+        return SparkportError(f"{name} in {self.where} {fault}. Check that the config belongs to these weights.")
 
 
 def unpack(words: np.ndarray, bits: int, count: int) -> np.ndarray:
-    """The first `count` unsigned codes of each row of 32-bit words, lowest bits first."""
+    """Return the first `count` unsigned codes of each row of 32-bit words, lowest bits first."""
     data = np.ascontiguousarray(words).view(np.uint8)
     if bits == 8:
         return data[:, :count]
@@ -74,5 +74,5 @@ def unpack(words: np.ndarray, bits: int, count: int) -> np.ndarray:
 
 
 def rounded(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Both libraries compute in the type of the scales, so their results carry its rounding."""
+    """Round to the type of the scales, in which both libraries compute."""
     return values.astype(dtype, copy=False).astype(np.float32, copy=False)

@@ -26,15 +26,15 @@ class Tensor:
     dtype: np.dtype
     read: Callable[[range], np.ndarray]
     ingredients: Callable[[range], str] | None = None
-    """Stands for some rows in a hash, where they are computed and their last bits differ between machines."""
+    """What to hash in place of rows that are computed, since their last bits differ between machines."""
     matrix: "Tensor | None" = None
 
     def flat(self) -> "Tensor":
-        """A stack of matrices, such as a layer's experts, as one matrix whose rows follow one another."""
+        """Return a stack of matrices, such as a layer's experts, as one matrix whose rows follow one another."""
         return self.matrix or self
 
     def digest(self, rows: range) -> str:
-        """The type and the SHA-256 of these rows."""
+        """Return the type and the SHA-256 of these rows."""
         if self.ingredients:
             return self.ingredients(rows)
         digest = hashlib.sha256()
@@ -43,7 +43,7 @@ class Tensor:
         return f"{self.dtype} {digest.hexdigest()}"
 
     def blocks(self, rows: range) -> Iterator[range]:
-        """`rows` in pieces that fit the processor's cache."""
+        """Cut `rows` into pieces that fit the processor's cache."""
         step = max(1, _BLOCK_ELEMENTS // max(1, math.prod(self.shape[1:])))
         return (rows[start : start + step] for start in range(0, len(rows), step))
 
@@ -56,11 +56,11 @@ class Reader(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
     def tensor(self, name: str, shape: Shape) -> Tensor:
-        """A tensor that the store contains. `shape` is what the config expects; the caller compares them."""
+        """Return a tensor that the store contains. `shape` is what the config expects; the caller compares them."""
 
 
 def stacked(shape: Shape, matrix: Tensor) -> Tensor:
-    """The tensor of this shape whose `flat` is `matrix`."""
+    """Return the tensor of this shape whose `flat` is `matrix`."""
     if len(shape) <= 2:
         return matrix
     each = math.prod(shape[1:-1])
@@ -76,7 +76,7 @@ def flat_shape(shape: Shape) -> Shape:
 
 
 def file_tensor(path: Path, offset: int, shape: Shape, dtype: np.dtype) -> Tensor:
-    """A row-major array in a file. It is read and not mapped, since mapped pages would stay resident."""
+    """Return a row-major array in a file. It is read and not mapped, since mapped pages would stay resident."""
     if len(shape) > 2:
         return stacked(shape, file_tensor(path, offset, flat_shape(shape), dtype))
     row_bytes = math.prod(shape[1:]) * dtype.itemsize

@@ -120,7 +120,9 @@ def _tensor(path: Path, data_start: int, name: str, entry: _Entry) -> Tensor:
     if elements > MAX_TENSOR_ELEMENTS:
         raise SparkportError(f"{path} claims {elements:,} values for {name}, over the limit of 2^33. Fetch it again.")
     if elements * _DTYPES[entry.dtype].itemsize != last - first:
-        raise SparkportError(f"{path} has a damaged header: the size of {name} is not its shape's. Fetch it again.")
+        raise SparkportError(
+            f"{path} has a damaged header: the size of {name} does not match its shape. Fetch it again."
+        )
     return file_tensor(path, data_start + first, entry.shape or (1,), _DTYPES[entry.dtype])
 
 

@@ -43,7 +43,7 @@ class SeededReader:
 
 @cache
 def _normal(mean: float, deviation: float) -> np.ndarray:
-    """The bits of a bf16 value for every 16-bit number, normally distributed."""
+    """Return a table from every 16-bit number to the bits of a normally distributed bf16 value."""
     distribution = NormalDist(mean, deviation)
     quantiles = np.array([distribution.inv_cdf((i + 0.5) / _QUANTILES) for i in range(_QUANTILES)])
     return quantiles.astype(ml_dtypes.bfloat16).view(np.uint16).repeat((1 << 16) // _QUANTILES)

@@ -17,7 +17,10 @@ _HEAD_BLOCK_ELEMENTS = 1 << 23
 
 
 def weightless(build: Callable[[], nn.Module]) -> Any:
-    """Only parameters go to the meta device. Buffers, such as the rotary frequencies, keep their values."""
+    """Build a model with its parameters on the meta device.
+
+    Buffers, such as the rotary frequencies, keep their values.
+    """
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), requires_grad=False)
@@ -74,7 +77,7 @@ def replaced(owner: Any, attribute: str, value: Any) -> Iterator[None]:
 
 
 def to_tensor(array: np.ndarray) -> torch.Tensor:
-    """A copy, so that nothing the model does can reach the caller's array."""
+    """Copy an array into a tensor, so that nothing the model does can reach the caller's array."""
     return torch.from_numpy(np.array(array, np.float32, order="C"))
 
 

@@ -25,7 +25,9 @@ class RemoteModel(LazyModel):
             return super()._call(module, *arguments, **keywords)
 
     def _load_head(self) -> None:
-        """Whole, since the checkpoint's code may multiply by the head's weight itself, or if tied by the embedding."""
+        """Load the whole head, since the checkpoint's code may multiply by its weight itself, or by a tied
+        embedding.
+        """
         names = self.checkpoint.stored_names
         self._load({HEAD: self.checkpoint.places[HEAD].shape})
         if names(HEAD) == names(EMBEDDING):

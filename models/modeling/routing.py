@@ -9,11 +9,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 Choose = Callable[[np.ndarray, np.ndarray], np.ndarray]
-"""From a router's logits [tokens, experts] and its own choice [tokens, chosen] to the experts that are to be used."""
+"""A function from a router's logits [tokens, experts] and its own choice [tokens, chosen] to the experts to use."""
 
 
 def watching_experts(look: Callable[[np.ndarray], None]) -> AbstractContextManager[Any]:
-    """Within the block, `look` is shown each weighted sum of experts, [tokens, hidden]."""
+    """Show `look` each weighted sum of experts, [tokens, hidden], for as long as the block lasts."""
 
     def hook(module: torch.nn.Module, _: Any, output: Any) -> None:
         if getattr(getattr(module, "gate_up_proj", None), "ndim", 0) == 3:  # a stack of matrices, one an expert
@@ -23,7 +23,7 @@ def watching_experts(look: Callable[[np.ndarray], None]) -> AbstractContextManag
 
 
 class Steered(TorchFunctionMode):
-    """Within the block, `choose` decides every top-k. Only routers take one, of their logits or their softmax."""
+    """A mode in which `choose` decides every top-k. Only routers take one, of their logits or their softmax."""
 
     def __init__(self, choose: Choose) -> None:
         super().__init__()

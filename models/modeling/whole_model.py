@@ -15,7 +15,7 @@ from sparkport.runtime.errors import SparkportError
 
 class WholeModel:
     def __init__(self, config: dict[str, Any], tensors: Mapping[str, np.ndarray], what: str) -> None:
-        """`tensors` have the names under which transformers saves them."""
+        """Load the model from `tensors`, which have the names under which transformers saves them."""
         parsed = _parsed(config, what)
         model_class = _class_for(parsed, what)
         if model_class.config_class is not type(parsed):
@@ -32,7 +32,7 @@ class WholeModel:
         return self._model(input_ids=self._batch(ids)).logits[0].numpy()
 
     def generate(self, ids: Sequence[int], max_tokens: int, stop: Collection[int]) -> list[int]:
-        """The greedy continuation, with the token that stopped it."""
+        """Return the greedy continuation, with the token that stopped it."""
         batch = self._batch(ids)
         options = {"max_new_tokens": max_tokens, "eos_token_id": list(stop) or None, "pad_token_id": 0}
         output = self._model.generate(batch, attention_mask=torch.ones_like(batch), do_sample=False, **options)
@@ -47,7 +47,7 @@ class WholeModel:
 
 
 def text_settings(config: dict[str, Any], what: str) -> dict[str, Any]:
-    """What transformers makes of a config's text model, so that two spellings of one model are equal."""
+    """Return what transformers makes of a config's text model, so that two spellings of one model are equal."""
     parsed = _parsed(config, what)
     _class_for(parsed, what)
     keys = {key: value for key, value in parsed.get_text_config().to_dict().items() if key not in INERT_KEYS}

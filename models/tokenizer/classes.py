@@ -31,13 +31,13 @@ class TokenizerClass:
     steps: dict[str, Any] = field(default_factory=dict)
     """The entries of tokenizer.json that it replaces."""
     model: dict[str, Any] = field(default_factory=dict)
-    """Likewise, inside `model`."""
+    """The entries of tokenizer.json's `model` that it replaces."""
     named_tokens: dict[str, str] = field(default_factory=dict)
     resets_special_tokens: bool = False
 
 
 def tokenizer_class(saved: dict[str, Any], settings: Settings, config: dict[str, Any]) -> TokenizerClass | None:
-    """The class that AutoTokenizer picks, or None for one that only transformers knows."""
+    """Return the class that AutoTokenizer picks, or None for one that only transformers knows."""
     model_type, declared = config.get("model_type", ""), settings.tokenizer_class or config.get("tokenizer_class")
     name = str(_OVERRULED.get(model_type) or declared or _BY_DEFAULT.get(model_type, _AS_SAVED)).removesuffix("Fast")
     misnamed = name == "LlamaTokenizer" and "ByteLevel" in str([saved.get("pre_tokenizer"), saved.get("decoder")])

@@ -21,7 +21,7 @@ _OLDER_GENERATION_KEYS = ("do_sample", "temperature", "top_k", "top_p", "min_p",
 def read_tokenizer(
     files: Files, config: dict[str, Any], generation: Callable[[], dict[str, Any]], *, any_family: bool = False
 ) -> Tokenizer | None:
-    """None where there is no vocabulary. With `any_family`, transformers is asked even for an ordinary one."""
+    """Return the tokenizer, or None if there is no vocabulary. With `any_family`, transformers always reads it."""
     settings = Settings.read(files)
     vocabulary = converted(files, config) if any_family else read_vocabulary(files, settings, config)
     if vocabulary is None:
@@ -45,7 +45,7 @@ def read_tokenizer(
 
 
 def read_generation(files: Files, config: dict[str, Any]) -> dict[str, Any]:
-    """As in transformers, the model's config stands in for a missing generation_config.json."""
+    """Read generation_config.json. As in transformers, the model's config stands in if that is missing."""
     keys = read_object(files, GENERATION) or {key: config.get(key) for key in _OLDER_GENERATION_KEYS}
     return {
         key: value
@@ -55,14 +55,14 @@ def read_generation(files: Files, config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _finite(value: Any) -> bool:
-    """A manifest is strict JSON."""
+    """Return whether a value holds no NaN or infinity, which a manifest's strict JSON cannot."""
     if isinstance(value, list | dict):
         return all(map(_finite, value.values() if isinstance(value, dict) else value))
     return not isinstance(value, float) or math.isfinite(value)
 
 
 def _token_ids(value: Any) -> list[int]:
-    """The ids in a config entry, which may be one id, a list, null or -1."""
+    """Return the ids in a config entry, which may be one id, a list, null or -1."""
     return [token for token in (value if isinstance(value, list) else [value]) if type(token) is int and token >= 0]
 
 

@@ -45,7 +45,7 @@ class Settings(Record):
     response_template: Any = None
     added_tokens_decoder: dict[int, AddedToken] | None = None
     named_tokens: dict[str, AddedToken | None]
-    """By the names that templates know them by, such as `pad_token`."""
+    """The special tokens by the names that templates use, such as `pad_token`."""
     other_special_tokens: list[AddedToken]
 
     @classmethod

@@ -29,7 +29,7 @@ _WHOLE_TEXTS = {"truncation": None, "padding": None}
 @dataclass(frozen=True)
 class Vocabulary:
     content: dict[str, Any]
-    """Of tokenizer.json."""
+    """The contents of tokenizer.json."""
     named_tokens: dict[str, str]
 
     def id_of(self, name: str) -> int | None:
@@ -70,7 +70,7 @@ def read_vocabulary(files: Files, settings: Settings, config: dict[str, Any]) ->
 
 
 def converted(files: Files, config: dict[str, Any]) -> Vocabulary:
-    """By transformers itself, which takes some seconds to import. It sees no file that holds code."""
+    """Have transformers read the tokenizer, though it takes seconds to import. It sees no file that holds code."""
     fix = "Save a tokenizer.json beside the weights, with AutoTokenizer's save_pretrained."
     if not find_spec("transformers"):
         raise SparkportError(f"The tokenizer of {files.location} needs transformers, which is not installed. {fix}")
@@ -141,7 +141,7 @@ def _older_tokens(files: Files, special: list[AddedToken]) -> dict[int, AddedTok
 
 
 def _numbered(kept: list[_Listed], tokens: list[AddedToken], model: _Model) -> list[dict[str, Any]]:
-    """As in `tokenizers`, a new token takes the next free id, whichever one its file gives it."""
+    """Number the added tokens. As in `tokenizers`, a new one takes the next free id, whichever its file gives it."""
     ids = model.vocab if isinstance(model.vocab, dict) else {piece: i for i, (piece, _) in enumerate(model.vocab)}
     free, entries = len(ids), {}
     for token in filter(lambda token: token.content, (*kept, *tokens)):

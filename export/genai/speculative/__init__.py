@@ -1,4 +1,4 @@
 """The configs that the clients load: each token step checks a draft, and a prompt can take earlier tokens back.
 
-Start with `protocol.py`, then `stages.py`.
+Start with `protocol.py`, then `pipeline.py`.
 """

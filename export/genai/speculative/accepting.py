@@ -19,7 +19,7 @@ _SURE, _BLOCK = np.array([1e30], np.float32), 64
 
 
 def accept(layout: Layout, key: GraphKey, manifest: Manifest, data: DataFile) -> Stage:
-    """Each token is chosen as if there were no draft, which only decides how far the step gets."""
+    """Choose each token as if there were no draft, which only decides how far the step gets."""
     g, vocab = HostGraph(f"accept_{layout.label(key)}", data), layout.spec.vocab
     rows = 1 if key == layout.prompt else key.tokens
     fields, head = Fields(g), HeadRows(g, layout, manifest, rows)

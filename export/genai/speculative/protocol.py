@@ -1,4 +1,4 @@
-"""The two buffers that a client lends genai as extra inputs: its request, and what each step says in return."""
+"""The two buffers that a client gives genai as extra inputs: its request, and each step's reply."""
 
 import onnx_ir as ir
 
@@ -29,7 +29,7 @@ class Request(Record):
     frequency_penalty: float = 0
     seed: float = 0
     turn: float = 0
-    """Differs from one prompt to the next, which tells a prompt's first chunk from the others."""
+    """A number that differs from one prompt to the next, which tells a prompt's first chunk from the others."""
     keep: float = 0
     """How many tokens stay before the prompt."""
     stored: float = 0

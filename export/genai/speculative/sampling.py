@@ -10,7 +10,9 @@ from sparkport.export.genai.stage import HostGraph
 
 
 class Sampler:
-    """The random number for a token follows from the seed and its position, so a draft cannot change the answer."""
+    """A sampler whose random numbers follow from the seed and the position, so that a draft cannot change the
+    answer.
+    """
 
     def __init__(self, g: HostGraph, fields: Fields, vocab: int) -> None:
         self._vocab, self._answer = vocab, g.Reshape(fields.whole("answer"), [1])
@@ -24,7 +26,7 @@ class Sampler:
         self._plain = g.And(self._unpenalised, g.Not(self._samples))
 
     def choose(self, g: HostGraph, logits: ir.Value, best: ir.Value, text: ir.Value) -> ir.Value:
-        """Return the token [1] that follows `text`. `best` is the likeliest, which is at hand anyway."""
+        """Return the token [1] that follows `text`. `best` is the likeliest, which is known already."""
 
         def otherwise(g: HostGraph) -> list[ir.Value]:
             scores = self.penalised(g, logits, text)

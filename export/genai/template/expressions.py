@@ -34,7 +34,7 @@ class Macro(NamedTuple):
     body: str
 
     def definition(self, name: str) -> str:
-        """minja's macros share the global scope. A loop has its own, so each call copies its parameters into one."""
+        """Return the macro in minja, whose macros share the global scope: a one-round loop gives each call its own."""
         copies = "".join(f"{{% set {own} = {own} %}}" for own in self.names)
         scope = f"{{% for _ in [0] %}}{copies}{self.body}{{% endfor %}}"
         return f"{{% macro {name}({self.parameters}) %}}{scope}{{% endmacro %}}"
@@ -62,7 +62,7 @@ def helper(name: str, *arguments: str) -> str:
 
 
 class Expressions:
-    """Translates expressions. `macros` are the template's own, and `made` those that selections needed."""
+    """A translator of expressions. `macros` are the template's own, and `made` those that selections needed."""
 
     def __init__(self, template: nodes.Template) -> None:
         self.macros = {macro.name: macro for macro in template.find_all(nodes.Macro)}
@@ -232,7 +232,7 @@ def _literal(argument: nodes.Node, node: nodes.Filter) -> str:
 
 
 def _as_choice(node: nodes.And | nodes.Or) -> nodes.CondExpr:
-    """Python's `and` and `or` give one of their operands."""
+    """Rewrite `and` or `or` as a conditional, since in Python they give one of their operands."""
     return nodes.CondExpr(
         node.left, *((node.left, node.right) if isinstance(node, nodes.Or) else (node.right, node.left))
     )

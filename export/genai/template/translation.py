@@ -94,7 +94,10 @@ class _Statements:
         return f"{{% set {whole} = {value} %}}{''.join(parts)}"
 
     def _loop(self, node: nodes.For) -> str:
-        """In Jinja each round starts from the variables outside the loop, and minja would keep the last round's."""
+        """Translate a loop.
+
+        In Jinja each round starts from the outer variables, and minja would keep the last round's.
+        """
         x, number = self.expressions, next(self._numbers)
         start, rounds = self._assign(node.target, "each"), x.value(node.iter)
         before = ""

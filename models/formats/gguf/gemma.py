@@ -18,7 +18,7 @@ _ByLayer = Width | Annotated[list[Width], Field(min_length=1)]
 
 
 class Gemma3(Uniform):
-    """The file lacks the scale of the scores and, as a rule, the layers' types. They are taken as llama.cpp does."""
+    """Gemma 3's keys. The scores' scale and, as a rule, the layers' types are missing, and follow llama.cpp."""
 
     attention__sliding_window: PositiveInt | None = None
     attention__sliding_window_pattern: PositiveInt | list[bool] = 6
@@ -29,7 +29,7 @@ class Gemma3(Uniform):
 
     @classmethod
     def translated(cls, keys: dict[str, Any], reader: GgufReader) -> dict[str, Any]:
-        """Ollama's files leave out what its runtime knows, and have a cap on the logits that Gemma 3 does not."""
+        """Fill in what Ollama's files leave to its runtime, and drop their cap on the logits, which Gemma 3 lacks."""
         marks = (
             *(f"gemma3.{key}" for key in (*_OLLAMA_NAMES, "mm.tokens_per_image")),
             "tokenizer.ggml.add_padding_token",
@@ -58,7 +58,7 @@ class Gemma3(Uniform):
 
 
 class Gemma4(Unscaled):
-    """The plain keys are those of its full layers."""
+    """Gemma 4's keys. Those without `_swa` describe its full layers."""
 
     feed_forward_length: _ByLayer
     attention__head_count_kv: _ByLayer
@@ -76,7 +76,10 @@ class Gemma4(Unscaled):
     expert_feed_forward_length: NonNegativeInt = 0
 
     def config(self, reader: GgufReader) -> dict[str, Any]:
-        """A size that differs by layer in some other way than Gemma's shows in the shape of a tensor."""
+        """Return the config.
+
+        A size that varies by layer in another way than Gemma's shows later, in a tensor's shape.
+        """
         sliding, config = self.attention__sliding_window_pattern, super().config(reader)
         if True not in sliding or False not in sliding:
             raise SparkportError(f"{reader.where} lacks sliding or full layers, unlike Gemma 4. {FIX}")
@@ -103,7 +106,7 @@ class Gemma4(Unscaled):
         return config
 
     def _turning(self, reader: GgufReader) -> float:
-        """The share of a full layer's pairs that turn. The file divides the others' frequencies by 1e30."""
+        """Return the share of a full layer's pairs that rotate. The file divides the others' frequencies by 1e30."""
         pairs, tensor = self.head_dim // 2, reader.decoded(ROPE_DIVISORS) if ROPE_DIVISORS in reader.entries else None
         whole = self.rope__dimension_count in (None, self.head_dim)
         if tensor and tensor.shape == (pairs,) and whole:

@@ -97,7 +97,7 @@ class _Cursor:
         return self.take(self.number("<Q")).decode(errors="replace")
 
     def shape(self) -> Shape:
-        """GGUF lists the innermost dimension first."""
+        """Read a shape, which GGUF lists with the innermost dimension first."""
         shape = tuple(reversed([self.number("<Q") for _ in range(self.count(4, "dimensions", "<I"))])) or (1,)
         if math.prod(shape) > MAX_TENSOR_ELEMENTS:
             raise self.damaged(f"it claims a tensor of shape {list(shape)}, over the limit of 2^33 values")

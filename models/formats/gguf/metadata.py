@@ -54,7 +54,7 @@ class Metadata(Keys):
         return self.attention__key_length or self.embedding_length // self.attention__head_count
 
     def share_of_head(self, dims: int) -> float:
-        """Return the `partial_rotary_factor` from which transformers gets so many dimensions."""
+        """Return the `partial_rotary_factor` from which transformers gets `dims` dimensions."""
         factor = dims / self.head_dim
         return factor if int(self.head_dim * factor) == dims else math.nextafter(factor, math.inf)
 
@@ -74,7 +74,7 @@ class Metadata(Keys):
 
 
 class Uniform(Metadata):
-    """Of a model whose layers all have the same sizes."""
+    """The keys of a model whose layers all have the same sizes."""
 
     feed_forward_length: int
     attention__head_count_kv: Width | None = None

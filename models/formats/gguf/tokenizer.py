@@ -165,7 +165,7 @@ def _listed_merges(keys: _Keys, ids: dict[str, int]) -> list[tuple[str, str]]:
 
 
 def _scored_merges(keys: _Keys, ids: dict[str, int]) -> list[tuple[str, str]]:
-    """SentencePiece joins the pair whose result scores best, so every way to cut a token in two is a merge."""
+    """Return every way to cut a token in two as a merge, since SentencePiece joins the pair that scores best."""
     ranked = sorted(zip(keys.tokens, keys.scores, strict=True), key=lambda scored: -scored[1])
     cuts = ((token[:cut], token[cut:]) for token, _ in ranked for cut in range(1, min(len(token), 256)))
     return [(left, right) for left, right in cuts if left in ids and right in ids]
