@@ -11,12 +11,18 @@ from sparkport.export.description import DescribedGraph
 from sparkport.runtime.bundle.encoding import Array, Tensors
 
 _OPS: dict[str, Callable[..., Any]] = {
+    "Abs": torch.abs,
     "Add": torch.add,
+    "Clip": torch.clamp,
     "Concat": lambda *parts, axis: torch.cat(parts, axis),
+    "Div": torch.div,
+    "Exp": torch.exp,
     "Gelu": functional.gelu,
     "Identity": lambda x: x,
     "MatMul": torch.matmul,
     "Mul": torch.mul,
+    "Neg": torch.neg,
+    "Relu": torch.relu,
     "RMSNormalization": lambda x, gain, axis, epsilon: functional.rms_norm(x, x.shape[axis:], gain, epsilon),
     "Reshape": lambda x, shape: x.reshape(shape.tolist()),
     "ScatterElements": lambda x, places, values, axis: x.scatter(axis, places, values),

@@ -37,7 +37,7 @@ MIN_FITTING_TOKENS = 2048
 FROM_GRADIENTS: tuple[Method, ...] = ("weigh_outputs", "raise_bits")
 FITTED: tuple[Method, ...] = ("smooth", "gptq", "fit_outputs", *FROM_GRADIENTS)
 _MOST_TOKENS, _WEIGHTS_TIMES_TOKENS = 49152, 16 * 10**12
-_SENSITIVE = (".v_proj", ".g_proj", ".router", ".side_gate", ".side_up")
+_SENSITIVE = (".v_proj", ".g_proj", ".router", ".side_gate", ".side_up", ".beta_proj", ".decay_proj")
 
 
 class Override(Record):

@@ -57,7 +57,7 @@ def _sketch_slice(
                 name, (random.random(shape, np.float32) - 0.5).astype("float16" if form.half else "float32")
             )
         elif weight.role != "matrix":
-            packer.constant(name, random.random(shape, np.float32) + 0.5, mix=weight.role == "mix")
+            packer.constant(name, random.random(shape, np.float32) + 0.5, weight.role)
         else:
             block = weight_format(shape, recipe.bits(matrix_stage(name)), recipe.block).block
             codes = random.integers(*((-8, 8) if block else (-127, 128)), shape, np.int8)

@@ -105,12 +105,12 @@ class SliceQuantiser:
         sweep.run(self._methods, self._ranges, partial(self._round, outputs=rebased.outputs))
         for name, values in rebased.weights.items():
             if name not in formats:
-                self._packer.constant(name, values, mix=graph.stages.weights[name].role == "mix")
+                self._packer.constant(name, values, graph.stages.weights[name].role)
 
     def _head(self, held_out: list[Array]) -> list[Array]:
         """Returns the float model's logits for the `held_out` hidden states."""
         gain, self._bases["final_norm"] = fold_norm(self._weights.tensor("final_norm.weight"), self._residual)
-        self._packer.constant("final_norm.weight", gain)
+        self._packer.constant("final_norm.weight", gain, "vector")
         if self._recipe.fast:
             self._writer.tables["head_gain"] = self._weights.tensor("final_norm.weight") * self._spec.logit_scale
         rows = np.concatenate([np.empty((0, self._spec.hidden), np.float32), *held_out])

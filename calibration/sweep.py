@@ -65,7 +65,7 @@ class Sweep:
         for sample in self._samples.fitted:
             tensors = segment.run(partial(self._find, stream, sample))
             for name in segment.live:
-                if (port := self._signature.outputs.get(name)) is None or port.role == "stream":
+                if (port := self._signature.outputs.get(name)) is None or port.role != "new":
                     self._spool[self._key(stream, name, sample)] = tensors[name]
                 elif stream == "rounded":
                     self._samples.take(sample, port, tensors[name])
@@ -94,7 +94,7 @@ class Sweep:
         return self._bases.get(port.stage, Basis()).to_graph(values) if port.role == "cache" else values
 
     def _observe_inputs(self, sample: int, ranges: Ranges) -> None:
-        for port in self._signature.ports("cache", "shared", "side"):
+        for port in self._signature.ports("cache", "shared", "side") + self._signature.ports("state", tensor="conv"):
             values = self._feed(sample, port)
             ranges.observe(
                 port.stage, values[:, :, self._samples.cached(sample, port)] if port.role == "cache" else values

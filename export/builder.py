@@ -5,14 +5,15 @@ A stage's result is named after it (`layer3.q_rope`). Steps on the way to it, an
  Weights start as graph inputs without a value, to be bound or fed later.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import ArrayLike
 
-from sparkport.export.description import DescribedGraph, Description, Stage, Weight
+from sparkport.export.description import DescribedGraph, Description, Stage, Weight, WeightRole
 from sparkport.runtime.bundle.signature import Port
 
 T = TypeVar("T")
@@ -110,7 +111,7 @@ class Builder:
         self._heads[value] = heads
         return value
 
-    def weight(self, name: str, *shape: int, role: Literal["matrix", "mix", "vector"] = "vector") -> ir.Value:
+    def weight(self, name: str, *shape: int, role: WeightRole = "vector") -> ir.Value:
         """A piece gets a matrix of its own, and its own row of a vector of three axes, which has one for each head."""
         if role == "matrix" and self._piece is not None:
             name = name.replace(".weight", f".{self._piece}.weight")
@@ -130,9 +131,9 @@ class Builder:
             self._weights[value] = weight
         return self._named[name]
 
-    def constant(self, values: Iterable[float], dtype: ir.DataType = ir.DataType.INT64) -> ir.Value:
+    def constant(self, values: ArrayLike, dtype: ir.DataType = ir.DataType.INT64) -> ir.Value:
         name = f"constant{len(self.graph.initializers)}"
-        value = ir.val(name, const_value=ir.tensor(np.array(list(values), dtype.numpy()), name=name))
+        value = ir.val(name, const_value=ir.tensor(np.array(values, dtype.numpy()), name=name))
         self.graph.register_initializer(value)
         return value
 

@@ -7,19 +7,23 @@ import onnx_ir as ir
 
 from sparkport.runtime.bundle.signature import Signature
 
-Range = Literal["observed", "unit", "rotary", "mask", "scores", "masked_scores", "logarithm", "cache"]
-"""The rule for a stage's range: from data, [0, 1], [-1, 1], or one of attention's."""
+Range = Literal["observed", "unit", "rotary", "mask", "scores", "masked_scores", "logarithm", "cache", "float"]
+"""The rule for a stage's range: from data, [0, 1], [-1, 1], one of attention's, or none since it is not quantised."""
+WeightRole = Literal["matrix", "mix", "vector", "float"]
 Space = Literal["stream", "queries", "keys", "values", "product", "experts"]
 """The stages of one space can share a change of basis."""
 
 
 @dataclass
 class Weight:
-    """A `matrix` is the model's own, [in, out]; a `mix` is a rotation at run time; a `vector` works elementwise."""
+    """A `matrix` is the model's own, [in, out]; a `mix` is a rotation at run time; a `vector` works elementwise.
+
+    A `float` is a vector that is not quantised.
+    """
 
     name: str
     shape: tuple[int, ...]
-    role: Literal["matrix", "mix", "vector"]
+    role: WeightRole
 
 
 @dataclass

@@ -4,9 +4,9 @@ from math import gcd
 
 import onnx_ir as ir
 
-from sparkport.export.attention import Attention
 from sparkport.export.description import DescribedGraph, Description
 from sparkport.export.layer import decoder_layer
+from sparkport.export.mixers.attention import Attention
 from sparkport.export.ops import Form, Ops
 from sparkport.runtime.bundle.signature import Geometry, Signature
 from sparkport.runtime.bundle.spec import Spec

@@ -2,8 +2,10 @@
 
 import onnx_ir as ir
 
-from sparkport.export.attention import Attention
 from sparkport.export.experts import experts
+from sparkport.export.mixers.attention import Attention
+from sparkport.export.mixers.gated_delta import GatedDelta
+from sparkport.export.mixers.short_conv import short_conv
 from sparkport.export.mlp import mlp
 from sparkport.export.ops import Ops
 
@@ -11,7 +13,14 @@ from sparkport.export.ops import Ops
 def decoder_layer(g: Ops, attention: Attention, layer: int, x: ir.Value) -> tuple[ir.Value, list[ir.Value]]:
     """The layer's output, and what the host stores of its state."""
     g.scope, spec = f"layer{layer}.", g.spec
-    attended, state = attention(layer, g.norm("attn_norm", x, spec.hidden))
+    h = g.norm("attn_norm", x, spec.hidden)
+    match spec.kinds[layer]:
+        case "delta":
+            attended, state = GatedDelta(g, layer)(h)
+        case "conv":
+            attended, state = short_conv(g, layer, h)
+        case _:
+            attended, state = attention(layer, h)
     x = g.add_to_stream("attn_residual", x, _post_norm(g, "attn_post_norm", attended))
 
     branch = _post_norm(g, "mlp_post_norm", _feed_forward(g, layer, x))

@@ -80,6 +80,12 @@ class Ops(Builder):
         self.describe(branch, added_to=(stage_of(x), stage_of(total)))
         return total
 
+    def by_head(self, x: ir.Value, rows: int, heads: int) -> ir.Value:
+        """Turn [1, rows, width] into [1, heads, rows, size]."""
+        if rows == 1:
+            return self.with_heads(self.reshape(x, 1, heads, 1, -1), heads)
+        return self.with_heads(self.move("Transpose", self.reshape(x, 1, rows, heads, -1), perm=[0, 2, 1, 3]), heads)
+
     def total(self, stage: str, parts: Sequence[ir.Value]) -> ir.Value:
         if len(parts) == 1:
             return self.op("Identity", stage, parts[0])

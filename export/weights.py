@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from sparkport.export.experts import expert_groups
 from sparkport.export.graph import describe, head_pieces
+from sparkport.export.mixers.gated_delta import decay_rate
 from sparkport.export.ops import Form
 from sparkport.models.architectures.places import EMBEDDING
 from sparkport.models.checkpoint import Checkpoint
@@ -19,6 +20,7 @@ from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array, Tensors
 from sparkport.runtime.bundle.manifest import Provenance, Settings
 from sparkport.runtime.bundle.side import SIDE_WEIGHTS, side_inputs
+from sparkport.runtime.bundle.signature import DECAY_SCALE
 from sparkport.runtime.bundle.spec import Spec
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.language.tokenizer import Tokenizer
@@ -26,6 +28,7 @@ from sparkport.runtime.language.tokenizer import Tokenizer
 SIDE_TABLE = "side_table.weight"
 _BLOCK_VALUES = 1 << 24
 _EXPERTS = re.compile(r"layer(\d+)\.(expert_gate|expert_up|experts_out)(?:\.(\d+))?\.weight")
+_TAP = re.compile(r"(layer\d+\.conv)\.(\d+)\.weight")
 
 
 class Weights(Protocol):
@@ -46,12 +49,13 @@ class Weights(Protocol):
 
 
 def layer_names(spec: Spec, layer: int) -> list[str]:
-    """A layer's weights in the graph, where the experts' matrices are joined in groups."""
+    """Return a layer's weights in the graph, where experts are joined in groups and a convolution's taps are apart."""
     names = [
         name for name in spec.layer_shapes(layer) if not _EXPERTS.fullmatch(name.replace("expert_down", "experts_out"))
     ]
-    joined = describe(spec, layer, Form()).weights if spec.sizes(layer).experts else ()
-    return names + [name for name in joined if _EXPERTS.fullmatch(name)]
+    regrouped = describe(spec, layer, Form()).weights if spec.sizes(layer).experts or spec.recurrent(layer) else ()
+    names = [name for name in names if not name.endswith(".conv.weight")]
+    return names + [name for name in regrouped if _EXPERTS.fullmatch(name) or _TAP.fullmatch(name)]
 
 
 def head_names(spec: Spec) -> list[str]:
@@ -74,6 +78,9 @@ def folded_bases(spec: Spec, layer: int) -> dict[str, Basis]:
     scales = {stage.name: query_scale(spec, layer) for stage in stages.space("queries")}
     if spec.branch_scale != 1:
         scales |= {stage.name: np.float32(spec.branch_scale) for stage in stages.values() if stage.added_to}
+    if spec.delta and spec.kinds[layer] == "delta":
+        scales[f"layer{layer}.delta_decay"] = np.float32(DECAY_SCALE)
+        scales[f"layer{layer}.delta_out"] = np.float32(spec.delta.key_dim**0.5)
     return {name: Basis(scale=np.array([scale])) for name, scale in scales.items()}
 
 
@@ -96,6 +103,11 @@ class CheckpointWeights(Weights):
 
     def tensor(self, name: str) -> Array:
         spec, layer = self.spec, re.match(r"layer(\d+)\.", name)
+        if tap := _TAP.fullmatch(name):
+            values = self._checkpoint.transposed(f"{tap[1]}.weight")[int(tap[2])]
+            return values.reshape(-1, 1, spec.delta.group) if spec.delta else values
+        if name.endswith(".decay_rate.weight"):
+            return decay_rate(self._checkpoint.weight(name))
         if rows := head_pieces(spec).get(name):
             tensor, factor = self._checkpoint.transposed("head.weight", rows), spec.logit_scale
         else:
@@ -128,7 +140,7 @@ class CheckpointWeights(Weights):
     def _layer_factors(self, layer: int) -> dict[str, float]:
         """The scores' scale goes into the first stage of the queries: a norm would undo it any earlier."""
         spec, stages = self.spec, describe(self.spec, layer, Form())
-        scaled = [(stages.space("queries")[0], float(query_scale(spec, layer)))]
+        scaled = [(stage, float(query_scale(spec, layer))) for stage in stages.space("queries")[:1]]
         scaled += [(stage, spec.branch_scale) for stage in stages.values() if stage.added_to]
         factors = {weight.name: factor for stage, factor in scaled for weight in stage.weights}
         return factors | {f"layer{layer}.router_norm.weight": spec.hidden**-0.5}

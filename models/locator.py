@@ -13,7 +13,9 @@ from sparkport.runtime.errors import SparkportError
 
 _BODY = "|".join(map(re.escape, BODIES))
 _LAYER_TENSOR = re.compile(rf"(?:{_BODY})layers\.(\d{{1,9}})\.(.*)")
-_OUTER_TENSOR = re.compile(rf"(?:{_BODY}|language_model\.)(?:lm_head\.|norm\.|embed_tokens|per_layer_).*")
+_OUTER_TENSOR = re.compile(
+    rf"(?:{_BODY}|language_model\.)(?:lm_head\.|norm\.|embedding_norm\.|embed_tokens|per_layer_).*"
+)
 EXPERT = re.compile(r"(?<=\.experts\.)\d+")
 _OWN_KV = tuple(f"self_attn.{module}." for module in ("k_proj", "v_proj", "k_norm", "v_norm"))
 _CHECK = "Check that the config is the weights' own."
@@ -99,6 +101,10 @@ def _checked(name: str, shape: tuple[int, ...], reader: Reader, where: str) -> T
             f"{where} stores {name} as {tensor.dtype}, and its config does not say how to decode that. "
             "Pass the model in bf16, fp16 or fp32."
         )
+    if (len(tensor.shape), len(shape)) == (3, 2) and tuple(size for size in tensor.shape if size > 1) == shape:
+        # A convolution has an axis of one channel, in the middle for torch and at the end for MLX.
+        taps = tensor.read(range(shape[0])).reshape(shape)
+        return Tensor(shape, tensor.dtype, lambda rows: taps[rows.start : rows.stop])
     if tensor.shape != shape:
         raise SparkportError(
             f"{where} has {name} of shape {list(tensor.shape)}, but its config needs {list(shape)}. {_CHECK}"

@@ -1,7 +1,7 @@
 """The fp32 transformers model that every export is compared with. It shares no maths with the exporter."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
@@ -18,12 +18,16 @@ from sparkport.runtime.progress import note, track
 if TYPE_CHECKING:
     from sparkport.models.modeling.lazy_model import LazyModel
 
+_ROWS = ("conv_in", "delta_k", "delta_update", "delta_decay")
+
 
 @dataclass(frozen=True)
 class LayerOutput:
     hidden: np.ndarray  # [T, E]
     keys: np.ndarray  # [K, T, D], after rotary; every position, also in a sliding layer
     values: np.ndarray  # [K, T, D]
+    rows: dict[str, np.ndarray] = field(default_factory=dict)
+    """In place of those two, what a recurrent layer's state is made from at each position, by stage."""
 
 
 class Reference:
@@ -83,9 +87,7 @@ class Reference:
 
     def generate(self, ids: Sequence[int], max_tokens: int, stop: Collection[int]) -> list[int]:
         """The greedy continuation, with the token that stopped it."""
-        from sparkport.models.modeling.lazy_model import LayerCache
-
-        spec, cache = self.checkpoint.spec, LayerCache()
+        spec, cache = self.checkpoint.spec, self._model.new_cache()
         layers = range(spec.layers)
         self._require(layers, EMBEDDING, *spec.side_shapes(), *spec.head_shapes())
         tokens: list[int] = []
@@ -130,9 +132,11 @@ class Reference:
         return matmul_inputs(self._model, index, hidden, self._filled(index, carry))
 
     def _layer(self, index: int, hidden: np.ndarray, carry: Carry) -> LayerOutput:
-        from sparkport.models.modeling.lazy_model import LayerCache
-
-        cache, owner = LayerCache(), self.checkpoint.spec.sizes(index).kv_from
+        if self.checkpoint.spec.recurrent(index):
+            stages, nothing = self.stages(index, hidden, carry), np.empty((0, len(hidden), 0), np.float32)
+            rows = {f"layer{index}.{name}": stages[name] for name in _ROWS if name in stages}
+            return LayerOutput(stages["hidden"], nothing, nothing, rows)
+        cache, owner = self._model.new_cache(), self.checkpoint.spec.sizes(index).kv_from
         output = self._model.run(range(index, index + 1), hidden, carry, cache)
         return LayerOutput(output, *(cache.keys_and_values(index) if owner is None else carry.shared[owner]))
 

@@ -8,6 +8,11 @@ from sparkport.runtime.bundle.spec import Spec
 
 def plausible(name: str, seeded: Located, spec: Spec) -> Located:
     """Gains come to about 1, and K's make up for a score scale that is not the usual one."""
+    if name.endswith(".decay_bias.weight"):  # or a state would forget everything within a token or two
+        (bias,) = seeded.tensors
+        return replace(
+            seeded, tensors=[replace(bias, read=lambda rows: (bias.read(rows) * 20 - 25).astype(bias.dtype))]
+        )
     if not name.endswith("norm.weight"):
         return seeded
     scale = 1.0

@@ -17,6 +17,7 @@ from sparkport.models.formats.gguf.config import read_config
 from sparkport.models.formats.gguf.reader import GgufReader
 from sparkport.models.formats.gguf.tokenizer import read_tokenizer as rebuild_tokenizer
 from sparkport.models.formats.mlx import MlxReader
+from sparkport.models.formats.mlx_gains import GainsLessOne
 from sparkport.models.formats.reader import Reader
 from sparkport.models.formats.safetensors import Safetensors, no_model
 from sparkport.models.formats.seeded import SeededReader
@@ -184,7 +185,14 @@ def _open_parts(path: Path, weights: str | None, revision: str | None) -> _Parts
 
 def _open_safetensors(files: Files, source: Source, config: Any) -> _Parts:
     tokenizer = partial(read_tokenizer, files, config, partial(read_generation, files, config))
-    return _Parts(Path(files.location).name, source, config, partial(reader_of, files, config), tokenizer, files)
+    return _Parts(
+        Path(files.location).name, source, config, partial(_as_transformers_saves, files, config), tokenizer, files
+    )
+
+
+def _as_transformers_saves(files: Files, config: Any) -> Reader:
+    reader = reader_of(files, config)
+    return GainsLessOne(reader, Safetensors(files)) if str(config["model_type"]).startswith("qwen3_5") else reader
 
 
 def _open_gguf(model: str, revision: str | None) -> _Parts:

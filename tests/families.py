@@ -48,6 +48,17 @@ _LONGROPE = {
     "long_factor": [1.0, 2.0, 4.0, 8.0, 16.0, 32.0],
 }
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+_LINEAR = "linear_attention"
+_QWEN35 = {
+    "model_type": "qwen3_5_text",
+    "head_dim": 32,
+    "layer_types": [_LINEAR, _LINEAR, _FULL, _LINEAR],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+_QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 1, "out_hidden_size": 64}
 
 FAMILIES = {
     "mistral": {"model_type": "mistral", "head_dim": 32, "sliding_window": 8},
@@ -92,7 +103,12 @@ FAMILIES = {
         "top_k_experts": 2,
         "moe_intermediate_size": 32,
     },
+    "qwen3_5": _QWEN35,
+    "qwen3_5_multimodal": _QWEN35
+    | {"linear_num_key_heads": 4, "inside": {"model_type": "qwen3_5", "vision_config": _QWEN_TOWER}},
+    "lfm2": {"model_type": "lfm2", "layer_types": ["conv", "conv", _FULL, "conv"], "block_multiple_of": 32},
 }
+HYBRIDS = ("qwen3_5", "qwen3_5_multimodal", "lfm2")
 
 
 def config_of(family, **overrides):
@@ -104,10 +120,12 @@ def config_of(family, **overrides):
 def write_model(folder, family, *, seed=0, dtype="bfloat16", edit=None, **overrides):
     """Save a model with random gains and scalars and the tiny tokenizer. `edit(model)` may change its weights first."""
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
     keys = config_of(family, **overrides)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**keys))
+    # For Qwen3.5, the class of causal models would leave the vision tower out.
+    auto = AutoModelForImageTextToText if keys["model_type"] == "qwen3_5" else AutoModelForCausalLM
+    model = auto.from_config(AutoConfig.for_model(**keys))
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
@@ -127,7 +145,9 @@ def _draw(name, tensor, model_type, generator):
         tensor.normal_(0, 0.3 if is_table else tensor.shape[-1] ** -0.5, generator=generator)
         return
     tensor.uniform_(0.6, 1.4, generator=generator)
-    if model_type.startswith("gemma3"):
+    if name.endswith("dt_bias"):  # from a memory of a token or two to one of hundreds
+        tensor.copy_(tensor.new_tensor([-7.0, -4.0, -2.0, 0.0]).repeat(len(tensor))[: len(tensor)])
+    elif model_type.startswith(("gemma3", "qwen3_5")) and not name.endswith("linear_attn.norm.weight"):
         tensor -= 1
     if model_type.startswith("gemma4") and name.endswith("k_norm.weight"):
         tensor *= len(tensor) ** -0.5

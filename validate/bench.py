@@ -103,7 +103,7 @@ def time_bundle(
 
 
 def _time_graph(bundle: Bundle, backend: Backend, part: Slice, key: GraphKey, runs: int, ops: bool) -> GraphTimes:
-    caches = [name for name, port in bundle.signature(part, key).inputs.items() if port.role == "cache"]
+    caches = [name for name, port in bundle.signature(part, key).inputs.items() if port.role in ("cache", "state")]
     timing = backend.timing(bundle.graph(part, key), _feeds(bundle, part, key), runs, ops, caches)
     return GraphTimes(
         slice=part.name,

@@ -51,7 +51,7 @@ class ClipCounter(Backend):
 
     def _load(self, graph: Graph) -> tuple[dict[str, str], Loaded | None]:
         body = ir.load(graph.path).graph
-        stages = {str(value.name): stage_of(value) for value in body.outputs}
+        stages = {str(value.name): stage_of(value) for value in body.outputs if value.dtype != ir.DataType.FLOAT}
         if not isinstance(self._backend, CpuBackend):
             return stages, None
         taps = {str(value.name): stage_of(value) for value in _taps(body) if stage_of(value) in self._counted}

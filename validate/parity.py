@@ -14,7 +14,7 @@ from sparkport.models.reference import LayerOutput, Reference
 from sparkport.runtime.backends.base import Backend
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array
-from sparkport.runtime.bundle.signature import cache_stages, input_stage, kv_owner
+from sparkport.runtime.bundle.signature import Signature, cache_stages, input_stage, kv_owner
 from sparkport.runtime.engine.driver import Pass, run_slice
 from sparkport.runtime.engine.head import head_logits
 from sparkport.runtime.engine.steps import Step
@@ -86,14 +86,14 @@ def run_reference(bundle: Bundle, reference: Reference, tokens: Sequence[int], p
             yield reference.side_inputs(tokens[-1:])
         for layer, output in layer_outputs(reference, hidden, carry, layers):
             hidden = output.hidden
-            yield from (output.keys[:, :-1], output.values[:, :-1])
+            yield from (entries[..., :-1, :] for entries in output.rows.values() or (output.keys, output.values))
             if layer in borrowers:
                 yield np.stack([output.keys[:, -1:], output.values[:, -1:]])
         yield _finish(reference, layers.stop, hidden, carry)
 
     names, stream = ["x", *["sides"] * bool(bundle.spec.side)], results()
     for layer in layers:
-        names += [f"keys.{layer}", f"values.{layer}", *[f"lent.{layer}"] * (layer in borrowers)]
+        names += [*_saved_state(bundle, layer), *[f"lent.{layer}"] * (layer in borrowers)]
     header = Header(kind="verify", source_sha256=bundle.manifest.source.sha256, layers=bundle.settings.layers, text="")
     save_reference(path, header, {name: islice(stream, 1) for name in [*names, "logits"]})
     return Prompted(SavedReference.of(path, bundle), hidden, tokens)
@@ -103,7 +103,7 @@ def verify_step(bundle: Bundle, backend: Backend, prompted: Prompted, reference:
     """`reference` runs whatever comes after the bundle's layers."""
     arrays, settings, slices = prompted.arrays, bundle.settings, bundle.manifest.slices
     step = Step(bundle, bundle.keys["decode"], settings.context, 1)
-    if (cached := arrays[f"keys.{settings.layers[0]}"].shape[1]) != settings.context:
+    if (cached := arrays[next(iter(_saved_state(bundle, settings.layers[0])))].shape[-2]) != settings.context:
         raise SparkportError(
             f"The reference was saved at context {cached}, and the bundle's is {settings.context}. Save it again."
         )
@@ -112,8 +112,7 @@ def verify_step(bundle: Bundle, backend: Backend, prompted: Prompted, reference:
     for part in track(slices, "Running slices"):
         state, graph = SliceState(bundle, part, extras), bundle.graph(part, step.key)
         for layer in part.layer_range:
-            keys, values = cache_stages(bundle.spec, layer)
-            state.load({keys: arrays[f"keys.{layer}"], values: arrays[f"values.{layer}"]})
+            state.load({stage: arrays[name] for name, stage in _saved_state(bundle, layer).items()})
         run_slice([latest := Pass(state, step, codes)], partial(backend.run, graph))
         backend.release(graph)
         codes = codes if part.head else latest.output
@@ -141,6 +140,14 @@ def verify_saved(bundle: Bundle, backend: Backend, saved: SavedReference) -> Par
     [(_, _, logits)] = deque(forced_blocks(bundle, backend, [tokens]), 1)
     parity = _compare(bundle, backend, saved.logits(0, len(tokens) - 1, len(tokens))[0], logits[-1])
     return parity.replace(context=len(tokens) - 1, cache_from="bundle")
+
+
+def _saved_state(bundle: Bundle, layer: int) -> dict[str, str]:
+    """Return the names under which a saved reference has what a layer's state is made from, and their stages."""
+    if bundle.spec.recurrent(layer):
+        rows = Signature(bundle.geometry, range(layer, layer + 1)).ports("rows")
+        return {f"rows.{port.stage}": port.stage for port in rows}
+    return dict(zip((f"keys.{layer}", f"values.{layer}"), cache_stages(bundle.spec, layer), strict=True))
 
 
 def _borrowers(bundle: Bundle) -> list[int]:

@@ -5,17 +5,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 
 from sparkport.calibration.data.corpus import Corpus
+from sparkport.export.weights import folded_bases
 from sparkport.models.carry import Carry
 from sparkport.models.reference import Reference
-from sparkport.runtime.bundle.encoding import Array
+from sparkport.runtime.bundle.basis import Basis
+from sparkport.runtime.bundle.encoding import Array, Encoding, Tensors
 from sparkport.runtime.bundle.signature import Geometry, Port, Signature, input_stage, kv_owner
 from sparkport.runtime.engine.masks import position_table
 from sparkport.runtime.files import replacing
 from sparkport.runtime.progress import note, track
+from sparkport.runtime.state.slice_state import new_states
 
 VERSION = 1
 VERSION_KEY = "format_version"
@@ -41,7 +45,7 @@ def result_port(signature: Signature) -> Port:
 def capture_positions(signature: Signature) -> list[int]:
     """Where the caches are part full, just full, and full or wrapped."""
     geometry = signature.geometry
-    filled = min(min(geometry.slots(kind), geometry.context) for kind in signature.kinds)
+    filled = min([geometry.context, *map(geometry.slots, signature.kinds)])
     just_full = filled if filled < geometry.context else max(1, filled - 1)
     return sorted({max(1, filled // 2), just_full, geometry.context})
 
@@ -92,6 +96,9 @@ def _arrays(
             entries = [output.keys if port.tensor == "k" else output.values for output in outputs]
             yield port, [_state(geometry, port, entries[i], at) for i, at in points]
         written.add(owner)
+        if ports := signature.ports("state", layer=layer):
+            held = [_recurrent(signature, layer, outputs[i].rows, at) for i, at in points]
+            yield from ((port, [each[port.name] for each in held]) for port in ports)
         for port in signature.ports("side", layer=layer):
             yield port, [sides[i][None, None, at, layer] for i, at in points]
     yield result_port(signature), [hidden[i][None, None, position] for i, position in points]
@@ -102,3 +109,13 @@ def _state(geometry: Geometry, port: Port, entries: Array, position: int) -> Arr
     assert port.kind
     held = geometry.positions(port.kind, position) if port.role == "cache" else np.array([position])
     return np.where(held[:, None] >= 0, entries[None].take(held.clip(0), 2), np.float32(0))
+
+
+def _recurrent(signature: Signature, layer: int, rows: Tensors, position: int) -> Tensors:
+    """Return what the ports of a layer's state hold at a position, from the layer's `rows` by stage."""
+    lone, bases = replace(signature, layers=range(layer, layer + 1)), folded_bases(signature.geometry.spec, layer)
+    states = new_states(lone, lambda _: Encoding(), np.empty)
+    for state in set(states.values()):
+        state.load([bases.get(stage, Basis()).to_graph(rows[stage][None, ..., :position, :]) for stage in state.stages])
+    step = cast(Any, None)  # a recurrent state is the same for every graph
+    return {port.name: states[port.stage].feed(step, port) for port in signature.ports("state", layer=layer)}

@@ -68,7 +68,7 @@ class CapturedSamples(Samples):
         if VERSION_KEY in file.keys:
             check_version(file.path, int(next(file.samples(VERSION_KEY, ()))), VERSION)
         longer = range(self._layers.start, min(self._layers.stop + 1, self.geometry.spec.layers))
-        more = Signature(self.geometry, longer).ports("cache", layer=self._layers.stop)
+        more = Signature(self.geometry, longer).ports("cache", "state", layer=self._layers.stop)
         if any(port.name in file.keys for port in more):
             raise self._foreign(file, "it holds more layers")
         counts = set()

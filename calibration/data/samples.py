@@ -109,6 +109,8 @@ class TextSamples(Samples):
         self._below, self._form = below, Form(settings.gelu)
         lead = [] if windows.first is None else [windows.first]
         self._windows = [lead + window for window in windows.fitted + windows.held_out]
+        if spec.hybrid:  # its state runs on through the sample of openings, so some windows show other first tokens
+            self._windows[1::2] = [window[2:] + window[-2:] for window in self._windows[1::2]]
         self.geometry, self.tokens = Geometry(spec, context=1), len(self._windows[0])
         if "first_token" in settings.methods:
             self.openings, (tokens, parents) = len(windows.fitted), openings(windows, self.tokens)
@@ -134,7 +136,7 @@ class TextSamples(Samples):
                 spool["start", sample] = outputs["hidden"]
 
     def feed(self, sample: int, port: Port) -> Array:
-        if port.role == "cache":
+        if port.role in ("cache", "state"):
             return np.zeros(port.shape, np.float32)
         if port.role in ("side", "shared"):
             return self._spool[port.role, port.stage, sample]

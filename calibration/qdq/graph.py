@@ -32,12 +32,21 @@ class _Pass:
         self._places: dict[ir.Value, ir.Value] = {}
         self.graph.inputs.extend(self._integer(value) for value in source.inputs if "stage" in value.metadata_props)
         for node in source:
-            inputs = [self._read(value) for value in node.inputs if value is not None]
+            rounded = self._encodings[stage_of(node.outputs[0])].integer
+            inputs = [self._read(value, rounded) for value in node.inputs if value is not None]
             # An Identity only marks a change of encoding, which is a DequantizeLinear and a QuantizeLinear.
             results = inputs if node.op_type == "Identity" else self._copy(node, inputs)
             for value, result in zip(node.outputs, results, strict=True):
                 if value.dtype == ir.DataType.INT64:
                     self._places[value], result.name = result, value.name
+                elif not rounded:
+                    self._codes[value], result.name, result.type, result.shape = (
+                        result,
+                        value.name,
+                        value.type,
+                        value.shape,
+                    )
+                    result.metadata_props.update(value.metadata_props)
                 else:
                     self._node("QuantizeLinear", [result, *self._parameters(value)], self._integer(value))
         self.graph.outputs.extend(self._codes[value] for value in source.outputs)
@@ -52,8 +61,11 @@ class _Pass:
         self._codes[value] = ir.val(value.name, dtype, value.shape, metadata_props=dict(value.metadata_props))
         return self._codes[value]
 
-    def _read(self, value: ir.Value) -> ir.Value:
+    def _read(self, value: ir.Value, rounded: bool) -> ir.Value:
+        """`rounded` is false for an op whose result stays in floats. Its constants do too."""
         name = str(value.name)
+        if value in self._codes and not self._encodings[stage_of(value)].integer:
+            return self._codes[value]
         if value in self._codes:
             return self._dequantise(name, [self._codes[value], *self._parameters(value)])
         if value in self._places:
@@ -61,13 +73,15 @@ class _Pass:
         if value.const_value is None:
             return self._weight(name)
         array = value.const_value.numpy()
-        if array.dtype == np.int64:
+        if array.dtype == np.int64 or not rounded:
             return self._inline(name, array)
         encoding = self._encodings[stage_of(value)] if "stage" in value.metadata_props else constant_encoding(array)
         return self._dequantise(name, [self._inline(name, encoding.encode(array)), *self._scalars(name, encoding)])
 
     def _weight(self, name: str) -> ir.Value:
         codes, (name, mark, part) = self._external(name), name.partition("#")
+        if f"{name}.scale" not in self._stored:
+            return codes
         scale = self._external(f"{name}.scale")
         if f"{name}.zero_point" in self._stored:
             return self._dequantise(name, [codes, scale, self._external(f"{name}.zero_point")])

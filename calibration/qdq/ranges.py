@@ -128,6 +128,8 @@ def choose_encodings(
 
     def choose(stage: Stage) -> Encoding:
         match stage.range:
+            case "float":
+                return Encoding()
             case "unit":
                 return _UNIT
             case "rotary":

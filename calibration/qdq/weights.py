@@ -10,6 +10,7 @@ import onnx_ir as ir
 from sparkport.calibration.qdq.ranges import constant_encoding
 from sparkport.calibration.qdq.rounding import Rounded, round_matrix
 from sparkport.export.builder import stage_of
+from sparkport.export.description import WeightRole
 from sparkport.export.writer import DataFile
 from sparkport.runtime.bundle.encoding import Array, Encoding, Tensors
 from sparkport.runtime.bundle.manifest import WeightFormat
@@ -39,9 +40,12 @@ class WeightPacker:
         self.formats[name] = rounded.format
         self._rounded(name, rounded)
 
-    def constant(self, name: str, values: Array, *, mix: bool = False) -> None:
+    def constant(self, name: str, values: Array, role: WeightRole) -> None:
         """A norm's gain, a bias, or what a change of basis applies at run time."""
-        if mix:
+        if role == "float":
+            self._data.add(name, values)
+            return
+        if role == "mix":
             self._rounded(name, round_matrix(values, 8))
             return
         encoding = constant_encoding(values)

@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from sparkport.export.genai.layout import Cache, Layout, of_step
+from sparkport.export.genai.recurrent import advance_states
 from sparkport.export.genai.stage import HostGraph, Stage
 from sparkport.export.writer import DataFile
 from sparkport.runtime.bundle.manifest import GraphKey, Slice
@@ -17,6 +18,8 @@ def store(layout: Layout, key: GraphKey, data: DataFile) -> Stage:
     path = g.input("path", "int64", ("accepted",)) if key.role == "draft" else None
     count = g.Size(path or g.input("tokens", "int64", ("count",)))
     scatter(g, layout, g.input("start", "int64", ()), count, new_entries(g, layout.caches, key), path)
+    if layout.spec.hybrid:
+        advance_states(g, layout, key, count)
     for cache in layout.caches:
         if cache.name.endswith(".recurrent_state") and key == layout.prompt:
             # genai finds a recurrent state by the convolution state that goes with it.

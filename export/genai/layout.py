@@ -36,6 +36,11 @@ def of_step(stage: str) -> str:
     return f"step.{stage}"
 
 
+def of_sequence(stage: str) -> str:
+    """The name of a part of a recurrent state, which the host's stages hand on from step to step."""
+    return f"state.{stage}"
+
+
 class Layout:
     """Every cache is driven as a ring. Attention does not care in which slot a key is, so that suits `roll` too."""
 
@@ -57,6 +62,9 @@ class Layout:
         self.decode = keys["decode"]
         self.keys = self.prompt, self.token = keys["prefill"], keys.get("draft", self.decode) if within else self.decode
         self.caches = list(self._caches())
+        matrices = [port for part in self.slices for port in bundle.signature(part).ports("state", tensor="state")]
+        self.matrices = {port.stage: f"{index}.recurrent_state" for index, port in enumerate(matrices)}
+        """The buffer of each delta layer's state, by its stage."""
 
     def for_clients(self, contexts: Sequence[int]) -> list["Layout"]:
         return [Layout(self.bundle, context, self) for context in contexts]
@@ -81,6 +89,9 @@ class Layout:
         """The head takes only the last token of a prompt."""
         return self.keys if part.layer_range else tuple(dict.fromkeys((self.decode, self.token)))
 
+    def slice_of(self, port: Port) -> Slice:
+        return next(part for part in self.slices if port.layer in part.layer_range)
+
     def ports(self, part: Slice, key: GraphKey) -> dict[str, Port]:
         signature = self.bundle.signature(part, key)
         return signature.inputs | signature.outputs
@@ -91,6 +102,8 @@ class Layout:
         for name, port in self.ports(part, key).items():
             if port.role == "cache":
                 names[name] = caches[port.stage].past
+            elif port.role == "state":
+                names[name] = f"past.{self.matrices[port.stage]}" if port.tensor == "state" else of_sequence(port.stage)
             elif port.role == "shared" and self.comes_rolled(port, key):
                 names[name] = f"last.{port.stage}"
             else:

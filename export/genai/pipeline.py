@@ -10,6 +10,7 @@ from sparkport.export.genai.caches import store
 from sparkport.export.genai.inputs import advance, prepare
 from sparkport.export.genai.layout import Layout
 from sparkport.export.genai.record import CONFIG
+from sparkport.export.genai.recurrent import resume
 from sparkport.export.genai.scores import SCORES, finish, pick
 from sparkport.export.genai.slices import body_stages, slice_graphs, slice_stage
 from sparkport.export.genai.stage import HostGraph, Stage
@@ -34,6 +35,8 @@ def stages(layout: Layout, manifest: Manifest, data: DataFile) -> Iterator[Stage
     yield advance(layout, manifest, data)
     yield from (prepare(layout, key, manifest, data) for key in layout.keys)
     yield from legacy.seed(layout, data)
+    if layout.spec.hybrid:
+        yield resume(layout, data)
     yield from body_stages(layout, data)
     yield from (store(layout, key, data) for key in layout.keys)
     yield pick(layout, data)

@@ -6,32 +6,32 @@ from sparkport.models.architectures.base import Architecture
 from sparkport.models.architectures.gemma3 import Gemma3
 from sparkport.models.architectures.gemma4 import Gemma4
 from sparkport.models.architectures.granite import Granite, GraniteMoe
+from sparkport.models.architectures.lfm2 import Lfm2
 from sparkport.models.architectures.llama import Llama
 from sparkport.models.architectures.mistral import Mistral
 from sparkport.models.architectures.phi3 import Phi3
 from sparkport.models.architectures.qwen2 import Qwen2
 from sparkport.models.architectures.qwen3 import Qwen3
+from sparkport.models.architectures.qwen3_5 import Qwen35
 from sparkport.models.architectures.qwen3_moe import Qwen3Moe
 from sparkport.models.architectures.smollm3 import SmolLM3
 from sparkport.models.architectures.spark import Spark
 from sparkport.runtime.errors import SparkportError
 
+_QWEN, _GEMMA = (Qwen2, Qwen3, Qwen3Moe, Qwen35), (Gemma3, Gemma4)
 ARCHITECTURES: dict[str, type[Architecture]] = {
     family.model_type: family
-    for family in (Spark, Llama, Mistral, SmolLM3, Phi3, Qwen2, Qwen3, Qwen3Moe, Granite, GraniteMoe, Gemma3, Gemma4)
+    for family in (Spark, Llama, Mistral, SmolLM3, Phi3, *_QWEN, Granite, GraniteMoe, *_GEMMA, Lfm2)
 }
 
-_MULTIMODAL: dict[str, type[Architecture]] = {"gemma3": Gemma3, "gemma4": Gemma4}
-_LINEAR_ATTENTION = ("qwen3_5", "qwen3_next", "qwen35", "qwen3next")
+_MULTIMODAL: dict[str, type[Architecture]] = {"gemma3": Gemma3, "gemma4": Gemma4, "qwen3_5": Qwen35}
 
 
 def family_of(model_type: Any, what: str) -> type[Architecture]:
     if isinstance(model_type, str) and (family := ARCHITECTURES.get(model_type) or _MULTIMODAL.get(model_type)):
         return family
-    linear = str(model_type).startswith(_LINEAR_ATTENTION)
     raise SparkportError(
-        f"{what}: the architecture {model_type!r} is not supported"
-        f"{', since sparkport cannot export linear attention' if linear else ''}. "
+        f"{what}: the architecture {model_type!r} is not supported. "
         f"Pass a model of one of these: {', '.join(ARCHITECTURES)}. A packed INT4 or MLX copy of any text model that "
         "transformers loads can still be checked: sparkport gate FOLDER --source ORIGINAL."
     )
@@ -50,7 +50,7 @@ def text_config(config: Any, what: str) -> dict[str, Any]:
         raise SparkportError(f"{what} has no text_config. Pass the model's own config.json.")
     outer = {
         "model_type": family.model_type,
-        "tie_word_embeddings": bool(config.get("tie_word_embeddings", True)),
+        "tie_word_embeddings": bool(config.get("tie_word_embeddings", family is not Qwen35)),
         "auto_map": config.get("auto_map"),
     }
     if family is Gemma3:  # its multimodal class has a head of its own, with no cap

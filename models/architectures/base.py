@@ -15,6 +15,7 @@ FIX = "sparkport runs only what it implements: check the config against the mode
 
 LayerType = Literal["sliding_attention", "full_attention"]
 KINDS: dict[LayerType, Kind] = {"sliding_attention": "sw", "full_attention": "full"}
+_RECURRENT: dict[str, Kind] = {"linear_attention": "delta", "conv": "conv"}
 
 Layers = Annotated[int, Field(gt=0, le=MAX_LAYERS)]
 Length = Annotated[int, Field(gt=1, le=1 << 40)]
@@ -79,7 +80,7 @@ class Architecture(Keys):
             if self.attention_bias and not fields.get("qkv_bias"):  # Qwen2 has its biases whatever this key says
                 raise ValueError(f"attention_bias is not implemented for {self.model_type}")
             return Spec.parse(fields, what, FIX)
-        except ValueError as error:
+        except (ValueError, OverflowError) as error:
             raise SparkportError(f"{what}: {error}. {FIX}") from None
 
     def max_context(self) -> int | None:
@@ -94,12 +95,12 @@ class Architecture(Keys):
         heads = {"heads": self.num_attention_heads, "kv_heads": fields["kv_heads"], "head_dim": fields["head_dim"]}
         return {"mlp": self.intermediate_size, **heads, **changes}
 
-    def kinds(self, layer_types: list[LayerType]) -> list[Kind]:
+    def kinds(self, layer_types: list[Any]) -> list[Kind]:
         if len(layer_types) != self.num_hidden_layers:
             raise ValueError(
                 f"layer_types lists {len(layer_types)} layers, but num_hidden_layers is {self.num_hidden_layers}"
             )
-        return [KINDS[layer_type] for layer_type in layer_types]
+        return [_RECURRENT.get(layer_type) or KINDS[layer_type] for layer_type in layer_types]
 
 
 def has_own_code(config: dict[str, Any]) -> bool:

@@ -22,7 +22,7 @@ MODULES = {
 """The usual transformers module for each common name."""
 
 _EXPERT_MATRICES = {"expert_gate": "gate_proj", "expert_up": "up_proj", "expert_down": "down_proj"}
-BARE = {"layer_scalar", "router_norm", "expert_scale", *_EXPERT_MATRICES}
+BARE = {"layer_scalar", "router_norm", "expert_scale", "decay_rate", "decay_bias", *_EXPERT_MATRICES}
 """For these, a family's `modules` give the parameter itself."""
 
 

@@ -57,7 +57,9 @@ class LazyModel:
         self._running, self._entering = range(0), torch.empty(0)
         self._owners = {owner for layer in range(spec.layers) if (owner := spec.sizes(layer).kv_from) is not None}
         self._has_head = False
-        self._final_norm, self.body.norm = self.body.norm, nn.Identity()
+        name, self._no_norm = modules["final_norm"].removeprefix("model."), nn.Identity()
+        self._final_norm = getattr(self.body, name)
+        setattr(self.body, name, self._no_norm)
         for index, layer in enumerate(self.body.layers):
             layer.forward = partial(self._forward_layer, index, layer.forward)
         if spec.side:  # the side inputs are made once, by `side_inputs`, and not again for each layer
@@ -65,6 +67,10 @@ class LazyModel:
             self.body.project_per_layer_inputs = lambda _, given: given
         has_new_name = "cache" in inspect.signature(self.body.forward).parameters
         self._cache_keyword = "cache" if has_new_name else "past_key_values"
+
+    def new_cache(self) -> LayerCache:
+        """With a config, a cache has the layers that a recurrent state needs, but would also cut a window short."""
+        return LayerCache(config=self.model.config if self.checkpoint.spec.hybrid else None)
 
     def embed(self, ids: Sequence[int]) -> np.ndarray:
         """What enters the first layer, [T, E]."""
@@ -84,7 +90,7 @@ class LazyModel:
     ) -> np.ndarray:
         """Continue the sequence in `cache`, or start one. Unless `whole`, in chunks, which bounds masks and scores."""
         self.checkpoint.spec.check_context(len(hidden) + (0 if cache is None else cache.seen))
-        cache = LayerCache() if cache is None else cache
+        cache = self.new_cache() if cache is None else cache
         output, step = np.empty(hidden.shape, np.float32), len(hidden) if whole else CHUNK_TOKENS
         for start in range(0, len(hidden), step):
             chunk = slice(start, min(start + step, len(hidden)))
@@ -108,7 +114,7 @@ class LazyModel:
         if not self._has_head:
             self._load_head()
             self._has_head = True
-        with self.body.norm.register_forward_hook(lambda *_: to_tensor(normed)[None]):
+        with self._no_norm.register_forward_hook(lambda *_: to_tensor(normed)[None]):
             return self._forward(self.model, range(0), torch.zeros(1, 1, normed.shape[1])).logits[0].numpy()
 
     def module(self, index: int, name: str) -> nn.Module:

@@ -16,16 +16,20 @@ from sparkport.models.architectures.places import BARE, fused_rows
 from sparkport.models.carry import Carry
 from sparkport.models.modeling.lazy_model import LazyModel
 from sparkport.models.modeling.loading import replaced
+from sparkport.models.modeling.recurrent import conv_stages, delta_stages
 
 _TAPPED = "sparkport_tapped"
 _ORDER = """
     attn_norm q_proj k_proj v_proj q_norm k_norm v_norm q_rope k_rope scores attn_probs attn_out g_proj attn_gate
-    attn_gated o_proj attn_post_norm attn_residual mlp_norm gate_proj up_proj mlp_act mlp_product down_proj
+    attn_gated o_proj in_proj conv_in z_proj beta_proj decay_proj conv conv_act conv_gated delta_q delta_k delta_decay
+    delta_beta delta_update delta_out delta_normed z_act delta_gated out_proj
+    attn_post_norm attn_residual mlp_norm gate_proj up_proj mlp_act mlp_product down_proj
     dense_post_norm router_norm router routing experts_norm expert_gate expert_up expert_act expert_product experts_out
     experts_post_norm mlp_merged mlp_post_norm mlp_residual side_gate side_act side_product side_up side_norm
     side_residual hidden
 """
 _HEAD_NORMS = ("q_norm", "k_norm", "v_norm")
+_MIXER_ENDS = {"delta": ("conv_in", "out_proj"), "conv": ("in_proj", "out_proj")}
 
 
 class _Taps(ExitStack):
@@ -75,12 +79,16 @@ def layer_stages(model: LazyModel, index: int, hidden: np.ndarray, carry: Carry,
     spec, layer = model.checkpoint.spec, model.body.layers[index]
     with _Taps(bf16) as taps:
         _tap_weighted_modules(taps, model, index)
-        _tap_attention(taps, model, index)
+        (_tap_recurrent if spec.recurrent(index) else _tap_attention)(taps, model, index)
         _tap_mlp(taps, model, index)
         taps.after(layer, "hidden")
         model.run(range(index, index + 1), hidden, carry, whole=True)
     seen = taps.seen
-    if spec.attn_gate:
+    if spec.recurrent(index):
+        mixer = layer.get_submodule(model.modules["conv"].partition(".")[0])
+        for name, values in delta_stages(mixer, spec.delta, seen) if spec.delta else conv_stages(mixer, seen):
+            taps.take(name, values)
+    elif spec.attn_gate or spec.gate_in_query:
         seen["attn_gated"] = seen["attn_gated"].reshape(len(hidden), spec.sizes(index).heads, -1).swapaxes(0, 1).copy()
     if spec.sizes(index).kv_from is not None:
         del seen["k_rope"]
@@ -95,24 +103,37 @@ def _tap_weighted_modules(taps: _Taps, model: LazyModel, index: int) -> None:
     for parts in fused_rows(model.checkpoint.spec.layer_shapes(index), model.modules).values():
         for name, rows in parts.items():
             _, stage, parameter = name.split(".")
-            if parameter == "weight" and stage not in (*_HEAD_NORMS, *BARE):
+            if parameter == "weight" and stage not in (*_HEAD_NORMS, *BARE, "conv", "delta_normed"):
                 taps.after(model.module(index, stage), stage, slice(rows.start, rows.stop))
 
 
 def _tap_attention(taps: _Taps, model: LazyModel, index: int) -> None:
     def take_heads(name: str, inputs: tuple, output: torch.Tensor) -> None:
-        heads_first = not inputs[0].is_contiguous()  # some families norm after they transpose, and some before
+        heads_first = inputs[0].stride(1) < inputs[0].stride(
+            2
+        )  # some families norm after they transpose, and some before
         taps.take(name, output if heads_first else output.transpose(1, 2))
 
     attention = model.body.layers[index].self_attn
     taps.enter_context(replaced(model.model.config, "_attn_implementation", _TAPPED))
     taps.enter_context(replaced(attention, "taps", taps))
     for name in _HEAD_NORMS:
-        if hasattr(attention, name):
-            taps.watch(getattr(attention, name), partial(take_heads, name))
+        if norm := getattr(attention, model.modules.get(name, name).rpartition(".")[2], None):
+            taps.watch(norm, partial(take_heads, name))
     if model.checkpoint.spec.attn_gate:
         taps.after(attention.gate_fn, "attn_gate")
+    if model.checkpoint.spec.attn_gate or model.checkpoint.spec.gate_in_query:
         taps.before(model.module(index, "o_proj"), "attn_gated")
+
+
+def _tap_recurrent(taps: _Taps, model: LazyModel, index: int) -> None:
+    def take_heads(inputs: tuple, _: Any) -> None:
+        taps.take("delta_out", inputs[0].unflatten(0, (1, -1, heads)).transpose(1, 2))
+
+    heads = delta.value_heads if (delta := model.checkpoint.spec.delta) else 0
+    taps.before(model.module(index, "out_proj"), "delta_gated" if delta else "conv_gated")
+    if delta:
+        taps.watch(model.module(index, "delta_normed"), take_heads)
 
 
 def _tap_mlp(taps: _Taps, model: LazyModel, index: int) -> None:
@@ -120,7 +141,9 @@ def _tap_mlp(taps: _Taps, model: LazyModel, index: int) -> None:
     sizes = spec.sizes(index)
     taps.before(module("mlp_norm"), "attn_residual")
     if sizes.mlp:
-        taps.after(getattr(layer.mlp, "act_fn", None) or layer.mlp.activation_fn, "mlp_act")
+        mlp = layer.get_submodule(model.modules["down_proj"].rpartition(".")[0])
+        if activation := getattr(mlp, "act_fn", None) or getattr(mlp, "activation_fn", None):
+            taps.after(activation, "mlp_act")
         taps.before(module("down_proj"), "mlp_product")
     if sizes.experts:
         experts = layer.get_submodule(model.modules["expert_down"].rpartition(".")[0])
@@ -158,8 +181,9 @@ def matmul_inputs(model: LazyModel, index: int, hidden: np.ndarray, carry: Carry
     chunks: dict[str, list[np.ndarray]] = defaultdict(list)
     dense = model.checkpoint.spec.sizes(index).mlp
     mlp = {"gate_proj": "gate_proj", "down_proj": "down_proj"} if dense else {"gate_proj": "router"}
+    ends = _MIXER_ENDS.get(model.checkpoint.spec.kinds[index], ("q_proj", "o_proj"))
     with _Taps(bf16=False) as taps:
-        for name, reader in ({"q_proj": "q_proj", "o_proj": "o_proj"} | mlp).items():
+        for name, reader in (dict(zip(("q_proj", "o_proj"), ends, strict=True)) | mlp).items():
             taps.watch(model.module(index, reader), partial(keep, name))
         output = model.run(range(index, index + 1), hidden, carry)
     return {name: np.concatenate(parts) for name, parts in chunks.items()} | {"hidden": output}

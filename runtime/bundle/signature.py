@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -10,8 +10,14 @@ from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.bundle.spec import Kind, Spec
 
 Layout = Literal["auto", "ring", "roll"]
-PortRole = Literal["stream", "logits", "cos", "sin", "mask", "side", "cache", "new", "shared"]
-"""A layer reads its `cache` and gives `new` entries for it. A later slice may take those as its `shared` input."""
+PortRole = Literal["stream", "logits", "cos", "sin", "mask", "side", "cache", "new", "shared", "state", "rows"]
+"""Attention reads its `cache` and gives `new` entries for it, which a later slice may take as its `shared` input.
+A recurrent layer reads its `state` and gives `rows`, one for each token, from which the host makes the next state."""
+
+PENDING_ROWS = 32
+"""How many tokens the host may keep beside a delta layer's state before it folds them in."""
+DECAY_SCALE = 64.0
+"""Graphs give the logarithm of a decay times this, since the NPU's 16-bit floats lose a very slow one otherwise."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +31,7 @@ class Port:
     layer: int | None = None
     """The layer whose state or side input it carries."""
     kind: Kind | None = None
-    tensor: Literal["k", "v"] | None = None
+    tensor: Literal["k", "v", "conv", "state", "update", "decay"] | None = None
 
 
 @dataclass(frozen=True)
@@ -64,7 +70,9 @@ class Geometry:
 
     def kv_bytes(self, layers: range) -> dict[str, int]:
         """The cache at two bytes an element, beside what it would be if every layer held the whole context."""
-        sizes = {kv_owner(self.spec, layer): self.spec.sizes(layer) for layer in layers}
+        sizes = {
+            kv_owner(self.spec, layer): self.spec.sizes(layer) for layer in layers if not self.spec.recurrent(layer)
+        }
         entries = {layer: 4 * size.kv_heads * size.head_dim for layer, size in sizes.items()}
         hybrid = sum(entry * self.slots(self.spec.kinds[layer]) for layer, entry in entries.items())
         uniform = sum(entries.values()) * self.context
@@ -104,7 +112,9 @@ class Signature:
 
     @property
     def kinds(self) -> list[Kind]:
-        return list(dict.fromkeys(self.geometry.spec.kinds[layer] for layer in self.layers))
+        """The kinds of attention among these layers."""
+        spec = self.geometry.spec
+        return list(dict.fromkeys(spec.kinds[layer] for layer in self.layers if not spec.recurrent(layer)))
 
     @cached_property
     def inputs(self) -> dict[str, Port]:
@@ -117,8 +127,10 @@ class Signature:
             widths["mask"] = geometry.slots(kind) + tokens - geometry.drops_oldest(kind, tokens)
             ports += [Port(f"{r}_{kind}", r, f"{r}_{kind}", (1, 1, tokens, n), kind=kind) for r, n in widths.items()]
         for index, layer in enumerate(self.layers):
+            if spec.recurrent(layer):
+                ports += self._state(index, layer)
             # Layers that read the same K and V share ports, which are numbered after the first of them.
-            if (owner := kv_owner(spec, layer)) not in owners:
+            elif (owner := kv_owner(spec, layer)) not in owners:
                 owners.add(owner)
                 caches = self._kv(f"cache_{index}", "cache", layer, geometry.slots(spec.kinds[layer]))
                 shared = self._kv(f"given_{index}", "shared", layer, tokens) if owner != layer else []
@@ -137,7 +149,10 @@ class Signature:
         for index, layer in enumerate(self.layers):
             kind = spec.kinds[layer]
             entries = geometry.slots(kind) if geometry.drops_oldest(kind, tokens) else tokens
-            ports += self._kv(f"new_{index}", "new", layer, entries) if kv_owner(spec, layer) == layer else []
+            if spec.recurrent(layer):
+                ports += self._rows(index, layer)
+            elif kv_owner(spec, layer) == layer:
+                ports += self._kv(f"new_{index}", "new", layer, entries)
         return {port.name: port for port in ports}
 
     def ports(self, *roles: PortRole, **facts: object) -> list[Port]:
@@ -149,6 +164,33 @@ class Signature:
         """Whether any of these layers of that kind has a rotary embedding."""
         spec = self.geometry.spec
         return any(spec.kinds[layer] == kind and spec.sizes(layer).rotary for layer in self.layers)
+
+    def _state(self, index: int, layer: int) -> list[Port]:
+        spec = self.geometry.spec
+        history = 1, (spec.conv_taps or 1) - 1, spec.conv_width(layer)
+        ports = [Port(f"conv_state_{index}", "state", f"layer{layer}.conv_in", history, layer, tensor="conv")]
+        if (delta := spec.delta) and spec.kinds[layer] == "delta":
+            parts: tuple[Any, ...] = (
+                ("delta_state", "state", delta.key_dim, delta.value_dim),
+                ("pending_k", "k", PENDING_ROWS, delta.key_dim),
+                ("pending_update", "update", PENDING_ROWS, delta.value_dim),
+                ("pending_decay", "decay", 1, PENDING_ROWS + 1),
+            )
+            for name, tensor, *size in parts:
+                shape = 1, delta.value_heads, *size
+                ports.append(Port(f"{name}_{index}", "state", f"layer{layer}.{name}", shape, layer, tensor=tensor))
+        return ports
+
+    def _rows(self, index: int, layer: int) -> list[Port]:
+        spec = self.geometry.spec
+        shape: tuple[int, ...] = 1, self.tokens, spec.conv_width(layer)
+        ports = [Port(f"conv_new_{index}", "rows", f"layer{layer}.conv_in", shape, layer, tensor="conv")]
+        if (delta := spec.delta) and spec.kinds[layer] == "delta":
+            widths: dict[Any, int] = {"k": delta.key_dim, "update": delta.value_dim, "decay": 1}
+            for tensor, width in widths.items():
+                name, shape = f"delta_{tensor}", (1, delta.value_heads, self.tokens, width)
+                ports.append(Port(f"{name}_{index}", "rows", f"layer{layer}.{name}", shape, layer, tensor=tensor))
+        return ports
 
     def _kv(self, name: str, role: PortRole, layer: int, entries: int) -> list[Port]:
         spec = self.geometry.spec

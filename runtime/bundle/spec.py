@@ -1,6 +1,7 @@
 """What the exporter and the host need to know of a model, whatever its family or file format."""
 
 import json
+import math
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -17,8 +18,9 @@ MAX_WIDTH = 1 << 18
 MAX_VOCAB = 1 << 21
 MAX_CONTEXT = 1 << 18
 
-Kind = Literal["sw", "full"]
-"""A layer's attention, sliding-window or full, spelled as in the graphs' input names."""
+Kind = Literal["sw", "full", "delta", "conv"]
+"""How a layer mixes tokens: by sliding-window or full attention, spelled as in the graphs' input names, by the gated
+delta rule, or by a short convolution."""
 
 Width = Annotated[int, Field(gt=0, le=MAX_WIDTH)]
 OptionalWidth = Annotated[int, Field(ge=0, le=MAX_WIDTH)]
@@ -46,6 +48,31 @@ class Experts(Record):
         if self.chosen > self.count:
             raise ValueError(f"cannot choose {self.chosen} of {self.count} experts")
         return self
+
+
+class Delta(Record):
+    """The heads of the gated delta rule. Each value head has a state of `key_dim` by `value_dim`."""
+
+    key_heads: Width
+    value_heads: Width
+    key_dim: Width
+    value_dim: Width
+
+    @model_validator(mode="after")
+    def _grouped(self) -> Self:
+        if self.value_heads % self.key_heads:
+            raise ValueError(f"{self.value_heads} value heads cannot share {self.key_heads} key heads evenly")
+        return self
+
+    @property
+    def group(self) -> int:
+        """The convolution's channels are computed in groups of so many, which is cheapest where they are the heads."""
+        return math.gcd(self.key_dim, self.value_dim)
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """The channels of the queries, the keys and the values."""
+        return self.key_heads * self.key_dim, self.key_heads * self.key_dim, self.value_heads * self.value_dim
 
 
 class Sizes(Record):
@@ -108,6 +135,11 @@ class Spec(Record):
     side: Width | None = None
     """The width of the input that each layer takes from the token itself. Those of all layers, side by side, are
     (`side_table`[token] * sqrt(side) + `side_proj_norm`(`side_proj`(scaled embedding) / sqrt(hidden))) / sqrt(2)."""
+    gate_in_query: bool = False
+    """Each head of q_proj is followed by as many channels whose sigmoid multiplies that head's result."""
+    conv_taps: Annotated[int, Field(ge=2, le=16)] | None = None
+    """How many tokens the causal convolution of a delta or conv layer sees."""
+    delta: Delta | None = None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -117,9 +149,11 @@ class Spec(Record):
             sizes = self.sizes(layer)
             if sizes.heads % sizes.kv_heads:
                 raise ValueError(f"{sizes.heads} query heads cannot share {sizes.kv_heads} KV heads evenly")
-            if kind not in self.rope:
+            if self.recurrent(layer) and not (self.conv_taps and (self.delta or kind == "conv")):
+                raise ValueError(f"the {kind} layers have no sizes")
+            if not self.recurrent(layer) and kind not in self.rope:
                 raise ValueError(f"the {kind} layers have no rotary parameters")
-            dims = self.rope[kind].dims
+            dims = self.rope[kind].dims if kind in self.rope else 0
             if dims % 2 or dims > sizes.head_dim:
                 raise ValueError(f"cannot rotate {dims} dimensions of a head of {sizes.head_dim}")
             if not sizes.mlp and not sizes.experts:
@@ -137,6 +171,17 @@ class Spec(Record):
     @property
     def layers(self) -> int:
         return len(self.kinds)
+
+    @property
+    def hybrid(self) -> bool:
+        """Whether some layers keep a recurrent state, which no mask can take back."""
+        return self.conv_taps is not None
+
+    def recurrent(self, layer: int) -> bool:
+        return self.kinds[layer] in ("delta", "conv")
+
+    def conv_width(self, layer: int) -> int:
+        return sum(self.delta.widths) if self.delta and self.kinds[layer] == "delta" else self.hidden
 
     def sizes(self, layer: int) -> Sizes:
         return self.resized.get(layer) or Sizes(
@@ -189,7 +234,8 @@ class Spec(Record):
     def layer_shapes(self, layer: int) -> Shapes:
         """A layer's tensors under their common names. Matrices are [out, in]; experts' rows follow one another."""
         sizes, gain = self.sizes(layer), (self.hidden,)
-        shapes = self._attention_shapes(sizes) | self._mlp_shapes(sizes)
+        shapes = self._recurrent_shapes(layer) if self.recurrent(layer) else self._attention_shapes(sizes)
+        shapes |= self._mlp_shapes(sizes)
         if self.post_norms:
             shapes |= {"attn_post_norm.weight": gain, "mlp_post_norm.weight": gain}
         if self.side:
@@ -214,6 +260,7 @@ class Spec(Record):
         q, kv = sizes.heads * sizes.head_dim, sizes.kv_heads * sizes.head_dim
         rows = {"q": q} if sizes.kv_from is not None else {"q": q, "k": kv} | ({} if sizes.k_as_v else {"v": kv})
         shapes: Shapes = {"attn_norm.weight": (self.hidden,)}
+        rows["q"] *= 1 + self.gate_in_query
         shapes |= {f"{name}_proj.weight": (count, self.hidden) for name, count in rows.items()}
         shapes["o_proj.weight"] = (self.hidden, q)
         if self.attn_gate:
@@ -223,6 +270,18 @@ class Spec(Record):
         if self.qkv_bias:
             shapes |= {f"{name}_proj.bias": (count,) for name, count in rows.items()}
         return shapes
+
+    def _recurrent_shapes(self, layer: int) -> Shapes:
+        hidden, width, delta = self.hidden, self.conv_width(layer), self.delta
+        shapes: Shapes = {"attn_norm": (hidden,), "conv": (width, self.conv_taps or 0)}
+        if delta and self.kinds[layer] == "delta":
+            heads, values = delta.value_heads, delta.widths[2]
+            shapes |= {"conv_in": (width, hidden), "z_proj": (values, hidden), "out_proj": (hidden, values)}
+            shapes |= {"beta_proj": (heads, hidden), "decay_proj": (heads, hidden)}
+            shapes |= {"decay_bias": (heads,), "decay_rate": (heads,), "delta_normed": (delta.value_dim,)}
+        else:
+            shapes |= {"in_proj": (3 * hidden, hidden), "out_proj": (hidden, hidden)}
+        return {f"{name}.weight": shape for name, shape in shapes.items()}
 
     def _mlp_shapes(self, sizes: Sizes) -> Shapes:
         shapes: Shapes = {"mlp_norm.weight": (self.hidden,)}

@@ -45,8 +45,8 @@ class Pass:
     def feed(self, port: Port) -> Array:
         state, step = self._state, self._step
         match port.role:
-            case "cache":
-                return state.caches[port.stage].feed(step)
+            case "cache" | "state":
+                return state.read_by[port.stage].feed(step, port)
             case "stream":
                 return step.pad(self._x)
             case "side" | "shared":
@@ -68,6 +68,7 @@ class Pass:
             state.extras.put(port.stage, step.start, state.bundle.to_checkpoint(state.part, port.stage, entries)[0])
 
     def accept(self, rows: Sequence[int]) -> None:
-        """Keep the new entries of these rows."""
-        for stage, new in self.new.items():
-            self._state.caches[stage].store(self._step, new, rows)
+        """Keep the new entries of these rows. A tapped graph gives none for a state that it does not read."""
+        for state in self._state.states:
+            if all(stage in self.new for stage in state.stages):
+                state.store(self._step, [self.new[stage] for stage in state.stages], rows)

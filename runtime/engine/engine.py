@@ -12,8 +12,8 @@ from sparkport.runtime.bundle.encoding import Array, Tensors
 from sparkport.runtime.bundle.graph import Graph
 from sparkport.runtime.engine.driver import Pass, run_slice
 from sparkport.runtime.engine.steps import Step, plan_steps
+from sparkport.runtime.state.base import Allocate
 from sparkport.runtime.state.extra_inputs import ExtraInputs
-from sparkport.runtime.state.kv import Allocate
 from sparkport.runtime.state.slice_state import SliceState
 from sparkport.runtime.state.snapshots import Snapshot
 
@@ -36,14 +36,13 @@ class Engine:
         self._extras = ExtraInputs(whole=False)
         self._states = [SliceState(bundle, p, self._extras, allocate) for p in bundle.manifest.slices if p.layer_range]
         self._head = SliceState(bundle, bundle.manifest.slices[-1])
-        self._caches = [cache for state in self._states for cache in state.caches.values()]
+        self._caches = [cache for state in self._states for cache in state.states]
         self._keys = [key for name, key in bundle.keys.items() if keys is None or name in keys]
         self._head_inputs: list[Array] = []
         self._pending: list[Pass] = []
         self._remembered = lru_cache(_REMEMBERED_TOKENS)(partial(_embedded, bundle))
-        self._length = 0
-        self._start = self._mark = Snapshot((), 0)
         self._saved: dict[int, tuple[Snapshot, Snapshot, Snapshot]] = {}
+        self.restart({})
 
     def restart(self, entries: Tensors) -> None:
         """Begin another sequence after these cache entries, which are as `SliceState.load` takes them."""
@@ -67,6 +66,8 @@ class Engine:
 
     def check(self, tokens: Sequence[int], parents: Sequence[int] | None = None) -> Array:
         """The logits after each token of a draft. Nothing enters the cache until `accept`."""
+        if self._bundle.spec.hybrid and parents and list(parents) != list(range(-1, len(parents) - 1)):
+            raise ValueError("a recurrent state takes a chain of guesses, and no tree")
         [step] = plan_steps(self._bundle, self._length, len(tokens), keys=self._keys)
         self._head_inputs = []
         return self._step(replace(step, parents=parents), tokens, "all")[0]

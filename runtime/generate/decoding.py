@@ -81,7 +81,7 @@ class Decoder:
         session, prompt = self._session, task.prompt
         task.report.reused_tokens = len(session.tokens)
         # A template may rewrite the last turn later, and a window that has moved on cannot be taken back.
-        if "sw" in self._bundle.spec.kinds and len(session.tokens) < task.settled < len(prompt):
+        if set(self._bundle.spec.kinds) != {"full"} and len(session.tokens) < task.settled < len(prompt):
             session.extend(prompt[len(session.tokens) : task.settled], "none")
             session.mark()
         [logits] = session.extend(prompt[len(session.tokens) :])
@@ -93,7 +93,7 @@ class Decoder:
         if drafter:
             for token, logits in latest:
                 drafter.add(token, logits)
-            tree = drafter.draft(session.room)
+            tree = drafter.draft(session.room, chain=self._bundle.spec.hybrid)
         drafted = len(tree.tokens) > 1
         session.check(tree.tokens, tree.parents if drafted else None)
         children = {edge: row for row, edge in enumerate(zip(tree.parents, tree.tokens, strict=True))}

@@ -38,14 +38,15 @@ class Drafter:
         self._learnt.prune(recent[len(recent) - size :] for size in DOUBT if size <= len(recent))
         self._recent = (*recent, token)[-_LONGEST:]
 
-    def draft(self, size: int) -> Tree:
-        """Up to `size` of the likeliest paths from the last token on."""
+    def draft(self, size: int, chain: bool = False) -> Tree:
+        """Return up to `size` tokens of the likeliest paths from the last on. A recurrent state needs a `chain`."""
         tree, frontier = Tree([], []), [(-1.0, -1, self._recent[-1], self._recent[:-1])]
         while frontier and len(tree.tokens) < size:
             negated, parent, token, before = heapq.heappop(frontier)
             row, recent = len(tree.tokens), (*before, token)[-_LONGEST:]
             tree.tokens.append(token)
             tree.parents.append(parent)
+            frontier = [] if chain else frontier
             for follower, chance in self._followers(recent, -negated).items():
                 heapq.heappush(frontier, (-chance, row, follower, recent))
         return tree

@@ -80,6 +80,12 @@ def check_runs(chip: Chip, recipe: str, kv_bits: int | None) -> None:
 
 def check_model(chip: Chip, spec: Spec) -> None:
     """Refuse a model that QNN cannot run on the chip, or gets wrong."""
+    if spec.delta and chip.htp < 73:
+        cause = "computes with them 15 dB less exactly than later chips" if chip.fp16 else "has none on its NPU"
+        raise SparkportError(
+            f"This model's recurrent state needs 16-bit floats, and the {chip.name} (HTP {chip.htp}) {cause}. "
+            "Choose a chip with HTP 73 or later, such as 8gen2."
+        )
     if not chip.fp16 and any(spec.sizes(layer).experts for layer in range(spec.layers)):
         raise SparkportError(
             f"The {chip.name} has no float arithmetic on its NPU, and a mixture needs it to choose its experts. "

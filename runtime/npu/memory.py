@@ -108,10 +108,14 @@ def too_large(spec: Spec, settings: Settings, slices: Sequence[tuple[range, bool
 
 def port_bytes(settings: Settings, ports: Mapping[str, Port]) -> tuple[int, int]:
     """The bytes of a graph's cache, which stays in its buffers, and of the rest, which is copied on every run."""
-    sizes = {
-        name: prod(port.shape) * (1 if settings.kv_bits == 8 and port.tensor else 2) for name, port in ports.items()
-    }
-    cache = sum(size for name, size in sizes.items() if ports[name].role == "cache")
+
+    def width(port: Port) -> int:
+        if port.role in ("state", "rows"):
+            return 2 if port.tensor == "conv" or settings.recipe == "fp16" else 4
+        return 1 if settings.kv_bits == 8 and port.tensor else 2
+
+    sizes = {name: prod(port.shape) * width(port) for name, port in ports.items()}
+    cache = sum(size for name, size in sizes.items() if ports[name].role in ("cache", "state"))
     return cache, sum(sizes.values()) - cache
 
 

@@ -1,42 +1,43 @@
 """A layer's keys or values, kept as the graphs' own integers: for the whole context, or for a sliding window."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from sparkport.runtime.bundle.encoding import Array, Encoding
 from sparkport.runtime.bundle.signature import Geometry, Port
 from sparkport.runtime.engine.steps import Step
+from sparkport.runtime.state.base import Allocate, State
 
-Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
-
-class FullCache:
+class FullCache(State):
     """Position k is in slot k. Slots past the sequence's end keep their codes, behind the mask."""
 
     overwrites = False
-    """Whether newer tokens can take the place of older ones, so that going back may need a snapshot."""
 
     def __init__(self, port: Port, encoding: Encoding, geometry: Geometry, allocate: Allocate) -> None:
         assert port.kind
         self._port, self._kind, self._encoding, self._allocate = port, port.kind, encoding, allocate
+        self.stages = [port.stage]
         self._longest, self._arrays = geometry, dict[int, Array]()
         self._geometry, self.array = replace(geometry, context=0), np.empty((*port.shape[:2], 0, port.shape[3]))
 
-    def feed(self, step: Step) -> Array:
+    def feed(self, step: Step, port: Port) -> Array:
         """Return the array that the step's graph reads, moving the entries to it if that is of another context."""
         if step.key.context != self._geometry.context:
             self._move(step.geometry, step.start)
         return self.array
 
-    def store(self, step: Step, new: Array, rows: Sequence[int]) -> None:
-        """Keep these rows of the step's new entries."""
+    def store(self, step: Step, entries: Sequence[Array], rows: Sequence[int]) -> None:
+        [new] = entries
         if len(rows) == 1:  # every layer of most passes comes this way, so it is one assignment
             self.array[:, :, step.start % self.array.shape[2]] = new[:, :, rows[0]]
         else:
             self._write(new.take(np.asarray(rows, np.intp), 2), step.start)
+
+    def load(self, entries: Sequence[Array]) -> None:
+        self.rewind(entries[0], entries[0].shape[2])
 
     def snapshot(self, length: int) -> Array:
         """Return a copy of the entries that it holds after `length` tokens, oldest first."""
@@ -52,7 +53,6 @@ class FullCache:
             self._write(snapshot, length - snapshot.shape[2])
 
     def has_forgotten(self, length: int) -> bool:
-        """Whether a sequence of `length` tokens can no longer be shortened by the mask alone."""
         return length > self._longest.slots(self._kind)
 
     def _move(self, geometry: Geometry, length: int) -> None:
@@ -84,7 +84,8 @@ class RolledWindow(FullCache):
 
     overwrites = True
 
-    def store(self, step: Step, new: Array, rows: Sequence[int]) -> None:
+    def store(self, step: Step, entries: Sequence[Array], rows: Sequence[int]) -> None:
+        [new] = entries
         self._write(new if new.shape[2] > step.width else new.take(np.asarray(rows, np.intp), 2), step.start)
 
     def has_forgotten(self, length: int) -> bool:
@@ -96,7 +97,7 @@ class RolledWindow(FullCache):
         self.array[:, :, slots - count :] = entries[:, :, entries.shape[2] - count :]
 
 
-def new_state(port: Port, encoding: Encoding, geometry: Geometry, allocate: Allocate = np.empty) -> FullCache:
+def new_cache(port: Port, encoding: Encoding, geometry: Geometry, allocate: Allocate = np.empty) -> FullCache:
     """Return the kind of state that a `cache` port reads."""
     kind = FullCache if port.kind == "full" else RolledWindow if geometry.rolls("sw") else RingWindow
     return kind(port, encoding, geometry, allocate)

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 
-from sparkport.runtime.state.kv import FullCache
+from sparkport.runtime.state.base import State
 
 
 class Snapshot:
     """What these states hold after `length` tokens."""
 
-    def __init__(self, states: Iterable[FullCache], length: int) -> None:
+    def __init__(self, states: Iterable[State], length: int) -> None:
         self.length, self._copies = length, [(state, state.snapshot(length)) for state in states]
 
     @property

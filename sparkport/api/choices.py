@@ -50,9 +50,10 @@ def default_out(name: str, spec: Spec, settings: Settings) -> Path:
     return Path("out", re.sub(r"[^\w.-]+", "-", f"{name}-{layers}-{settings.recipe}"))
 
 
-def graph_sizes(context: int, chunk: int | None, draft: int | None) -> dict[str, Any]:
+def graph_sizes(spec: Spec, context: int, chunk: int | None, draft: int | None) -> dict[str, Any]:
     """A draft graph is of use only if it is wider than decode and narrower than prefill."""
-    chunk = chunk or (_CHUNK if context >= 2 * _CHUNK else _CHUNK // 2)
-    draft = (_DRAFT if chunk > _DRAFT else _DRAFT // 4) if draft is None else draft
+    # The delta rule spills out of on-chip memory at the usual chunk. A hybrid drafts chains, and long ones seldom hold.
+    chunk = chunk or (_CHUNK if context >= 2 * _CHUNK and not spec.delta else _CHUNK // 2)
+    draft = (_DRAFT if chunk > _DRAFT and not spec.hybrid else _DRAFT // 4) if draft is None else draft
     shorter = [length for length in SHORTER_CONTEXTS if 2 * length <= context]
     return {"chunk": chunk, "draft": draft if 1 < draft < chunk else None, "shorter_contexts": shorter}

@@ -40,6 +40,6 @@ def estimate(
     chosen = choose_recipe(recipe or "w8a16", None, kv_bits, without=without, with_=with_)
     checkpoint = open_checkpoint(source_of(source))
     shape: dict[str, Any] = {name: given[name] for name in ("context", "cache_layout", "gelu") if name in given}
-    shape |= graph_sizes(context or 1024, chunk, draft)
+    shape |= graph_sizes(checkpoint.spec, context or 1024, chunk, draft)
     settings = with_recipe(choose_settings(checkpoint.spec, layers or "all", lm_head, **shape), chosen)
     return estimate_sketch(checkpoint.name, checkpoint.spec, settings, chosen)

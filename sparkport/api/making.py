@@ -18,7 +18,7 @@ from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.manifest import Gelu
 from sparkport.runtime.bundle.signature import Geometry, Layout
 from sparkport.runtime.errors import SparkportError
-from sparkport.runtime.npu.chips import find_chip
+from sparkport.runtime.npu.chips import check_model, find_chip
 from sparkport.runtime.npu.compiler import compile_bundle
 from sparkport.runtime.publishing import check_destination
 from sparkport.validate.source import LazySource, source_for
@@ -53,7 +53,12 @@ def build(
     chip = find_chip(soc) if soc else None
     chosen = choose_recipe(recipe, chip, kv_bits, quick, without, with_, calibration_tokens)
     checkpoint = open_checkpoint(source_of(source))
-    shape = {"context": context, "cache_layout": cache_layout, "gelu": gelu, **graph_sizes(context, chunk, draft)}
+    shape = {
+        "context": context,
+        "cache_layout": cache_layout,
+        "gelu": gelu,
+        **graph_sizes(checkpoint.spec, context, chunk, draft),
+    }
     settings = with_recipe(choose_settings(checkpoint.spec, layers, lm_head, **shape), chosen)
     check_sizes(checkpoint, settings, chip)
     out = path(out) or default_out(checkpoint.name, checkpoint.spec, settings)
@@ -120,6 +125,8 @@ def calibrate(
     chip = find_chip(soc) if soc else None
     chosen = choose_recipe(recipe, chip, kv_bits, quick, without, with_, calibration_tokens)
     floats = Bundle(bundle)
+    if chip:
+        check_model(chip, floats.spec)
     settings = with_recipe(floats.settings, chosen)
     out = path(out) or default_out(floats.manifest.source.name, floats.spec, settings)
     guard_outputs(folder=out, inputs=[bundle, source, text, acts, recipe])

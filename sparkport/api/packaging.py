@@ -101,6 +101,10 @@ def _client_contexts(bundle: Bundle, longest: int, chip: Chip | None) -> tuple[i
 def _opening(bundle: Bundle, contexts: Sequence[int], system: str | None, tools: File | list[Any] | None) -> list[int]:
     if not contexts:
         raise SparkportError("--system and --tools are for a genai package of a bundle that this version built.")
+    if bundle.spec.hybrid:
+        raise SparkportError(
+            "A model with a recurrent state cannot store a system prompt. Leave out --system and --tools."
+        )
     tokenizer, offered = bundle.require_tokenizer(), read_json(path(tools)) if isinstance(tools, File) else tools
     if tools is not None and not offered:
         raise SparkportError("--tools has no tool in it. Give a JSON list of tools in OpenAI's form.")

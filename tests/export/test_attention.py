@@ -8,7 +8,7 @@ import pytest
 import sparkport
 from sparkport import api
 from sparkport.api import choices
-from sparkport.export import attend
+from sparkport.export.mixers import attend
 from sparkport.models.reference import Reference
 from sparkport.models.source import open_checkpoint
 from sparkport.runtime.backends import open_backend

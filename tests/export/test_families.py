@@ -26,7 +26,7 @@ def some_slow(*quick):
 
 def plain_logits(folder, tokens=TOKENS):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    return model(torch.tensor([tokens])).logits[0].detach().numpy()
+    return model(torch.tensor([tokens]), use_cache=False).logits[0].detach().numpy()
 
 
 @pytest.mark.parametrize("family", FAMILIES)

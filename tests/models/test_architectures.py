@@ -58,7 +58,7 @@ def spark_rope(**keys):
         ("spark", {"num_key_value_heads": 3}, "cannot share"),
         ("spark", {"sliding_window": None}, "no window"),
         ("spark", {"hidden_size": "64"}, "hidden_size"),
-        ("spark", {"model_type": "lfm2"}, "'lfm2' is not supported"),
+        ("spark", {"model_type": "mamba2"}, "'mamba2' is not supported"),
         ("llama", {"num_hidden_layers": 10**9}, "num_hidden_layers.*512"),
         ("llama", {"vocab_size": 1 << 21, "hidden_size": 1 << 18}, r"limit of 2\^33"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_scaling"),

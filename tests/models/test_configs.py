@@ -142,7 +142,7 @@ def test_every_key_that_transformers_looks_for_is_implemented_inert_or_refused(t
         ("phi3", {"rope_scaling": {"type": "linear", "factor": 2.0}}, "no linear scaling"),
         ("gemma4", {"rope_parameters": {"sliding_attention": {"type": "yarn", "rope_theta": 1e4}}}, "yarn scaling"),
         ("smollm3", {"no_rope_layers": [1, 0]}, "lists 2 of 4"),
-        ("mistral", {"model_type": "qwen3_5"}, "linear attention.*gate FOLDER --source"),
+        ("mistral", {"model_type": "qwen3_next"}, "not supported.*gate FOLDER --source"),
     ],
 )
 def test_what_a_family_does_not_implement_is_refused_by_name(family, keys, cause):

@@ -17,7 +17,7 @@ from sparkport.models.reference import Reference
 from sparkport.models.source import open_checkpoint
 from sparkport.runtime.engine.rotary import rotary_tables
 from sparkport.runtime.errors import SparkportError
-from tests.families import FAMILIES, config_of, write_model
+from tests.families import FAMILIES, HYBRIDS, config_of, write_model
 from tests.models.by_the_spec import head_stages, layer_stages, side_inputs
 from tests.models.editing import IDS, snr
 
@@ -53,7 +53,7 @@ def test_the_reference_in_chunks_and_a_layer_at_a_time_equals_plain_transformers
     assert tokens == expected[-4:-1].argmax(-1).tolist()
 
 
-@each_family
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in HYBRIDS])  # see test_hybrids.py
 def test_the_spec_says_what_transformers_computes_at_every_stage(made, family):
     checkpoint, plain = made(family)
     reference, spec, carry, shared = Reference(checkpoint), checkpoint.spec, Carry(IDS), {}
@@ -101,9 +101,10 @@ def test_the_spec_follows_keys_in_their_published_spelling(tmp_path, family, key
 def test_rotary_tables_equal_transformers(made, family):
     checkpoint, plain = made(family)
     positions, rotary = np.arange(0, 512, 7), plain.get_decoder().rotary_emb
-    for kind in set(checkpoint.spec.kinds):
+    axes = torch.tensor(positions).expand(*(3, 1) if "qwen3_5" in family else (1,), -1)
+    for kind in set(checkpoint.spec.kinds) - {"delta", "conv"}:
         layer_type = [{"sw": "sliding_attention", "full": "full_attention"}[kind]] if "gemma" in family else []
-        expected = rotary(torch.zeros(1), torch.tensor(positions)[None], *layer_type)
+        expected = rotary(torch.zeros(1), axes, *layer_type)
         for theirs, ours in zip(expected, rotary_tables(checkpoint.spec.rope[kind], positions), strict=True):
             assert ours.dtype == np.float32
             assert snr(theirs.numpy(), ours[0]) > 110

@@ -141,6 +141,8 @@ NEWER = {
     "smollm3": {"use_sliding_window": False, "sliding_window": None},
     "qwen3_moe": {"norm_topk_prob": True, "mlp_only_layers": []},
     "qwen3_yarn": {},
+    "qwen3_5": {},
+    "lfm2": {},
 }
 CONVERT_EACH = """
 import sys

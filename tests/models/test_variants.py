@@ -61,7 +61,7 @@ def test_any_variant_is_what_from_pretrained_computes_and_every_tensor_counts(tm
     fingerprint = before.fingerprint(before.places)
 
     tensors = tensors_of(tmp_path)
-    changed = rng.choice(sorted(name for name in tensors if "vision" not in name and "projector" not in name))
+    changed = rng.choice(sorted(name for name in tensors if not re.search("vision|visual|projector", name)))
     edit_tensors(tmp_path, {str(changed): -tensors[changed]})
     after = open_checkpoint(tmp_path)
     assert snr(plain_logits(tmp_path), Reference(after).logits(IDS)) > 100

@@ -6,7 +6,7 @@ import pytest
 
 from sparkport import api
 from sparkport.calibration.qdq import weights
-from sparkport.export.attention import Attention
+from sparkport.export.mixers.attention import Attention
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.validate.gate.emulation import choose_graphs
 from tests.calibration.qdq.test_faint_channels import fade

@@ -64,7 +64,7 @@ def our_logits(folder, source):
 @pytest.fixture(scope="module")
 def qwen(tmp_path_factory):
     pytest.importorskip("mlx_lm")
-    source = write_source(tmp_path_factory.mktemp("qwen") / "source", "qwen3_5")
+    source = write_source(tmp_path_factory.mktemp("qwen") / "source", "qwen3_5_moe")  # not exported, so run whole
     write_mlx(source, source.with_name("mlx"))
     return source.with_name("mlx"), source
 

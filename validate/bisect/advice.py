@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sparkport.export.attend import ROW_MULTIPLE, query_rows
+from sparkport.export.mixers.attend import ROW_MULTIPLE, query_rows
 from sparkport.runtime.bundle.encoding import Array
 from sparkport.validate.bisect.findings import StageRow
 from sparkport.validate.bisect.measure import snr
@@ -24,6 +24,12 @@ _NAMES = {
     "attn_out": "the product of probabilities and values",
     "attn_gate": "the attention gate",
     "o_proj": "the output projection",
+    "conv_in": "the convolution's input, whose last rows are its state",
+    "conv": "the convolution over the last tokens",
+    "delta_k": "the keys that go into the recurrent state",
+    "delta_decay": "the logarithm of the recurrent state's decay",
+    "delta_update": "what each token adds to the recurrent state",
+    "delta_out": "what the queries read from the recurrent state",
     "attn_residual": "the residual stream after attention",
     "mlp_norm": "the norm before the MLP",
     "mlp_act": "the MLP's activation",
@@ -44,6 +50,9 @@ _CHECKS = {
     "scores": "Check that K and V are not swapped in the cache, and that each entry is in its position's slot.",
     "probs": "Check the mask: the window's length, and which slots count as filled.",
     "out": "Check that the V cache holds values, each in its position's slot.",
+    "conv": "Check the order of the taps, and that the state holds the last real tokens' inputs.",
+    "decay": "Check A_log and dt_bias.",
+    "update": "Check that the state and its pending rows come in at their own ports.",
     "routing": "Other experts are chosen where the router's logits are far from a tie. Check their number and order.",
     "act": "Check the activation function; try --gelu exact.",
     "proj": "Check that this is the right weight; if it has 4 bits, give it `bits = 8` in a recipe.",

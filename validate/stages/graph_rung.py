@@ -129,10 +129,11 @@ class GraphRung:
     def _state_before(self, part: Slice, given: Trace, step: Step) -> SliceState:
         """Return the state that the `given` stages of the earlier positions would have left."""
         state, count = SliceState(self.bundle, part, self._extras), step.start - self.origin
-        for stage in state.caches:
-            past = given[stage][:, :count] if stage in given else self._extras.get(stage, self.origin, count)
-            state.load({stage: np.concatenate([self._opening.entries.get(stage, past[:, :0]), past], axis=1)})
-        return state
+        entries = Tensors()
+        for stage in (stage for each in state.states for stage in each.stages):
+            past = given[stage][..., :count, :] if stage in given else self._extras.get(stage, self.origin, count)
+            entries[stage] = np.concatenate([self._opening.entries.get(stage, past[..., :0, :]), past], axis=-2)
+        return state.load(entries)
 
     def _codes(self, part: Slice, x: Array) -> Array:
         return self.bundle.to_graph(part, input_stage(part.layers[0]), x)[None]

@@ -71,7 +71,8 @@ class ReferenceRung:
         if layer == spec.layers:
             return self.reference.head_stages(x, bf16=self.bf16)
         found = self.reference.stages(layer, x, self._carry, bf16=self.bf16)
-        found["scores"] = seen_scores(spec, layer, found["scores"])
+        if "scores" in found:
+            found["scores"] = seen_scores(spec, layer, found["scores"])
         every_copy = describe(spec, layer, Form(balance_keys=True, mix_product=True))
         return with_copies(every_copy, {f"layer{layer}.{kind}": values for kind, values in found.items()})
 

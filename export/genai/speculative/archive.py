@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from sparkport.export.genai.caches import new_entries, slot_indices
 from sparkport.export.genai.layout import Cache, Layout
+from sparkport.export.genai.recurrent import snapshot_length
 from sparkport.export.genai.stage import HostGraph, Stage
 from sparkport.export.writer import DataFile
 
@@ -97,6 +98,8 @@ def remember(layout: Layout, data: DataFile) -> Stage:
 
 def reach(g: HostGraph, layout: Layout, length: ir.Value) -> ir.Value:
     """Return the least and the most tokens that a sequence of `length` [1] can be taken back to."""
+    if layout.spec.hybrid:
+        return g.Expand(snapshot_length(g), [2])
     if not windows_of(layout):
         return g.Concat([0], length, axis=0)
     (first, last), window = span(g), layout.ring("sw")

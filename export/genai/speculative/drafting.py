@@ -80,7 +80,7 @@ def guess(layout: Layout, table: DraftTable, data: DataFile) -> Stage:
     learnt = learnt._replace(places=g.Reshape(learnt.places, [_BUCKETS, _WAYS]))
     *_, tokens, parents, chances = g.loop(
         g.Min(fields.whole("depth"), DEPTH),
-        lambda body, **carried: _grow(body, table, learnt, vocab, width, **carried),
+        lambda body, **carried: _grow(body, table, learnt, layout, **carried),
         contexts=("int64", _contexts(g, text, g.Reshape(g.Size(text), [1]))),
         beam=("int64", [0]),
         tokens=("int64", g.Concat(root, [0] * (width - 1), axis=0)),
@@ -107,8 +107,7 @@ def _grow(
     g: HostGraph,
     table: DraftTable,
     learnt: Learnt,
-    vocab: int,
-    width: int,
+    layout: Layout,
     *,
     contexts: ir.Value,
     beam: ir.Value,
@@ -117,6 +116,8 @@ def _grow(
     chances: ir.Value,
 ) -> list[ir.Value]:
     """Add the likeliest children of the nodes in `beam`. Those that make the tree so far are the next beam."""
+    vocab, width = layout.spec.vocab, layout.token.tokens
+    branches = 1 if layout.spec.hybrid else width - 1  # a recurrent state takes a chain
     followers, weights = _followers(g, table, learnt, contexts, g.Gather(chances, beam))
     edges = g.Add(followers, g.Mul(g.Reshape(g.Range(0, g.Size(beam), 1), [-1, 1, 1]), vocab))
     hopeful = g.Reshape(g.Greater(weights, _HOPELESS), [-1])
@@ -124,7 +125,7 @@ def _grow(
     edges, _, inverse = g.Unique(g.Concat(g.Compress(edges, hopeful), [0], axis=0), outputs=3)
     weights = g.Concat(g.Compress(weights, hopeful), np.zeros(1, np.float32), axis=0)
     weights = g.ScatterElements(g.Expand(0.0, g.Shape(edges)), inverse, weights, reduction="add")
-    weights, best = g.TopK(weights, g.Min(g.Shape(edges), width - 1), outputs=2)
+    weights, best = g.TopK(weights, g.Min(g.Shape(edges), branches), outputs=2)
     edges = g.Gather(edges, best)
     children, sources, known = g.Mod(edges, vocab), g.Div(edges, vocab), g.Size(tokens)
     chances = g.Concat(chances, weights, axis=0)

@@ -7,6 +7,7 @@ import numpy as np
 from sparkport.export.genai.caches import scatter, store
 from sparkport.export.genai.inputs import prepare
 from sparkport.export.genai.layout import Layout
+from sparkport.export.genai.recurrent import resume
 from sparkport.export.genai.scores import pick
 from sparkport.export.genai.slices import body_stages, slice_stage
 from sparkport.export.genai.speculative import archive
@@ -27,6 +28,8 @@ def stages(layout: Layout, manifest: Manifest, opening: Opening, guess: Stage, d
         yield _restore(layout, opening, data)
     if windows:
         yield archive.recall(layout, data)
+    if layout.spec.hybrid:
+        yield resume(layout, data)
     yield guess
     yield from (prepare(layout, key, manifest, data) for key in layout.keys)
     yield from body_stages(layout, data)

@@ -7,6 +7,7 @@ from pydantic import Field, PositiveFloat
 
 from sparkport.models.architectures.base import FIX
 from sparkport.models.formats.gguf.gemma import Gemma3, Gemma4
+from sparkport.models.formats.gguf.hybrids import Lfm2, Qwen35
 from sparkport.models.formats.gguf.metadata import Metadata, Uniform, Unscaled
 from sparkport.models.formats.gguf.reader import LONGROPE, ROPE_DIVISORS, GgufReader
 from sparkport.runtime.bundle.spec import Width
@@ -160,6 +161,8 @@ _METADATA: dict[str, type[Metadata]] = {
     "qwen3moe": _Qwen3Moe,
     "granite": _Granite,
     "granitemoe": _GraniteMoe,
+    "qwen35": Qwen35,
+    "lfm2": Lfm2,
     "gemma3": Gemma3,
     "gemma4": Gemma4,
 }

@@ -8,7 +8,7 @@ from sparkport.models.architectures.places import parameter_name
 from sparkport.runtime.errors import SparkportError
 
 _SPELT_ALIKE = ("spark2_5", "llama", "smollm3", "phi3", "qwen2", "qwen3", "granite", "granitemoe", "gemma3", "gemma4")
-_ARCHITECTURES = {name: name for name in _SPELT_ALIKE} | {"qwen3moe": "qwen3_moe"}
+_ARCHITECTURES = {name: name for name in _SPELT_ALIKE} | {"qwen3moe": "qwen3_moe", "qwen35": "qwen3_5", "lfm2": "lfm2"}
 _MODULES = {
     "token_embd": "embedding",
     "output_norm": "final_norm",
@@ -43,9 +43,23 @@ _MODULES = {
     "inp_gate": "side_gate",
     "proj": "side_up",
     "post_norm": "side_norm",
+    "token_embd_norm": "final_norm",
+    **{f"shortconv.{name}": name for name in ("in_proj", "conv", "out_proj")},
+}
+_QWEN35 = _MODULES | {
+    "post_attention_norm": "mlp_norm",
+    "attn_qkv": "conv_in",
+    "attn_gate": "z_proj",
+    "ssm_beta": "beta_proj",
+    "ssm_alpha": "decay_proj",
+    "ssm_conv1d": "conv",
+    "ssm_a": "decay_rate",
+    "ssm_dt": "decay_bias",
+    "ssm_norm": "delta_normed",
+    "ssm_out": "out_proj",
 }
 _STACKS = {"ffn_gate_exps": "gate_proj", "ffn_up_exps": "up_proj"}
-_TENSOR = re.compile(r"(?:blk\.(\d{1,9})\.)?(\w+(?:\.scale)?)(?:\.(weight|bias))?")
+_TENSOR = re.compile(r"(?:blk\.(\d{1,9})\.)?((?:shortconv\.)?\w+(?:\.scale)?)(?:\.(weight|bias))?")
 
 
 def family_in_gguf(architecture: str, where: str) -> type[Architecture]:
@@ -61,9 +75,10 @@ def hugging_face_name(name: str, family: type[Architecture], where: str) -> str:
     layer, module, parameter = match.groups() if (match := _TENSOR.fullmatch(name)) else ("", "", "")
     if layer and family.stacked and module in _STACKS:
         return f"model.layers.{layer}.{family.stacked}.{_STACKS[module]}.{parameter}"
-    if _MODULES.get(module) not in family.modules:
+    modules = _QWEN35 if family.model_type == "qwen3_5_text" else _MODULES
+    if modules.get(module) not in family.modules:
         raise SparkportError(
             f"{where} has a tensor, {name!r}, that is no part of {family.model_type} as sparkport implements it. "
             "Pass a plain model of that architecture."
         )
-    return parameter_name(f"layer{layer}." * bool(layer) + f"{_MODULES[module]}.{parameter}", family.modules)
+    return parameter_name(f"layer{layer}." * bool(layer) + f"{modules[module]}.{parameter}", family.modules)

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 
 import ml_dtypes
@@ -11,6 +12,7 @@ from gguf import GGMLQuantizationType, dequantize
 from sparkport.models.files import Files
 from sparkport.models.formats.gguf.header import Entry, Header, read_header
 from sparkport.models.formats.gguf.names import family_in_gguf, hugging_face_name
+from sparkport.models.formats.gguf.qwen35_tensors import JOINED, as_published
 from sparkport.models.formats.reader import Shape, Tensor, file_tensor, flat_shape, stacked
 from sparkport.runtime.errors import SparkportError
 
@@ -48,8 +50,7 @@ class GgufReader:
             )
         self.architecture = str(self.metadata.get("general.architecture"))
         self.family = family_in_gguf(self.architecture, self.where)
-        stored = (name for name in self.entries if name not in (ROPE_DIVISORS, *LONGROPE.values()))
-        self._names = {hugging_face_name(name, self.family, self.where): name for name in stored}
+        self._names = {hugging_face_name(name, self.family, self.where): place for name, place in self._stored()}
         kinds = Counter(entry.kind.name for entry in self.entries.values() if entry.kind not in _FLOATS)
         self.quantised = f"GGUF {', '.join(kind for kind, _ in kinds.most_common())}" if kinds else None
 
@@ -60,7 +61,10 @@ class GgufReader:
         return name in self._names
 
     def tensor(self, name: str, shape: Shape) -> Tensor:
-        tensor = self.decoded(self._names[name])
+        stored, part = self._names[name]
+        tensor = self.decoded(stored)
+        if self.architecture == "qwen35":
+            return as_published(name, tensor, part, self.metadata)
         if self.architecture == "gemma3" and name.endswith("norm.weight"):  # its converter adds the 1 of 1 + w
             return replace(tensor, read=lambda rows: tensor.read(rows) - tensor.dtype.type(1))
         if self.architecture in _PERMUTED and name.endswith(("q_proj.weight", "k_proj.weight")):
@@ -69,6 +73,17 @@ class GgufReader:
                 heads = self.metadata.get(f"{self.architecture}.attention.head_count_kv", heads)
             return _unpermuted(tensor, shape[0] // heads)
         return tensor
+
+    def _stored(self) -> Iterator[tuple[str, tuple[str, int | None]]]:
+        """Yield each of the model's tensors, with the stored one that holds it and which part of that it is."""
+        # A block that predicts further tokens is no part of the model itself.
+        extra_blocks = (name.partition("nextn.")[0] for name in self.entries if ".nextn." in name)
+        skipped = (ROPE_DIVISORS, *LONGROPE.values(), *extra_blocks)
+        for name in (name for name in self.entries if not name.startswith(skipped)):
+            if joined := next((module for module in JOINED if f".{module}." in name), None):
+                yield from ((name.replace(joined, half), (name, part)) for part, half in enumerate(JOINED[joined]))
+            else:
+                yield name, (name, None)
 
     def decoded(self, gguf_name: str) -> Tensor:
         entry = self.entries[gguf_name]

@@ -14,7 +14,7 @@ from sparkport.api import choices
 from sparkport.export.genai.speculative import archive
 from sparkport.models.reference import Reference
 from sparkport.models.source import open_checkpoint
-from tests.families import FAMILIES, write_model
+from tests.families import FAMILIES, HYBRIDS, write_model
 from tests.packages import some_tokens
 
 Client = pytest.importorskip("sparkport.clients.sparkport_client").Client
@@ -167,4 +167,22 @@ def test_each_family_gives_transformers_logits(make, tmp_path, family, flags):
     client, reference = Client(build(make, source, *flags)), logits_of(source)
     for prompt in (TOKENS[:30], TOKENS[:60], TOKENS[:50]):
         assert_greedy(client, reference, prompt, 20)
-    assert client.reused_tokens == 49
+    assert client.reused_tokens == (0 if family in HYBRIDS else 49)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", pytest.param("lfm2", marks=pytest.mark.slow)])
+def test_a_recurrent_state_is_drafted_in_chains_and_goes_back_to_its_snapshot(make, tmp_path, family):
+    source = write_model(tmp_path / "model", family, tie_word_embeddings=True)  # so that its answers repeat themselves
+    client, reference = Client(build(make, source, "--chunk", 40)), logits_of(source)
+    answer = assert_greedy(client, reference, TOKENS[:60], 30)
+    assert client.passes < len(answer)
+    assert len(answer) > 8
+    edited, longer = TOKENS[:45] + TOKENS[70:72], TOKENS[:60] + answer + TOKENS[1:3]
+    for prompt, reused in (
+        (longer, 59 + len(answer)),
+        (TOKENS[:60], 40),
+        (edited, 40),
+        (TOKENS[:39] + TOKENS[50:60], 0),
+    ):
+        assert_greedy(client, reference, prompt, 4)
+        assert client.reused_tokens == reused

@@ -90,7 +90,7 @@ def test_masked_slots_never_change_the_result(request, name, backend):
             state, step = SliceState(bundle, part), Step(bundle, bundle.keys[role], 1, count)
             x = bundle.to_graph(part, "embedding", bundle.embed(TOKENS[:count]))[None]
             [clean] = running.run(bundle.graph(part, bundle.keys[role]), [feeds(Pass(state, step, x))])
-            for cache in (cache.array for cache in state.caches.values()):
+            for cache in (cache.array for cache in state.states):
                 extremes = [-1e6, 1e6] if name == "fp32" else [np.iinfo(cache.dtype).min, np.iinfo(cache.dtype).max]
                 cache[:, :, 1:] = random.choice(extremes, cache[:, :, 1:].shape)
             [dirty] = running.run(bundle.graph(part, bundle.keys[role]), [feeds(Pass(state, step, x))])

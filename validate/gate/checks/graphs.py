@@ -39,6 +39,7 @@ _MOST_PLACES = 32
 _LEAST_PLACES = 4
 _FIRST_POSITIONS = 4
 _BANDS = 16
+_UNBROKEN = 4
 # A step reads every weight, so this gives a small model more of them.
 _WEIGHTS_READ = 6 << 30
 
@@ -156,6 +157,8 @@ def sampled_positions(bundle: Bundle, backend: Backend, key: GraphKey, widest: G
     length = max(2, steps // (places + 1)) * key.tokens
     for start in np.linspace(0, max(0, key.context - length), places + 1).astype(int):
         taken[start : start + length] = True
+    if bundle.spec.hybrid and key.tokens == 1:  # an error of the state builds up only while no prefill comes between
+        taken[-_UNBROKEN * steps :] = True
     taken[: _FIRST_POSITIONS + 2 * key.tokens] = True
     if bundle.spec.window and "sw" in bundle.spec.kinds:
         reach = max(3, length // 2)

@@ -19,6 +19,8 @@ _PREFIX = 24
 
 def check(subject: BundleSubject) -> Findings:
     bundle, allowance, problems, figures = subject.bundle, Allowance.alike(subject.limits.max_kl), [], []
+    if bundle.spec.hybrid:  # it is given chains, which the other runs of the draft graph cover
+        return
     chat = long_chat(bundle)
     for key in (key for key in bundle.keys.values() if key.role == "draft" and key.tokens > 2):
         kl = _divergences(bundle, subject.backend, key, chat)

@@ -4,8 +4,8 @@ from functools import partial
 
 import onnx_ir as ir
 
-from sparkport.export.attend import Attend
 from sparkport.export.builder import stage_of
+from sparkport.export.mixers.attend import Attend
 from sparkport.export.ops import Ops
 from sparkport.runtime.bundle.signature import kv_owner, shares_kv
 from sparkport.runtime.bundle.spec import Kind, Sizes
@@ -29,11 +29,17 @@ class Attention:
         """The branch's output, and what the host stores of K and V."""
         g, spec, kind, sizes = self.g, self.g.spec, self.g.spec.kinds[layer], self.g.spec.sizes(layer)
         heads, size, owner = sizes.heads, sizes.head_dim, kv_owner(spec, layer)
-        # K and V that several layers read, or V that is normed, keep the checkpoint's basis.
+        # K and V that several layers read, or V that is normed or gated by channel, keep the checkpoint's basis.
         alone = sizes.kv_from is None and not shares_kv(spec, layer)
-        balanced, mark_values = alone and g.form.balance_keys, alone and not (spec.v_norm or sizes.k_as_v)
+        balanced, mark_values = (
+            alone and g.form.balance_keys,
+            alone and not (spec.v_norm or sizes.k_as_v or spec.gate_in_query),
+        )
 
-        q = g.each(partial(self._query, kind, sizes, balanced), self._project("q_proj", h, heads, size))
+        q, gates = self._project("q_proj", h, heads, size * (1 + spec.gate_in_query)), Pieces()
+        if spec.gate_in_query:
+            q, gates = map(list, zip(*(g.split(piece, size, size) for piece in q), strict=True))
+        q = g.each(partial(self._query, kind, sizes, balanced), q)
         if sizes.kv_from is None:
             k = self._project("k_proj", h, sizes.kv_heads, size)
             v = k if sizes.k_as_v else self._project("v_proj", h, sizes.kv_heads, size)
@@ -50,6 +56,9 @@ class Attention:
         if mark_values:
             g.within("values", attended[0])
 
+        if gates:
+            gates = g.each(partial(g.op, "Sigmoid", "attn_gate"), gates)
+            attended = g.each(partial(g.op, "Mul", "attn_gated"), attended, gates)
         if spec.attn_gate:
             gate = g.activate("attn_gate", g.project("g_proj", h, spec.hidden, heads), spec.attn_gate)
             attended = g.each(partial(g.op, "Mul", "attn_gated"), attended, self._to_heads(gate, heads, 1))
