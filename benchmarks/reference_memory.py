@@ -6,14 +6,14 @@ from benchmarks.measure import python
 
 _RUN = """
 import sys
-from sparkport.models.carry import Carry
+from sparkport.models.aux_inputs import AuxInputs
 from sparkport.models.checkpoint import Source
 from sparkport.models.reference import Reference
 from sparkport.models.source import open_checkpoint
 
 config, layer, tokens, stages = sys.argv[1], *map(int, sys.argv[2:])
 reference = Reference(open_checkpoint(Source(config=config)))
-carry = Carry([position % 256 for position in range(tokens)])
+carry = AuxInputs([position % 256 for position in range(tokens)])
 x = reference.embed(carry.ids)
 reference.stages(layer, x, carry) if stages else reference.layer(layer, [x], [carry])
 """

@@ -39,7 +39,7 @@ public sealed class SparkportClient : IDisposable
     readonly JsonNode about;
     readonly int[] lengths, said;
     readonly double[] request;
-    readonly Dictionary<string, Tensor> lent;
+    readonly Dictionary<string, Tensor> extraInputs;
     readonly Tokenizer tokenizer;
     Model? model;
     Generator? generator;
@@ -52,8 +52,8 @@ public sealed class SparkportClient : IDisposable
         (this.folder, about) = (folder, JsonNode.Parse(File.ReadAllText(Path.Join(folder, "sparkport_client.json")))!);
         if (Int("format_version") != 1) throw new ArgumentException($"{folder} is for another version of this client. Use its copy.");
         (request, said) = (GC.AllocateArray<double>(Int("request_size"), pinned: true), GC.AllocateArray<int>(Int("said_size"), pinned: true));
-        static Tensor Lend(Array buffer, ElementType type) => new(Marshal.UnsafeAddrOfPinnedArrayElement(buffer, 0), [buffer.Length], type);
-        lent = new() { ["request"] = Lend(request, ElementType.float64), ["said"] = Lend(said, ElementType.int32) };
+        static Tensor Wrap(Array buffer, ElementType type) => new(Marshal.UnsafeAddrOfPinnedArrayElement(buffer, 0), [buffer.Length], type);
+        extraInputs = new() { ["request"] = Wrap(request, ElementType.float64), ["said"] = Wrap(said, ElementType.int32) };
         Load((lengths = Ints("contexts"))[0]);
         (tokenizer = new Tokenizer(model)).UpdateOptions(new() { ["skip_special_tokens"] = "false" });
     }
@@ -97,7 +97,7 @@ public sealed class SparkportClient : IDisposable
         foreach (var part in News(whole.Thought, whole.Text).Concat(whole.Calls.Select(call => new Part("call", Call: call)))) yield return part;
     }
 
-    public void Dispose() { Unload(); tokenizer.Dispose(); foreach (var tensor in lent.Values) tensor.Dispose(); }
+    public void Dispose() { Unload(); tokenizer.Dispose(); foreach (var tensor in extraInputs.Values) tensor.Dispose(); }
 
     // Returns a chat's prompt and its tokens. A mark breaks up each control token that a user or a tool wrote.
     (string, int[]) Encode(JsonNode?[] messages, JsonArray tools, bool thinking)
@@ -179,7 +179,7 @@ public sealed class SparkportClient : IDisposable
                 options.SetSearchOption("random_seed", Field("seed") % 2147483648);
             }
             generator = new Generator(model, options);
-            foreach (var (name, tensor) in lent) generator.SetModelInput(name, tensor);
+            foreach (var (name, tensor) in extraInputs) generator.SetModelInput(name, tensor);
         }
         var (keep, stored) = (text.AsSpan(..^1).CommonPrefixLength(cached), text.AsSpan(..^1).CommonPrefixLength(Ints("opening")));
         if (keep < cached.Length) keep = Math.Min(keep, said[2]) >= said[1] ? Math.Min(keep, said[2]) : 0; // Windows reach back only so far.

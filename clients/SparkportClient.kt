@@ -39,7 +39,7 @@ class SparkportClient(private val folder: File) : AutoCloseable {
     private val patterns = HashMap<String, Regex>()
     private val request = ByteBuffer.allocateDirect(8 * about.getInt("request_size")).order(ByteOrder.nativeOrder())
     private val said = ByteBuffer.allocateDirect(4 * about.getInt("said_size")).order(ByteOrder.nativeOrder())
-    private val lent = mapOf(
+    private val extraInputs = mapOf(
         "request" to Tensor(request, longArrayOf(request.capacity() / 8L), Tensor.ElementType.float64),
         "said" to Tensor(said, longArrayOf(said.capacity() / 4L), Tensor.ElementType.int32),
     )
@@ -95,7 +95,7 @@ class SparkportClient(private val folder: File) : AutoCloseable {
     /** Ends the answer after the pass that is running. */
     fun cancel() { cancelled = true }
 
-    override fun close() { unload(); tokenizer.close(); lent.values.forEach { it.close() } }
+    override fun close() { unload(); tokenizer.close(); extraInputs.values.forEach { it.close() } }
 
     /** Returns a chat's prompt and its tokens. A mark breaks up each control token that a user or a tool wrote. */
     private fun encode(messages: List<JSONObject>, tools: JSONArray, thinking: Boolean): Pair<String, List<Int>> {
@@ -172,7 +172,7 @@ class SparkportClient(private val folder: File) : AutoCloseable {
                     for (name in listOf("temperature", "top_k", "top_p")) params.setSearchOption(name, max(0.0, options.getValue(name).toDouble()))
                     params.setSearchOption("random_seed", options.getValue("seed").toDouble().mod(2147483648.0))
                 }
-                generator = Generator(model, params).apply { lent.forEach { (name, tensor) -> setModelInput(name, tensor) } }
+                generator = Generator(model, params).apply { extraInputs.forEach { (name, tensor) -> setModelInput(name, tensor) } }
             }
         }
         fun shared(known: List<Int>) = text.dropLast(1).zip(known).takeWhile { (a, b) -> a == b }.size

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from sparkport.models.architectures.places import EMBEDDING
-from sparkport.models.carry import Carry
+from sparkport.models.aux_inputs import AuxInputs
 from sparkport.models.checkpoint import Checkpoint
 from sparkport.models.reference import Reference
 from sparkport.runtime.errors import SparkportError
@@ -55,10 +55,10 @@ def write_activations(
     try:
         nearest = next(folder for folder in (out_dir, *out_dir.absolute().parents) if folder.exists())
         with tempfile.TemporaryDirectory(prefix=".activations-", dir=nearest) as staging:
-            carry = Carry(ids)
-            (hidden,) = reference.hidden([ids], layers.start, [carry])
+            aux = AuxInputs(ids)
+            (hidden,) = reference.hidden([ids], layers.start, [aux])
             for index in track(layers, "Activations"):
-                inputs = reference.matmul_inputs(index, hidden, carry)
+                inputs = reference.matmul_inputs(index, hidden, aux)
                 hidden = inputs["hidden"]
                 for module in _FILES.keys() & inputs.keys():
                     _write(Path(staging, paths[index, module].name), inputs[module])

@@ -10,7 +10,7 @@ import numpy as np
 
 from sparkport.models.architectures.base import has_own_code
 from sparkport.models.architectures.places import EMBEDDING
-from sparkport.models.carry import Carry
+from sparkport.models.aux_inputs import AuxInputs
 from sparkport.models.checkpoint import Checkpoint
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.progress import note, track
@@ -33,7 +33,7 @@ class LayerOutput:
 class Reference:
     """Every `hidden` is one whole causal sequence [T, E] from position 0.
 
-    Layers with side inputs or another layer's K and V need the sequence's `Carry` too. Others ignore it.
+    Layers with side inputs or another layer's K and V need the sequence's `AuxInputs` too. Others ignore it.
     """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -56,29 +56,29 @@ class Reference:
         return self._model.side_inputs(ids)
 
     def layer(
-        self, index: int, hidden: Sequence[np.ndarray], carries: Sequence[Carry] | None = None
+        self, index: int, hidden: Sequence[np.ndarray], aux_inputs: Sequence[AuxInputs] | None = None
     ) -> list[LayerOutput]:
-        given: Sequence[Carry | None] = [None] * len(hidden) if carries is None else carries
-        pairs = zip(hidden, given, strict=True)
-        return [self._layer(index, sequence, self._filled(index, carry)) for sequence, carry in pairs]
+        each_aux: Sequence[AuxInputs | None] = [None] * len(hidden) if aux_inputs is None else aux_inputs
+        pairs = zip(hidden, each_aux, strict=True)
+        return [self._layer(index, sequence, self._filled(index, aux)) for sequence, aux in pairs]
 
     def head(self, hidden: np.ndarray) -> np.ndarray:
         """The final norm and the head: [N, E] to [N, vocab]."""
         return self._model.head(hidden)
 
     def hidden(
-        self, sequences: Sequence[Sequence[int]], stop: int | None = None, carries: Sequence[Carry] | None = None
+        self, sequences: Sequence[Sequence[int]], stop: int | None = None, aux_inputs: Sequence[AuxInputs] | None = None
     ) -> list[np.ndarray]:
-        """The input of layer `stop`; by default the output of the last layer. Pass `carries` to go on from there."""
+        """The input of layer `stop`; by default the output of the last layer. Pass `aux_inputs` to go on from there."""
         spec = self.checkpoint.spec
         layers = range(spec.layers if stop is None else stop)
         spec.check_context(max(map(len, sequences), default=0))
         self._require(layers, EMBEDDING, *spec.side_shapes())
-        carries = carries or [Carry(ids) for ids in sequences]
+        aux_inputs = aux_inputs or [AuxInputs(ids) for ids in sequences]
         states = [self.embed(ids) for ids in sequences]
         for index in track(layers, "Reference layers"):
-            for i, carry in enumerate(carries):
-                states[i] = self._model.run(range(index, index + 1), states[i], self._filled(index, carry))
+            for i, aux in enumerate(aux_inputs):
+                states[i] = self._model.run(range(index, index + 1), states[i], self._filled(index, aux))
         return states
 
     def logits(self, ids: Sequence[int]) -> np.ndarray:
@@ -93,23 +93,23 @@ class Reference:
         tokens: list[int] = []
         for _ in range(max_tokens):
             new = tokens[-1:] or ids
-            hidden = self._model.run(layers, self.embed(new), self._filled(0, Carry(new)), cache)
+            hidden = self._model.run(layers, self.embed(new), self._filled(0, AuxInputs(new)), cache)
             tokens.append(int(self.head(hidden[-1:]).argmax()))
             if tokens[-1] in stop:
                 break
         return tokens
 
     def stages(
-        self, index: int, hidden: np.ndarray, carry: Carry | None = None, *, bf16: bool = False
+        self, index: int, hidden: np.ndarray, aux: AuxInputs | None = None, *, bf16: bool = False
     ) -> dict[str, np.ndarray]:
         """Every stage of a layer, in order. With `bf16`, each is rounded before the next uses it."""
         from sparkport.models.modeling.stages import layer_stages
 
-        carry = self._filled(index, carry)
-        stages = layer_stages(self._built_in, index, hidden, carry, bf16)
+        aux = self._filled(index, aux)
+        stages = layer_stages(self._built_in, index, hidden, aux, bf16)
         if self._remote and not bf16:
             # A checkpoint's code has no taps between its modules, so ours stands in where it gives the same result.
-            own = self._model.run(range(index, index + 1), hidden, carry)
+            own = self._model.run(range(index, index + 1), hidden, aux)
             if not np.linalg.norm(stages["hidden"] - own) <= 1e-4 * np.linalg.norm(own):
                 raise SparkportError(
                     f"The code of {self.checkpoint.name} computes layer {index} differently from the architecture "
@@ -122,39 +122,39 @@ class Reference:
 
         return head_stages(self._model, hidden, bf16)
 
-    def matmul_inputs(self, index: int, hidden: np.ndarray, carry: Carry | None = None) -> dict[str, np.ndarray]:
+    def matmul_inputs(self, index: int, hidden: np.ndarray, aux: AuxInputs | None = None) -> dict[str, np.ndarray]:
         """What enters q_proj, o_proj, gate_proj and down_proj, as [T, width]; and the layer's output, `hidden`.
 
         In a layer with experts alone, gate_proj's is theirs, and down_proj has none.
         """
         from sparkport.models.modeling.stages import matmul_inputs
 
-        return matmul_inputs(self._model, index, hidden, self._filled(index, carry))
+        return matmul_inputs(self._model, index, hidden, self._filled(index, aux))
 
-    def _layer(self, index: int, hidden: np.ndarray, carry: Carry) -> LayerOutput:
+    def _layer(self, index: int, hidden: np.ndarray, aux: AuxInputs) -> LayerOutput:
         if self.checkpoint.spec.recurrent(index):
-            stages, nothing = self.stages(index, hidden, carry), np.empty((0, len(hidden), 0), np.float32)
+            stages, nothing = self.stages(index, hidden, aux), np.empty((0, len(hidden), 0), np.float32)
             rows = {f"layer{index}.{name}": stages[name] for name in _ROWS if name in stages}
             return LayerOutput(stages["hidden"], nothing, nothing, rows)
         cache, owner = self._model.new_cache(), self.checkpoint.spec.sizes(index).kv_from
-        output = self._model.run(range(index, index + 1), hidden, carry, cache)
-        return LayerOutput(output, *(cache.keys_and_values(index) if owner is None else carry.shared[owner]))
+        output = self._model.run(range(index, index + 1), hidden, aux, cache)
+        return LayerOutput(output, *(cache.keys_and_values(index) if owner is None else aux.shared[owner]))
 
-    def _filled(self, index: int, carry: Carry | None) -> Carry:
+    def _filled(self, index: int, aux: AuxInputs | None) -> AuxInputs:
         """With what this layer needs. K and V that no earlier call has left in it are computed from its tokens."""
         spec = self.checkpoint.spec
         owner = spec.sizes(index).kv_from
-        if carry is None:
+        if aux is None:
             if spec.side or owner is not None:
-                raise ValueError(f"layer {index} of {self.checkpoint.name} needs its sequence's Carry")
-            return Carry(())
-        if spec.side and carry.side is None:
-            carry.side = self.side_inputs(carry.ids)
-        if owner is not None and owner not in carry.shared:
-            fresh = Carry(carry.ids, carry.side)
-            self.hidden([carry.ids], owner + 1, [fresh])
-            carry.shared = fresh.shared | carry.shared
-        return carry
+                raise ValueError(f"layer {index} of {self.checkpoint.name} needs its sequence's AuxInputs")
+            return AuxInputs(())
+        if spec.side and aux.side is None:
+            aux.side = self.side_inputs(aux.ids)
+        if owner is not None and owner not in aux.shared:
+            fresh = AuxInputs(aux.ids, aux.side)
+            self.hidden([aux.ids], owner + 1, [fresh])
+            aux.shared = fresh.shared | aux.shared
+        return aux
 
     def _require(self, layers: range, *names: str) -> None:
         shapes = self.checkpoint.spec.layer_shapes

@@ -24,8 +24,8 @@ _warned: dict[str, tuple[object, float]] = {}
 def note(message: str) -> None:
     """Print a message on standard error. One that starts with "Warning" is dropped if it was printed just before."""
     if message.startswith("Warning"):
-        stream, given = _warned.get(message, (None, 0.0))
-        if stream is _console.file and time.monotonic() - given < _SECONDS_BETWEEN_WARNINGS:
+        stream, warned_at = _warned.get(message, (None, 0.0))
+        if stream is _console.file and time.monotonic() - warned_at < _SECONDS_BETWEEN_WARNINGS:
             return
         _warned[message] = _console.file, time.monotonic()
     print(printable(message), file=sys.stderr, flush=True)

@@ -44,7 +44,7 @@ def reference_logits(bundle: Bundle, source: LazySource, text: HeldOut) -> Saved
     windows = np.array(text.windows, np.int64)
     whole = 4 * windows[:, text.unscored :].size * bundle.spec.vocab <= CACHED_LOGITS_BYTES
     head = None if whole else source.reference.head
-    cached = not source.given.trust_remote_code  # a checkpoint's own code can change under the same hash
+    cached = not source.requested.trust_remote_code  # a checkpoint's own code can change under the same hash
     path = cache_entry("references", key_of(header, text.windows, cached, whole, _versions()) + ".safetensors")
     if cached and path.exists():
         with suppress(SparkportError):  # a damaged entry is made again

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from sparkport.models.carry import Carry
+from sparkport.models.aux_inputs import AuxInputs
 from sparkport.models.reference import LayerOutput, Reference
 from sparkport.runtime.backends.base import Backend
 from sparkport.runtime.bundle.bundle import Bundle
@@ -64,36 +64,36 @@ def prompt_tokens(bundle: Bundle, reference: Reference, text: Sequence[Path]) ->
 
 
 def layer_outputs(
-    reference: Reference, hidden: Array, carry: Carry, layers: range
+    reference: Reference, hidden: Array, aux: AuxInputs, layers: range
 ) -> Iterator[tuple[int, LayerOutput]]:
     for layer in track(layers, "Reference layers"):
-        [output] = reference.layer(layer, [hidden], [carry])
+        [output] = reference.layer(layer, [hidden], [aux])
         hidden = output.hidden
         yield layer, output
 
 
 def run_reference(bundle: Bundle, reference: Reference, tokens: Sequence[int], path: Path) -> Prompted:
     """The caches go to `path` a layer at a time."""
-    layers, carry = bundle.settings.layer_range, Carry(tokens)
-    [hidden] = reference.hidden([tokens], layers.start, [carry])
+    layers, aux = bundle.settings.layer_range, AuxInputs(tokens)
+    [hidden] = reference.hidden([tokens], layers.start, [aux])
 
-    borrowers = _borrowers(bundle)
+    sharing = _kv_sharing_layers(bundle)
 
     def results() -> Iterator[Array]:
         nonlocal hidden
         yield hidden[None, -1:]
         if bundle.spec.side:
             yield reference.side_inputs(tokens[-1:])
-        for layer, output in layer_outputs(reference, hidden, carry, layers):
+        for layer, output in layer_outputs(reference, hidden, aux, layers):
             hidden = output.hidden
             yield from (entries[..., :-1, :] for entries in output.rows.values() or (output.keys, output.values))
-            if layer in borrowers:
+            if layer in sharing:
                 yield np.stack([output.keys[:, -1:], output.values[:, -1:]])
-        yield _finish(reference, layers.stop, hidden, carry)
+        yield _finish(reference, layers.stop, hidden, aux)
 
     names, stream = ["x", *["sides"] * bool(bundle.spec.side)], results()
     for layer in layers:
-        names += [*_saved_state(bundle, layer), *[f"lent.{layer}"] * (layer in borrowers)]
+        names += [*_saved_state(bundle, layer), *[f"lent.{layer}"] * (layer in sharing)]
     header = Header(kind="verify", source_sha256=bundle.manifest.source.sha256, layers=bundle.settings.layers, text="")
     save_reference(path, header, {name: islice(stream, 1) for name in [*names, "logits"]})
     return Prompted(SavedReference.of(path, bundle), hidden, tokens)
@@ -127,7 +127,7 @@ def verify_step(bundle: Bundle, backend: Backend, prompted: Prompted, reference:
     if settings.head:  # a head put on early is compared with the reference's at the same depth
         return _compare(bundle, backend, reference.head(prompted.before_last[-1:])[0], result)
     hidden = np.concatenate([prompted.before_last[:-1], result])
-    logits = _finish(reference, settings.layers[1], hidden, Carry(prompted.tokens))
+    logits = _finish(reference, settings.layers[1], hidden, AuxInputs(prompted.tokens))
     hidden_snr = snr_db(prompted.before_last[-1:], result)
     return _compare(bundle, backend, arrays["logits"], logits).replace(hidden_snr_db=hidden_snr)
 
@@ -150,7 +150,7 @@ def _saved_state(bundle: Bundle, layer: int) -> dict[str, str]:
     return dict(zip((f"keys.{layer}", f"values.{layer}"), cache_stages(bundle.spec, layer), strict=True))
 
 
-def _borrowers(bundle: Bundle) -> list[int]:
+def _kv_sharing_layers(bundle: Bundle) -> list[int]:
     """The layers that read the K and V of one before the bundle's first."""
     layers = bundle.settings.layer_range
     return [layer for layer in layers if kv_owner(bundle.spec, layer) not in layers]
@@ -160,14 +160,14 @@ def _extras(bundle: Bundle, arrays: SavedReference) -> ExtraInputs:
     extras, position = ExtraInputs(), bundle.settings.context
     if bundle.spec.side:
         extras.put_sides(position, arrays["sides"])
-    for layer in _borrowers(bundle):
+    for layer in _kv_sharing_layers(bundle):
         for stage, entries in zip(cache_stages(bundle.spec, layer), arrays[f"lent.{layer}"], strict=True):
             extras.put(stage, position, entries)
     return extras
 
 
-def _finish(reference: Reference, start: int, hidden: Array, carry: Carry) -> Array:
-    for _, output in layer_outputs(reference, hidden, carry, range(start, reference.checkpoint.spec.layers)):
+def _finish(reference: Reference, start: int, hidden: Array, aux: AuxInputs) -> Array:
+    for _, output in layer_outputs(reference, hidden, aux, range(start, reference.checkpoint.spec.layers)):
         hidden = output.hidden
     return reference.head(hidden[-1:])[0]
 

@@ -16,8 +16,8 @@ from sparkport.runtime.errors import SparkportError
 class LazySource:
     """A model that is opened only when it is needed."""
 
-    def __init__(self, given: Source, opener: Callable[[], Checkpoint]) -> None:
-        self.given, self._open = given, opener
+    def __init__(self, requested: Source, opener: Callable[[], Checkpoint]) -> None:
+        self.requested, self._open = requested, opener
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
@@ -28,20 +28,20 @@ class LazySource:
         return Reference(self.checkpoint)
 
 
-def source_for(bundle: Bundle, given: Source) -> LazySource:
+def source_for(bundle: Bundle, requested: Source) -> LazySource:
     """Return the model that the user names, which is checked at once, or else the one that the manifest names."""
-    found = _find(bundle, given) if given.named or given.revision or given.adapter else None
-    return LazySource(given, lambda: found or _find(bundle, given))
+    found = _find(bundle, requested) if requested.named or requested.revision or requested.adapter else None
+    return LazySource(requested, lambda: found or _find(bundle, requested))
 
 
-def _find(bundle: Bundle, given: Source) -> Checkpoint:
+def _find(bundle: Bundle, requested: Source) -> Checkpoint:
     """Open the bundle's source model, and check that it has the recorded hash."""
     recorded = bundle.manifest.source
-    source = _completed(given, recorded)
+    source = _completed(requested, recorded)
     try:
         checkpoint = open_checkpoint(source)
     except SparkportError as error:
-        if source == given:
+        if source == requested:
             raise
         where = " with the adapter ".join(filter(None, (source.model or source.config, source.adapter)))
         flags = "--model" + " and --revision" * bool(source.revision) + " and --adapter" * bool(source.adapter)
@@ -56,12 +56,12 @@ def _find(bundle: Bundle, given: Source) -> Checkpoint:
     return checkpoint
 
 
-def _completed(given: Source, recorded: Provenance) -> Source:
+def _completed(requested: Source, recorded: Provenance) -> Source:
     """Fill in from the manifest whatever the user left out. Its commit applies only to its own repository."""
-    source = given.replace(adapter=given.adapter or recorded.adapter)
-    if not given.named:
+    source = requested.replace(adapter=requested.adapter or recorded.adapter)
+    if not requested.named:
         source = source.replace(model=recorded.model, config=recorded.config, weights=recorded.weights)
     name = source.weights or source.model or ""
     if name == (recorded.weights or recorded.model) and not Path(name).exists():
-        return source.replace(revision=given.revision or recorded.revision)
+        return source.replace(revision=requested.revision or recorded.revision)
     return source

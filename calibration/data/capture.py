@@ -11,7 +11,7 @@ import numpy as np
 
 from sparkport.calibration.data.corpus import Corpus
 from sparkport.export.weights import folded_bases
-from sparkport.models.carry import Carry
+from sparkport.models.aux_inputs import AuxInputs
 from sparkport.models.reference import Reference
 from sparkport.runtime.bundle.basis import Basis
 from sparkport.runtime.bundle.encoding import Array, Encoding, Tensors
@@ -83,14 +83,14 @@ def _sequences(corpus: Corpus, first: int | None, count: int, length: int) -> li
 def _arrays(
     reference: Reference, signature: Signature, sequences: Sequence[list[int]], points: Sequence[tuple[int, int]]
 ) -> Iterator[tuple[Port, list[Array]]]:
-    geometry, carries, written = signature.geometry, [Carry(tokens) for tokens in sequences], set()
-    hidden = reference.hidden(sequences, signature.layers.start, carries)
+    geometry, aux_inputs, written = signature.geometry, [AuxInputs(tokens) for tokens in sequences], set()
+    hidden = reference.hidden(sequences, signature.layers.start, aux_inputs)
     yield signature.inputs["x"], [hidden[i][None, None, position] for i, position in points]
     for port in signature.ports("cos", "sin", "mask"):
         yield port, [position_table(geometry, port, position) for _, position in points]
     sides = [reference.side_inputs(tokens) for tokens in sequences] if geometry.spec.side else []
     for layer in track(signature.layers, "Capturing layers"):
-        outputs, owner = reference.layer(layer, hidden, carries), kv_owner(geometry.spec, layer)
+        outputs, owner = reference.layer(layer, hidden, aux_inputs), kv_owner(geometry.spec, layer)
         hidden = [output.hidden for output in outputs]
         for port in signature.ports("cache", "shared", layer=owner) if owner not in written else ():
             entries = [output.keys if port.tensor == "k" else output.values for output in outputs]

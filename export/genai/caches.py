@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from sparkport.export.genai.layout import Cache, Layout, of_step
+from sparkport.export.genai.layout import Cache, PackageLayout, of_step
 from sparkport.export.genai.recurrent import advance_states
-from sparkport.export.genai.stage import HostGraph, Stage
+from sparkport.export.genai.stage import HostGraph, PipelineStage
 from sparkport.export.writer import DataFile
 from sparkport.runtime.bundle.manifest import GraphKey, Slice
 
 
-def store(layout: Layout, key: GraphKey, data: DataFile) -> Stage:
+def store(layout: PackageLayout, key: GraphKey, data: DataFile) -> PipelineStage:
     """Keep a step's entries, but for those of its padding. Of a draft, keep the rows of the accepted path."""
     g = HostGraph(f"store_{layout.label(key)}", data)
     path = g.input("path", "int64", ("accepted",)) if key.role == "draft" else None
@@ -39,11 +39,11 @@ def new_entries(g: HostGraph, caches: Sequence[Cache], key: GraphKey) -> list[ir
     return entries
 
 
-def lend(layout: Layout, part: Slice, key: GraphKey, data: DataFile) -> Iterator[Stage]:
+def cut_shared_entries(layout: PackageLayout, part: Slice, key: GraphKey, data: DataFile) -> Iterator[PipelineStage]:
     """Where the slice reads an earlier one's new entry, and that comes in a whole window, a stage that cuts it out."""
-    g, names = HostGraph(f"lend_{part.name}_{layout.label(key)}", data), layout.names(part, key)
-    given = {name: port for name, port in layout.ports(part, key).items() if port.role == "shared"}
-    if rolled := {name: port for name, port in given.items() if layout.comes_rolled(port, key)}:
+    g, names = HostGraph(f"shared_{part.name}_{layout.label(key)}", data), layout.names(part, key)
+    shared = {name: port for name, port in layout.ports(part, key).items() if port.role == "shared"}
+    if rolled := {name: port for name, port in shared.items() if layout.comes_rolled(port, key)}:
         for name, port in rolled.items():
             [cache] = (cache for cache in layout.caches if cache.stage == port.stage)
             window = g.input(of_step(port.stage), cache.dtype, cache.shape)
@@ -53,7 +53,7 @@ def lend(layout: Layout, part: Slice, key: GraphKey, data: DataFile) -> Iterator
 
 def scatter(
     g: HostGraph,
-    layout: Layout,
+    layout: PackageLayout,
     start: ir.Value,
     count: ir.Value,
     entries: Sequence[ir.Value],
@@ -70,7 +70,7 @@ def scatter(
         g.output(cache.present, written, cache.dtype, cache.shape)
 
 
-def slot_indices(g: HostGraph, layout: Layout, cache: Cache, positions: ir.Value) -> ir.Value:
+def slot_indices(g: HostGraph, layout: PackageLayout, cache: Cache, positions: ir.Value) -> ir.Value:
     """Return where the entries of these positions lie in a cache, as indices [1, heads, positions, 3]."""
     slots = g.Add(g.Mod(positions, layout.ring(cache.kind)), layout.unused_slots(cache.kind))
     of_heads = np.arange(cache.shape[1]).reshape(1, -1, 1, 1) * np.array([0, 1, 0])

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from sparkport.export.genai.layout import Layout
+from sparkport.export.genai.layout import PackageLayout
 from sparkport.export.genai.pipeline import CLIENT_LENGTH, Pipelines
 from sparkport.export.genai.reading import reading_of
 from sparkport.export.genai.speculative.drafting import guess
@@ -34,7 +34,7 @@ def config_name(context: int) -> str:
     return f"client_config_{context}.json"
 
 
-class Description(Record):
+class ClientDescription(Record):
     """What a client knows of the model, beside its `Reading`. The request's `defaults` are the model's own."""
 
     format_version: int = 1
@@ -54,7 +54,7 @@ class Description(Record):
 
 def write_clients(
     pipelines: Pipelines,
-    layouts: Sequence[Layout],
+    layouts: Sequence[PackageLayout],
     manifest: Manifest,
     opening: Opening,
     data: DataFile,
@@ -64,7 +64,7 @@ def write_clients(
     guessing = guess(layouts[0], DraftTable.of(bundle), data)
     for layout in layouts:
         pipelines.write_overlay(config_name(layout.context), layout, stages(layout, manifest, opening, guessing, data))
-    description = Description(
+    description = ClientDescription(
         soc=soc,
         contexts=[layout.context for layout in layouts],
         defaults=list(Request(**_sampling(manifest.chat)).model_dump().values()),

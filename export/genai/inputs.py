@@ -7,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from sparkport.export.genai import legacy
-from sparkport.export.genai.layout import Layout, of_step
-from sparkport.export.genai.stage import HostGraph, Stage
+from sparkport.export.genai.layout import PackageLayout, of_step
+from sparkport.export.genai.stage import HostGraph, PipelineStage
 from sparkport.export.genai.tables import look_up
 from sparkport.export.writer import DataFile
 from sparkport.runtime.bundle.manifest import GraphKey, Manifest, Slice
@@ -21,7 +21,7 @@ from sparkport.runtime.engine.rotary import rotary_tables
 _BAD_TOKEN = -1
 
 
-def advance(layout: Layout, manifest: Manifest, data: DataFile) -> Stage:
+def advance(layout: PackageLayout, manifest: Manifest, data: DataFile) -> PipelineStage:
     """Track the position, since genai's own counts padding. The graph gives the tokens to run and their start."""
     g, vocab = HostGraph("advance", data), layout.spec.vocab
     ids = g.cast(g.Reshape(g.input("input_ids", "int32", (1, "tokens")), [-1]), "int64")
@@ -35,7 +35,7 @@ def advance(layout: Layout, manifest: Manifest, data: DataFile) -> Stage:
     return g.save(layout.keys)
 
 
-def prepare(layout: Layout, key: GraphKey, manifest: Manifest, data: DataFile) -> Stage:
+def prepare(layout: PackageLayout, key: GraphKey, manifest: Manifest, data: DataFile) -> PipelineStage:
     """Embed the tokens, and make their rotary tables and masks. `manifest` names the package's tables."""
     g, spec, width = HostGraph(f"prepare_{layout.label(key)}", data), layout.spec, key.tokens
     zero = _refusals(g, layout, g.input("position", "int64", ()))
@@ -59,12 +59,16 @@ def prepare(layout: Layout, key: GraphKey, manifest: Manifest, data: DataFile) -
     return g.save([key])
 
 
-def _give(g: HostGraph, layout: Layout, name: str, part: Slice, stage: str, x: ir.Value, shape: Sequence[int]) -> None:
+def _give(
+    g: HostGraph, layout: PackageLayout, name: str, part: Slice, stage: str, x: ir.Value, shape: Sequence[int]
+) -> None:
     encoding, basis = layout.bundle.encoding(part, stage), layout.bundle.basis(part, stage)
     g.output(name, g.encode(g.to_graph(x, basis, shape), encoding), encoding.dtype, shape)
 
 
-def _sides(g: HostGraph, layout: Layout, rows: ir.Value, embedded: ir.Value, shape: tuple[int, int, int]) -> None:
+def _sides(
+    g: HostGraph, layout: PackageLayout, rows: ir.Value, embedded: ir.Value, shape: tuple[int, int, int]
+) -> None:
     """Compute each layer's side input, as the runtime's `side_inputs` does."""
     spec, (width, _, side) = layout.spec, shape
     matrix, gain = (g.table(name, layout.bundle.side_weights[name]) for name in SIDE_WEIGHTS)
@@ -77,14 +81,14 @@ def _sides(g: HostGraph, layout: Layout, rows: ir.Value, embedded: ir.Value, sha
             _give(g, layout, of_step(stage), part, stage, g.Gather(sides, layer, axis=1), (1, width, side))
 
 
-def _refusals(g: HostGraph, layout: Layout, position: ir.Value) -> ir.Value:
+def _refusals(g: HostGraph, layout: PackageLayout, position: ir.Value) -> ir.Value:
     marks = {_BAD_TOKEN: f"A token id is not within 0 to {layout.spec.vocab - 1}"}
     refusals = {cause: g.Equal(position, at) for at, cause in (marks | legacy.refusals(layout.bundle.manifest)).items()}
     refusals[f"The context of {layout.context} tokens is full"] = g.Greater(position, layout.context)
     return reduce(g.Add, (g.refuse(wrong, f"{cause}. Start a new generator.") for cause, wrong in refusals.items()))
 
 
-def _rotary(g: HostGraph, layout: Layout, part: Slice, kind: Kind, positions: ir.Value, width: int) -> None:
+def _rotary(g: HostGraph, layout: PackageLayout, part: Slice, kind: Kind, positions: ir.Value, width: int) -> None:
     """Look the angles up, so that the codes are the bundle's own whatever cosine the phone has."""
     everywhere = np.arange(layout.plain.context + layout.prompt.tokens)
     for name, values in zip(
@@ -97,7 +101,7 @@ def _rotary(g: HostGraph, layout: Layout, part: Slice, kind: Kind, positions: ir
 
 def _mask(
     g: HostGraph,
-    layout: Layout,
+    layout: PackageLayout,
     part: Slice,
     kind: Kind,
     start: ir.Value,

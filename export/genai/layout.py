@@ -41,14 +41,14 @@ def of_sequence(stage: str) -> str:
     return f"state.{stage}"
 
 
-class Layout:
+class PackageLayout:
     """Every cache is driven as a ring. Attention does not care in which slot a key is, so that suits `roll` too."""
 
-    def __init__(self, bundle: Bundle, context: int | None = None, within: "Layout | None" = None) -> None:
+    def __init__(self, bundle: Bundle, context: int | None = None, within: "PackageLayout | None" = None) -> None:
         """Lay out the plain config; or, `within` that one, the clients' config for a context."""
         self.bundle, self.spec, self.slices = bundle, bundle.spec, bundle.manifest.slices
         self.context = context or bundle.settings.context
-        self.plain: Layout = within or self
+        self.plain: PackageLayout = within or self
         keys = {key.role: key for key in bundle.keys.values() if key.context == self.context}
         if not keys:
             contexts = ", ".join(map(str, sorted({key.context for key in bundle.keys.values()})))
@@ -66,8 +66,8 @@ class Layout:
         self.matrices = {port.stage: f"{index}.recurrent_state" for index, port in enumerate(matrices)}
         """The buffer of each delta layer's state, by its stage."""
 
-    def for_clients(self, contexts: Sequence[int]) -> list["Layout"]:
-        return [Layout(self.bundle, context, self) for context in contexts]
+    def for_clients(self, contexts: Sequence[int]) -> list["PackageLayout"]:
+        return [PackageLayout(self.bundle, context, self) for context in contexts]
 
     def label(self, key: GraphKey) -> str:
         """Name a kind of step in the names of files."""

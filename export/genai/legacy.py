@@ -9,8 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from sparkport.export.genai.caches import scatter
-from sparkport.export.genai.layout import Layout
-from sparkport.export.genai.stage import HostGraph, Stage
+from sparkport.export.genai.layout import PackageLayout
+from sparkport.export.genai.stage import HostGraph, PipelineStage
 from sparkport.export.writer import DataFile
 from sparkport.runtime.bundle.manifest import Manifest
 from sparkport.runtime.legacy.opening import refused_opening, stored_entries
@@ -39,7 +39,7 @@ def refusals(manifest: Manifest) -> dict[int, str]:
     return {mark: refused_opening(first, second=mark == _BAD_SECOND) for mark in (_BAD_FIRST, _BAD_SECOND)}
 
 
-def seed(layout: Layout, data: DataFile) -> Iterator[Stage]:
+def seed(layout: PackageLayout, data: DataFile) -> Iterator[PipelineStage]:
     """Put the stored first token's entries at position 0, when a sequence opens."""
     g, bundle = HostGraph("seed", data), layout.bundle
     if bundle.manifest.first_token is not None:
@@ -49,7 +49,7 @@ def seed(layout: Layout, data: DataFile) -> Iterator[Stage]:
         yield g.save([layout.prompt])
 
 
-def first_scores(g: HostGraph, layout: Layout, scores: ir.Value) -> ir.Value:
+def first_scores(g: HostGraph, layout: PackageLayout, scores: ir.Value) -> ir.Value:
     """Return the stored logits in place of `scores` if no token was run, as when the first token came alone."""
     if layout.bundle.manifest.first_token is None:
         return scores

@@ -8,12 +8,12 @@ from typing import Any
 from sparkport.export.genai import legacy
 from sparkport.export.genai.caches import store
 from sparkport.export.genai.inputs import advance, prepare
-from sparkport.export.genai.layout import Layout
+from sparkport.export.genai.layout import PackageLayout
 from sparkport.export.genai.record import CONFIG
 from sparkport.export.genai.recurrent import resume
 from sparkport.export.genai.scores import SCORES, finish, pick
 from sparkport.export.genai.slices import body_stages, slice_graphs, slice_stage
-from sparkport.export.genai.stage import HostGraph, Stage
+from sparkport.export.genai.stage import HostGraph, PipelineStage
 from sparkport.export.writer import DataFile
 from sparkport.runtime.bundle.manifest import Manifest
 from sparkport.runtime.npu.chips import Chip
@@ -30,7 +30,7 @@ _MOST_FLOAT_WEIGHTS = 700_000_000
 HOST_OPTIONS = {"intra_op_num_threads": 1, "log_severity_level": 3}
 
 
-def stages(layout: Layout, manifest: Manifest, data: DataFile) -> Iterator[Stage]:
+def stages(layout: PackageLayout, manifest: Manifest, data: DataFile) -> Iterator[PipelineStage]:
     """Give the stages in the order in which they run, and write the host's graphs on the way."""
     yield advance(layout, manifest, data)
     yield from (prepare(layout, key, manifest, data) for key in layout.keys)
@@ -71,7 +71,7 @@ def slice_options(chip: Chip | None, dequantise_once: bool = False) -> dict[str,
 class Pipelines:
     """Writes the plain config, and the overlays that turn it into a client's. `layouts` has the plain one first."""
 
-    def __init__(self, layouts: Sequence[Layout], data: DataFile, chip: Chip | None, shared: bool) -> None:
+    def __init__(self, layouts: Sequence[PackageLayout], data: DataFile, chip: Chip | None, shared: bool) -> None:
         self._layouts, self._data, self._chip, self._shared = layouts, data, chip, shared
         self._plain: dict[str, Any] = {}
 
@@ -80,7 +80,7 @@ class Pipelines:
         self._plain = self._entries(layout, stages(layout, manifest, self._data))
         self._write(CONFIG, _config(layout, self._plain))
 
-    def write_overlay(self, name: str, layout: Layout, own: Iterable[Stage]) -> None:
+    def write_overlay(self, name: str, layout: PackageLayout, own: Iterable[PipelineStage]) -> None:
         """genai updates a stage of the same name and appends any other, so the plain ones are switched off."""
         g = HostGraph("nothing", self._data)
         g.output("nothing", g.Identity(0), "int64", ())
@@ -90,7 +90,7 @@ class Pipelines:
         model = {"context_length": CLIENT_LENGTH, "decoder": decoder}
         self._write(name, {"model": model, "search": {"max_length": CLIENT_LENGTH}})
 
-    def _entries(self, layout: Layout, stages: Iterable[Stage]) -> dict[str, Any]:
+    def _entries(self, layout: PackageLayout, stages: Iterable[PipelineStage]) -> dict[str, Any]:
         """A config loads every graph of a shared binary: QNN's plugin keeps any other, and then fails the next load."""
         entries = {stage.name: self._entry(layout, stage) for stage in stages}
         for part in layout.slices if self._shared else ():
@@ -99,7 +99,7 @@ class Pipelines:
                 entries.setdefault(idle.name, self._entry(layout, idle))
         return entries
 
-    def _entry(self, layout: Layout, stage: Stage) -> dict[str, Any]:
+    def _entry(self, layout: PackageLayout, stage: PipelineStage) -> dict[str, Any]:
         weights = sum(weight.elements for part in layout.slices for weight in part.quantised_weights.values())
         often = layout.token in stage.keys and weights <= _MOST_FLOAT_WEIGHTS
         return {
@@ -117,7 +117,7 @@ class Pipelines:
         self._data.path.with_name(name).write_bytes(json.dumps(config, indent=1).encode())
 
 
-def _config(layout: Layout, pipeline: dict[str, Any]) -> dict[str, Any]:
+def _config(layout: PackageLayout, pipeline: dict[str, Any]) -> dict[str, Any]:
     spec, chat, chunk = layout.spec, layout.bundle.manifest.chat, layout.prompt.tokens
     pad = spec.vocab  # no token, since a model's own pad can occur in a prompt
     length = layout.context + min(layout.context * (chunk - 1), _MOST_PADDING) + 1

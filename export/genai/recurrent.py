@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from sparkport.export.genai.layout import Layout, of_sequence, of_step
+from sparkport.export.genai.layout import PackageLayout, of_sequence, of_step
 from sparkport.export.genai.speculative.protocol import Fields
-from sparkport.export.genai.stage import HostGraph, Operand, Stage
+from sparkport.export.genai.stage import HostGraph, Operand, PipelineStage
 from sparkport.export.writer import DataFile
 from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.bundle.manifest import GraphKey
@@ -47,7 +47,7 @@ _PENDING = _Part("pending_rows", (1,), np.zeros(1, np.int64))
 _MARK = _Part("snapshot_length", (1,), np.zeros(1, np.int64))
 
 
-def resume(layout: Layout, data: DataFile) -> Stage:
+def resume(layout: PackageLayout, data: DataFile) -> PipelineStage:
     """Before a prompt's chunk, start afresh at position 0. A client may also go back to the snapshot."""
     g, client = HostGraph("resume" if layout.plain is layout else "resume_turn", data), layout.plain is not layout
     start = g.input("start", "int64", ())
@@ -86,7 +86,7 @@ def snapshot_length(g: HostGraph) -> ir.Value:
     return _MARK.read(g)
 
 
-def advance_states(g: HostGraph, layout: Layout, key: GraphKey, count: ir.Value) -> None:
+def advance_states(g: HostGraph, layout: PackageLayout, key: GraphKey, count: ir.Value) -> None:
     """Take the step's first `count` rows into every state."""
     parts, count, pending = {part.name: part for part in _parts(layout)}, g.Reshape(count, [1]), _PENDING.read(g)
     folds = g.Greater(total := g.Add(pending, count), PENDING_ROWS)
@@ -124,7 +124,7 @@ def advance_states(g: HostGraph, layout: Layout, key: GraphKey, count: ir.Value)
 class _Matrix:
     """One layer's two buffers. The float32 copy lies in genai's convolution state, which must have three axes."""
 
-    def __init__(self, g: HostGraph, layout: Layout, port: Port) -> None:
+    def __init__(self, g: HostGraph, layout: PackageLayout, port: Port) -> None:
         (_, heads, rows, columns), name = port.shape, layout.matrices[port.stage]
         self._g, self.flat = g, (1, heads * rows, columns)
         self._kinds: dict[str, tuple[str, tuple[int, ...]]] = {
@@ -144,7 +144,7 @@ class _Matrix:
         return written[0]
 
 
-def _parts(layout: Layout) -> Iterator[_Part]:
+def _parts(layout: PackageLayout) -> Iterator[_Part]:
     for port in _ports(layout, layout.prompt, "state"):
         encoding = layout.bundle.encoding(layout.slice_of(port), port.stage)
         part = _Part(of_sequence(port.stage), port.shape, np.full(1, encoding.zero_point, encoding.dtype))
@@ -156,12 +156,12 @@ def _parts(layout: Layout) -> Iterator[_Part]:
             yield part
 
 
-def _ports(layout: Layout, key: GraphKey, role: PortRole, **facts: object) -> list[Port]:
+def _ports(layout: PackageLayout, key: GraphKey, role: PortRole, **facts: object) -> list[Port]:
     signatures = (layout.bundle.signature(part, key) for part in layout.slices[:-1])
     return [port for signature in signatures for port in signature.ports(role, **facts)]
 
 
-def _dtype(layout: Layout, port: Port) -> str:
+def _dtype(layout: PackageLayout, port: Port) -> str:
     return layout.bundle.encoding(layout.slice_of(port), port.stage).dtype
 
 

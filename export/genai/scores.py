@@ -3,8 +3,8 @@
 import onnx_ir as ir
 
 from sparkport.export.genai import legacy
-from sparkport.export.genai.layout import Layout
-from sparkport.export.genai.stage import HostGraph, Operand, Stage
+from sparkport.export.genai.layout import PackageLayout
+from sparkport.export.genai.stage import HostGraph, Operand, PipelineStage
 from sparkport.export.genai.tables import look_up
 from sparkport.export.writer import DataFile
 from sparkport.runtime.bundle.manifest import GraphKey, Manifest
@@ -13,7 +13,7 @@ from sparkport.runtime.engine.head import CANDIDATES
 SCORES = "scores"
 
 
-def pick(layout: Layout, data: DataFile) -> Stage:
+def pick(layout: PackageLayout, data: DataFile) -> PipelineStage:
     """Pick the prompt's last token, which is all that the head takes."""
     g, head = HostGraph("pick", data), layout.slices[-1]
     port = layout.ports(head, layout.decode)["x"]
@@ -24,7 +24,7 @@ def pick(layout: Layout, data: DataFile) -> Stage:
     return g.save([layout.prompt], last_chunk_only=True, forward={"hidden": "x"})
 
 
-def finish(layout: Layout, key: GraphKey, manifest: Manifest, data: DataFile) -> Stage:
+def finish(layout: PackageLayout, key: GraphKey, manifest: Manifest, data: DataFile) -> PipelineStage:
     """Give genai the logits of the last token."""
     g, shape = HostGraph(f"finish_{key.role}", data), (1, 1, layout.spec.vocab)
     logits = HeadRows(g, layout, manifest, 1).logits(g, 0)
@@ -35,7 +35,7 @@ def finish(layout: Layout, key: GraphKey, manifest: Manifest, data: DataFile) ->
 class HeadRows:
     """A graph's inputs for some rows of the head's codes. `manifest` names the package's tables."""
 
-    def __init__(self, g: HostGraph, layout: Layout, manifest: Manifest, rows: int) -> None:
+    def __init__(self, g: HostGraph, layout: PackageLayout, manifest: Manifest, rows: int) -> None:
         self._bundle, self._spec, self._head = layout.bundle, layout.spec, layout.slices[-1]
         self._table, self._stage = manifest.head_table, layout.ports(self._head, layout.decode)["x"].stage
         self._encoding, self._x_encoding = (layout.bundle.encoding(self._head, s) for s in ("logits", self._stage))

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import onnx
 
-from sparkport.export.genai.caches import lend
-from sparkport.export.genai.layout import Layout
-from sparkport.export.genai.stage import Stage
+from sparkport.export.genai.caches import cut_shared_entries
+from sparkport.export.genai.layout import PackageLayout
+from sparkport.export.genai.stage import PipelineStage
 from sparkport.export.writer import DataFile
 from sparkport.runtime.backends.qnn import compiler_version
 from sparkport.runtime.bundle.bundle import Bundle
@@ -26,11 +26,11 @@ from sparkport.runtime.progress import track
 BINARIES = "*_qnn.bin"
 
 
-def slice_stage(layout: Layout, part: Slice, key: GraphKey) -> Stage:
+def slice_stage(layout: PackageLayout, part: Slice, key: GraphKey) -> PipelineStage:
     graph, names, steps = part.graphs[key.name], layout.names(part, key), [key]
     if part.head and key == layout.decode:
         steps = [step for step in layout.keys if step.role != "draft"]
-    return Stage(
+    return PipelineStage(
         f"{part.name}_{key.role if part.head else layout.label(key)}",
         [names[name] for name in graph.inputs],
         [names[name] for name in graph.outputs],
@@ -41,18 +41,18 @@ def slice_stage(layout: Layout, part: Slice, key: GraphKey) -> Stage:
     )
 
 
-def body_stages(layout: Layout, data: DataFile) -> Iterator[Stage]:
+def body_stages(layout: PackageLayout, data: DataFile) -> Iterator[PipelineStage]:
     for part, key in product(layout.slices[:-1], layout.keys):
-        yield from lend(layout, part, key, data)
+        yield from cut_shared_entries(layout, part, key, data)
         yield slice_stage(layout, part, key)
 
 
-def slice_graphs(layouts: Sequence[Layout], part: Slice) -> dict[str, tuple[Layout, GraphKey]]:
+def slice_graphs(layouts: Sequence[PackageLayout], part: Slice) -> dict[str, tuple[PackageLayout, GraphKey]]:
     """Return, by the name of its file, each graph of a slice that one of the configs runs."""
     return {slice_stage(at, part, key).file: (at, key) for at in layouts for key in at.keys_of(part)}
 
 
-def write_graphs(layouts: Sequence[Layout], part: Slice, folder: Path) -> list[Path]:
+def write_graphs(layouts: Sequence[PackageLayout], part: Slice, folder: Path) -> list[Path]:
     """Write a slice's ONNX files, and beside them the weights that they share."""
     bundle, graphs = layouts[0].bundle, slice_graphs(layouts, part)
     shutil.copyfile(bundle.path(part.weights), folder / part.weights)
@@ -73,7 +73,7 @@ def renamed_graph(bundle: Bundle, part: Slice, path: Path) -> Graph:
     return Graph(path, (path.with_name(part.weights),), key)
 
 
-def write_binaries(layouts: Sequence[Layout], folder: Path, chip: Chip, shared: bool) -> str:
+def write_binaries(layouts: Sequence[PackageLayout], folder: Path, chip: Chip, shared: bool) -> str:
     """Compile, and return QNN's version. A binary holds its ports' names, so the bundle's own cannot be used."""
     bundle = layouts[0].bundle
     for part in track(layouts[0].slices, f"Compiling for the {chip.name}"):
@@ -84,7 +84,7 @@ def write_binaries(layouts: Sequence[Layout], folder: Path, chip: Chip, shared: 
     return str(compiler_version())
 
 
-def memory_of(layout: Layout, folder: Path, chip: Chip) -> NpuMemory:
+def memory_of(layout: PackageLayout, folder: Path, chip: Chip) -> NpuMemory:
     """Estimate the memory of one config, with all of its binaries loaded."""
     held: dict[str, Held] = {}
     for part in layout.slices:

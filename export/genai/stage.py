@@ -21,7 +21,7 @@ Body = Callable[..., Sequence[ir.Value]]
 
 
 @dataclass(frozen=True)
-class Stage:
+class PipelineStage:
     """One graph in genai's pipeline. It runs in the steps of these `keys`; `forward` renames outputs for later ones."""
 
     name: str
@@ -47,10 +47,12 @@ class HostGraph:
         self._names = (f"v{number}" for number in count())  # a subgraph's names must differ from those around it
 
     def __getattr__(self, kind: str) -> Any:
-        def node(*inputs: Operand, name: str | None = None, outputs: int = 1, domain: str = "", **given: Any) -> Any:
+        def node(
+            *inputs: Operand, name: str | None = None, outputs: int = 1, domain: str = "", **attributes: Any
+        ) -> Any:
             values = [ir.val(next(self._root._names)) for _ in range(outputs)]
             operands = [self._value(x) for x in inputs]
-            self._graph.append(ir.node(kind, operands, given, domain=domain, outputs=values, name=name))
+            self._graph.append(ir.node(kind, operands, attributes, domain=domain, outputs=values, name=name))
             self._root._graph.opset_imports.setdefault(domain, _ML_OPSET)
             return values[0] if outputs == 1 else values
 
@@ -152,12 +154,12 @@ class HostGraph:
             x = self.Div(x, basis.scale)
         return x if basis.offset is None else self.Add(x, basis.offset)
 
-    def save(self, keys: Sequence[GraphKey], **facts: Any) -> Stage:
+    def save(self, keys: Sequence[GraphKey], **facts: Any) -> PipelineStage:
         """Write the graph. An output `next_x` becomes `x` for the models and the steps that follow."""
         inputs, outputs = ([str(port.name) for port in ports] for ports in (self._graph.inputs, self._graph.outputs))
         kept = {name: name.removeprefix("next_") for name in outputs if name.startswith("next_")}
         facts.setdefault("forward", kept)
-        stage = Stage(str(self._graph.name), inputs, outputs, keys, **facts)
+        stage = PipelineStage(str(self._graph.name), inputs, outputs, keys, **facts)
         model = ir.to_proto(ir.Model(self._graph, ir_version=_IR_VERSION, producer_name="sparkport"))
         Path(self._data.path.parent, stage.file).write_bytes(model.SerializeToString(deterministic=True))
         return stage

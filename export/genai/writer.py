@@ -5,7 +5,7 @@ from pathlib import Path
 
 from sparkport.export.genai.clients import write_clients
 from sparkport.export.genai.cutting import cut_bundle
-from sparkport.export.genai.layout import Layout
+from sparkport.export.genai.layout import PackageLayout
 from sparkport.export.genai.licence import copy_licence
 from sparkport.export.genai.pipeline import HOST_DATA, Pipelines
 from sparkport.export.genai.readme import write_readme
@@ -46,9 +46,9 @@ def write_package(bundle: Bundle, plan: PackageRecord, opening: Sequence[int], o
     return record
 
 
-def layouts_of(bundle: Bundle, record: PackageRecord) -> list[Layout]:
+def layouts_of(bundle: Bundle, record: PackageRecord) -> list[PackageLayout]:
     """Return the layout of the plain config, and then that of each of the clients' contexts."""
-    plain = Layout(bundle, record.context)
+    plain = PackageLayout(bundle, record.context)
     return [plain, *plain.for_clients(record.client_contexts)]
 
 

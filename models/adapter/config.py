@@ -99,10 +99,10 @@ class LoraConfig(Record):
         return not self.ensure_weight_tying and module.endswith(tuple(self.modules_to_save or ()))
 
     def trained_tokens(self, module: str) -> list[int]:
-        given = self.trainable_token_indices or []
-        if isinstance(given, list):
-            return given
-        return next((ids for name, ids in given.items() if module.endswith(name)), next(iter(given.values())))
+        indices = self.trainable_token_indices or []
+        if isinstance(indices, list):
+            return indices
+        return next((ids for name, ids in indices.items() if module.endswith(name)), next(iter(indices.values())))
 
     @classmethod
     def _other_kind(cls, keys: dict[str, Any]) -> str | None:

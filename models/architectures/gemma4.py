@@ -109,8 +109,8 @@ class Gemma4(Gemma):
         return {"kv_from": owners[-1], "mlp": self.intermediate_size * (2 if self.use_double_wide_mlp else 1)}
 
     def _rope(self, layer_type: LayerType, head_dim: int) -> dict[str, Any]:
-        given = self.rope_parameters
-        keys = RopeKeys.model_validate(_ROPES[layer_type]) if given is None else given.get(layer_type)
+        by_type = self.rope_parameters
+        keys = RopeKeys.model_validate(_ROPES[layer_type]) if by_type is None else by_type.get(layer_type)
         if keys is None or keys.rope_theta is None:
             raise ValueError(f"rope_parameters has no rope_theta for {layer_type}")
         if keys.rope_type not in ("default", "linear", "proportional"):

@@ -71,8 +71,8 @@ class RopeKeys(Keys):
         return {"scaling": scaling}
 
     def _yarn(self, dims: int, theta: float, original: int, factor: float) -> dict[str, Any]:
-        def pair_that_makes(turns: float) -> float:
-            return dims * math.log(original / (turns * 2 * math.pi)) / (2 * math.log(theta))
+        def pair_that_makes(rotations: float) -> float:
+            return dims * math.log(original / (rotations * 2 * math.pi)) / (2 * math.log(theta))
 
         def gain(mscale: float) -> float:
             return 1 + 0.1 * mscale * math.log(max(factor, 1))

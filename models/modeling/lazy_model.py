@@ -12,7 +12,7 @@ from torch import nn
 from transformers import DynamicCache
 
 from sparkport.models.architectures.places import EMBEDDING, HEAD
-from sparkport.models.carry import Carry
+from sparkport.models.aux_inputs import AuxInputs
 from sparkport.models.checkpoint import Checkpoint
 from sparkport.models.modeling.loading import StreamedHead, load, parameter, replaced, to_tensor, weightless
 from sparkport.runtime.bundle.spec import Shapes
@@ -64,7 +64,7 @@ class LazyModel:
             layer.forward = partial(self._forward_layer, index, layer.forward)
         if spec.side:  # the side inputs are made once, by `side_inputs`, and not again for each layer
             self.body.get_per_layer_inputs = lambda *_: None
-            self.body.project_per_layer_inputs = lambda _, given: given
+            self.body.project_per_layer_inputs = lambda _, side: side
         has_new_name = "cache" in inspect.signature(self.body.forward).parameters
         self._cache_keyword = "cache" if has_new_name else "past_key_values"
 
@@ -86,7 +86,7 @@ class LazyModel:
         return type(self.body).project_per_layer_inputs(self.body, torch.from_numpy(self.embed(ids)), rows).numpy()
 
     def run(
-        self, layers: range, hidden: np.ndarray, carry: Carry, cache: LayerCache | None = None, *, whole: bool = False
+        self, layers: range, hidden: np.ndarray, aux: AuxInputs, cache: LayerCache | None = None, *, whole: bool = False
     ) -> np.ndarray:
         """Continue the sequence in `cache`, or start one. Unless `whole`, in chunks, which bounds masks and scores."""
         self.checkpoint.spec.check_context(len(hidden) + (0 if cache is None else cache.seen))
@@ -95,10 +95,10 @@ class LazyModel:
         for start in range(0, len(hidden), step):
             chunk = slice(start, min(start + step, len(hidden)))
             self._entering = to_tensor(hidden[chunk])[None]
-            result = self._forward(self.body, layers, self._entering, cache, **self._carried(carry, chunk))
+            result = self._forward(self.body, layers, self._entering, cache, **self._aux_keywords(aux, chunk))
             output[chunk] = result.last_hidden_state[0].numpy()
             cache.seen += chunk.stop - start
-        carry.shared |= {owner: cache.keys_and_values(owner) for owner in self._owners if owner in layers}
+        aux.shared |= {owner: cache.keys_and_values(owner) for owner in self._owners if owner in layers}
         return output
 
     def head(self, hidden: np.ndarray) -> np.ndarray:
@@ -120,14 +120,14 @@ class LazyModel:
     def module(self, index: int, name: str) -> nn.Module:
         return self.body.layers[index].get_submodule(self.modules[name])
 
-    def _carried(self, carry: Carry, chunk: slice) -> dict[str, Any]:
+    def _aux_keywords(self, aux: AuxInputs, chunk: slice) -> dict[str, Any]:
         keywords: dict[str, Any] = {}
-        if carry.side is not None:
-            keywords["per_layer_inputs"] = to_tensor(carry.side[chunk])[None]
+        if aux.side is not None:
+            keywords["per_layer_inputs"] = to_tensor(aux.side[chunk])[None]
         if self._owners:
             keywords["shared_kv_states"] = {
                 self.body.config.layer_types[owner]: tuple(torch.from_numpy(x)[None, :, : chunk.stop] for x in pair)
-                for owner, pair in carry.shared.items()
+                for owner, pair in aux.shared.items()
             }
         return keywords
 

@@ -13,7 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
 from sparkport.models.architectures.places import BARE, fused_rows
-from sparkport.models.carry import Carry
+from sparkport.models.aux_inputs import AuxInputs
 from sparkport.models.modeling.lazy_model import LazyModel
 from sparkport.models.modeling.loading import replaced
 from sparkport.models.modeling.recurrent import conv_stages, delta_stages
@@ -75,14 +75,14 @@ AttentionInterface.register(_TAPPED, _tapped_attention)
 AttentionMaskInterface.register(_TAPPED, eager_mask)
 
 
-def layer_stages(model: LazyModel, index: int, hidden: np.ndarray, carry: Carry, bf16: bool) -> dict[str, np.ndarray]:
+def layer_stages(model: LazyModel, index: int, hidden: np.ndarray, aux: AuxInputs, bf16: bool) -> dict[str, np.ndarray]:
     spec, layer = model.checkpoint.spec, model.body.layers[index]
     with _Taps(bf16) as taps:
         _tap_weighted_modules(taps, model, index)
         (_tap_recurrent if spec.recurrent(index) else _tap_attention)(taps, model, index)
         _tap_mlp(taps, model, index)
         taps.after(layer, "hidden")
-        model.run(range(index, index + 1), hidden, carry, whole=True)
+        model.run(range(index, index + 1), hidden, aux, whole=True)
     seen = taps.seen
     if spec.recurrent(index):
         mixer = layer.get_submodule(model.modules["conv"].partition(".")[0])
@@ -174,7 +174,7 @@ def head_stages(model: LazyModel, hidden: np.ndarray, bf16: bool) -> dict[str, n
     return taps.seen
 
 
-def matmul_inputs(model: LazyModel, index: int, hidden: np.ndarray, carry: Carry) -> dict[str, np.ndarray]:
+def matmul_inputs(model: LazyModel, index: int, hidden: np.ndarray, aux: AuxInputs) -> dict[str, np.ndarray]:
     def keep(name: str, inputs: tuple, _: Any) -> None:
         chunks[name].append(inputs[0].flatten(0, -2).numpy())
 
@@ -185,5 +185,5 @@ def matmul_inputs(model: LazyModel, index: int, hidden: np.ndarray, carry: Carry
     with _Taps(bf16=False) as taps:
         for name, reader in (dict(zip(("q_proj", "o_proj"), ends, strict=True)) | mlp).items():
             taps.watch(model.module(index, reader), partial(keep, name))
-        output = model.run(range(index, index + 1), hidden, carry)
+        output = model.run(range(index, index + 1), hidden, aux)
     return {name: np.concatenate(parts) for name, parts in chunks.items()} | {"hidden": output}

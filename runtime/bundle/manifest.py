@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from sparkport.runtime.bundle.encoding import Encoding
-from sparkport.runtime.bundle.signature import Geometry, Layout, Signature
+from sparkport.runtime.bundle.signature import CacheLayout, Geometry, Signature
 from sparkport.runtime.bundle.spec import MAX_CONTEXT, Spec
 from sparkport.runtime.language.tokenizer import ChatFormat
 from sparkport.runtime.schema import Record
@@ -58,7 +58,7 @@ class Settings(Record):
     layers: tuple[int, int]
     head: bool
     context: Annotated[int, Field(ge=1, le=MAX_CONTEXT)] = 1024
-    cache_layout: Layout = "auto"
+    cache_layout: CacheLayout = "auto"
     gelu: Gelu = "exact"
     recipe: RecipeName = "fp32"
     kv_bits: Literal[8, 16] | None = None

@@ -9,7 +9,7 @@ import numpy as np
 from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.bundle.spec import Kind, Spec
 
-Layout = Literal["auto", "ring", "roll"]
+CacheLayout = Literal["auto", "ring", "roll"]
 PortRole = Literal["stream", "logits", "cos", "sin", "mask", "side", "cache", "new", "shared", "state", "rows"]
 """Attention reads its `cache` and gives `new` entries for it, which a later slice may take as its `shared` input.
 A recurrent layer reads its `state` and gives `rows`, one for each token, from which the host makes the next state."""
@@ -40,7 +40,7 @@ class Geometry:
 
     spec: Spec
     context: int
-    layout: Layout = "auto"
+    layout: CacheLayout = "auto"
 
     def rolls(self, kind: Kind) -> bool:
         return kind == "sw" and self.layout == "roll"

@@ -22,8 +22,8 @@ def _frequencies(rope: Rope) -> Array:
     frequencies = 1 / periods
     match rope.scaling:
         case Llama3Scaling(factor=factor, low_freq_factor=low, high_freq_factor=high, original_context=context):
-            turns = context * frequencies / (2 * np.pi)
-            kept = ((turns - low) / (high - low)).clip(0, 1)
+            rotations = context * frequencies / (2 * np.pi)
+            kept = ((rotations - low) / (high - low)).clip(0, 1)
             frequencies = frequencies * kept + frequencies / factor * (1 - kept)
         case LinearScaling(factor=factor):
             frequencies = frequencies / factor

@@ -8,8 +8,8 @@ from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.generate.draft_table import Context, DraftTable, Followers, likeliest
 
 # For each size of context: the times that it must be seen to count for as much as all the shorter ones together.
-DOUBT = {0: 20.0, 1: 6.0, 2: 3.0, 3: 3.0, 5: 1.5, 8: 1.0}
-_LONGEST = max(DOUBT)
+BACKOFF_COUNTS = {0: 20.0, 1: 6.0, 2: 3.0, 3: 3.0, 5: 1.5, 8: 1.0}
+_LONGEST = max(BACKOFF_COUNTS)
 _PROMPT_TOKENS = 4096
 # A guess with less chance than this seldom makes the tree, and leaving it out early spares most of the work.
 _HOPELESS = 0.002
@@ -26,7 +26,7 @@ class Drafter:
     """It learns for one answer only, so that a request is drafted alike whatever came before it."""
 
     def __init__(self, table: DraftTable, prompt: Sequence[int]) -> None:
-        self._stored, self._learnt = table, DraftTable(DOUBT)
+        self._stored, self._learnt = table, DraftTable(BACKOFF_COUNTS)
         self._learnt.learn_text(prompt[-_PROMPT_TOKENS:])
         self._learnt.prune(self._learnt.rows)
         self._recent: Context = tuple(prompt[-_LONGEST:])
@@ -35,7 +35,7 @@ class Drafter:
         """The text's next token, and the logits that it was chosen from."""
         recent = self._recent
         self._learnt.learn(recent, likeliest(logits))
-        self._learnt.prune(recent[len(recent) - size :] for size in DOUBT if size <= len(recent))
+        self._learnt.prune(recent[len(recent) - size :] for size in BACKOFF_COUNTS if size <= len(recent))
         self._recent = (*recent, token)[-_LONGEST:]
 
     def draft(self, size: int, chain: bool = False) -> Tree:
@@ -54,19 +54,19 @@ class Drafter:
     def _followers(self, recent: Context, chance: float) -> Followers:
         """Share a path's `chance` among its next tokens. Each context leaves its doubt to the shorter ones."""
         matches = []
-        for size, doubt in DOUBT.items():
+        for size, backoff in BACKOFF_COUNTS.items():
             context = recent[len(recent) - size :]
             stored, learnt = self._stored.rows.get(context), self._learnt.rows.get(context)
             if size > len(recent) or not (stored or learnt):
                 break
-            matches.append((doubt, stored or (0, {}), learnt or (0, {})))
+            matches.append((backoff, stored or (0, {}), learnt or (0, {})))
         mixed = Followers()
-        for doubt, (stored_times, stored_followers), (learnt_times, learnt_followers) in reversed(matches):
-            each = chance / (stored_times + learnt_times + doubt)
+        for backoff, (stored_times, stored_followers), (learnt_times, learnt_followers) in reversed(matches):
+            each = chance / (stored_times + learnt_times + backoff)
             for followers in (stored_followers, learnt_followers):
                 for token, times in followers.items():
                     if each * times < _HOPELESS:
                         break
                     mixed[token] = mixed.get(token, 0) + each * times
-            chance = each * doubt
+            chance = each * backoff
         return mixed

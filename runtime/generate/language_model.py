@@ -109,15 +109,15 @@ class LanguageModel(ABC):
         It is greedy unless it is asked to sample. Whatever the prompt shares with a recent call's prompt and
         answer is not computed again.
         """
-        given = {name: value for name, value in locals().items() if name in Options.model_fields}
-        return self.reply(prompt, self.options(**given)).text()
+        keywords = {name: value for name, value in locals().items() if name in Options.model_fields}
+        return self.reply(prompt, self.options(**keywords)).text()
 
     def chat(self, system: str | None = None, **options: Any) -> Chat:
         """Start a conversation that keeps its turns. It takes the keywords of `generate`."""
         return Chat(self.reply, self.encode_chat, self.context, system, self.options(**options))
 
-    def options(self, **given: Any) -> Options:
-        options = Options.of(self.tokenizer.chat.generation, **given)
+    def options(self, **keywords: Any) -> Options:
+        options = Options.of(self.tokenizer.chat.generation, **keywords)
         for name in self.tokenizer.unread(options.offered_tools, options.documents):
             note(f"Warning: this model's chat template takes no {name}, so the model will not see them.")
         return options

@@ -17,7 +17,7 @@ class Lease:
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._holder: object | None = None
+        self._owner: object | None = None
         self._thread, self._idle_since = 0, 0.0
 
     @contextmanager
@@ -25,7 +25,7 @@ class Lease:
         with self._changed:
             while seconds := self._seconds_to_wait(call):
                 self._changed.wait(seconds)
-            self._holder, self._thread = call, threading.get_ident()
+            self._owner, self._thread = call, threading.get_ident()
             try:
                 yield
             finally:
@@ -33,8 +33,8 @@ class Lease:
 
     def end(self, call: object) -> None:
         with self._changed:
-            if self._holder is call:
-                self._holder = None
+            if self._owner is call:
+                self._owner = None
                 self._changed.notify_all()
 
     @contextmanager
@@ -51,6 +51,6 @@ class Lease:
         return self._changed
 
     def _seconds_to_wait(self, call: object) -> float:
-        if self._holder is None or self._holder is call or self._thread == threading.get_ident():
+        if self._owner is None or self._owner is call or self._thread == threading.get_ident():
             return 0
         return max(0, self._idle_since + _IDLE_SECONDS - time.monotonic())

@@ -32,7 +32,7 @@ _NOT_APPLIED = {
 Stops = Annotated[
     list[Annotated[str, Field(min_length=1, max_length=1000)]],
     Field(max_length=64),
-    BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
+    BeforeValidator(lambda raw: [raw] if isinstance(raw, str) else raw),
 ]
 
 
@@ -54,16 +54,16 @@ class Options(Sampling):
     generation_config: bool = False
 
     @classmethod
-    def of(cls, config: JsonObject | None, **given: Any) -> Self:
+    def of(cls, config: JsonObject | None, **raw: Any) -> Self:
         """Return the options that are not None, over the model's generation `config` if they ask for it."""
-        given = {name: value for name, value in given.items() if value is not None}
-        options = cls.parse(given, "A generation option", "Correct it.")
-        samples = any(name in given for name in _TRUNCATIONS)
+        raw = {name: value for name, value in raw.items() if value is not None}
+        options = cls.parse(raw, "A generation option", "Correct it.")
+        samples = any(name in raw for name in _TRUNCATIONS)
         if options.generation_config:
             defaults = _defaults(config)
-            options = cls.parse(defaults | given, "The model's generation_config.json", "Pass that option yourself.")
+            options = cls.parse(defaults | raw, "The model's generation_config.json", "Pass that option yourself.")
             samples |= bool(config and config.get("do_sample"))
-        if "temperature" not in given and not (samples and options.temperature):
+        if "temperature" not in raw and not (samples and options.temperature):
             return options.replace(temperature=float(samples))
         return options
 

@@ -13,10 +13,10 @@ _LANES = 2048
 _COLDEST, _HOTTEST = 1e-20, 1e20  # past these, float32 could overflow
 
 
-def _a_number(given: Any) -> Any:
-    if isinstance(given, bool | str):
-        raise ValueError(f"{given!r} is not a number")
-    return given.item() if isinstance(given, np.generic) else given
+def _a_number(value: Any) -> Any:
+    if isinstance(value, bool | str):
+        raise ValueError(f"{value!r} is not a number")
+    return value.item() if isinstance(value, np.generic) else value
 
 
 Whole = Annotated[int, BeforeValidator(_a_number)]

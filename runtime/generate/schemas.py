@@ -72,15 +72,15 @@ class _Rewriter:
             _refuse(f"it names more than {MAX_KEYS} different keys, or more than {MAX_KEY_PATTERNS} patterns for keys")
         return self.definitions["0"]
 
-    def _rewrite(self, given: Any, depth: int) -> Any:
+    def _rewrite(self, original: Any, depth: int) -> Any:
         self._depths[-1] = max(self._depths[-1], depth)
         self.parts.append(schema := Schema())
         if depth > MAX_DEPTH or len(self.parts) > MAX_PARTS:
             _refuse(f"it is more than {MAX_DEPTH} levels deep, or has more than {MAX_PARTS} subschemas")
-        if not isinstance(given, dict):
-            return given
-        _check(given)
-        for key, value in given.items():
+        if not isinstance(original, dict):
+            return original
+        _check(original)
+        for key, value in original.items():
             if key in _NAMED and isinstance(value, dict):
                 schema[key] = {name: self._rewrite(part, depth + 1) for name, part in value.items()}
             elif key in _MANY and isinstance(value, list):
@@ -89,9 +89,9 @@ class _Rewriter:
                 schema[key] = self._rewrite(self._followed(value) if key == "propertyNames" else value, depth + 1)
             elif key in _KEPT | _NAMED | _MANY and (key != "format" or value in _FORMATS):
                 schema[key] = value
-        if "$ref" in given:
-            schema["$ref"] = f"#/$defs/{self._number(given['$ref'])}"
-        if tags := self._tags(as_list(given.get("oneOf"))):
+        if "$ref" in original:
+            schema["$ref"] = f"#/$defs/{self._number(original['$ref'])}"
+        if tags := self._tags(as_list(original.get("oneOf"))):
             schema["required"] = list(dict.fromkeys([*as_list(schema.get("required")), *tags]))
         for step in (_exact_bounds, _constants_as_any_of, _without_look_ahead, _without_property_names):
             step(schema)

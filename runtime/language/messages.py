@@ -22,10 +22,10 @@ class _Open(Record):
     model_config = ConfigDict(extra="allow")
 
 
-def _arguments(given: Any) -> Any:
+def _arguments(raw: Any) -> Any:
     """Parse a call's arguments, which OpenAI sends as JSON text and templates take as an object."""
     try:
-        return json.loads(given or "{}") if isinstance(given, str) else given
+        return json.loads(raw or "{}") if isinstance(raw, str) else raw
     except (ValueError, RecursionError):
         raise ValueError("the arguments of a call must be a JSON object, or the text of one") from None
 
@@ -43,12 +43,12 @@ class ToolCall(_Open):
     function: FunctionCall
 
 
-def _role(given: Any) -> Any:
-    if isinstance(given, str) and given not in get_args(Role):
-        meant = _ROLE_NAMES.get(given.lower(), given.lower().strip())
+def _role(raw: Any) -> Any:
+    if isinstance(raw, str) and raw not in get_args(Role):
+        meant = _ROLE_NAMES.get(raw.lower(), raw.lower().strip())
         choices = repr(meant) if meant in get_args(Role) else "one of " + ", ".join(get_args(Role))
-        raise ValueError(f"there is no role {given!r}; write {choices}")
-    return given
+        raise ValueError(f"there is no role {raw!r}; write {choices}")
+    return raw
 
 
 def _joined(content: Any) -> Any:
@@ -70,10 +70,10 @@ class Message(_Open):
 
     @model_validator(mode="before")
     @classmethod
-    def _well_formed(cls, given: Any) -> Any:
-        fields = given.model_dump() if isinstance(given, BaseModel) else given  # such as an OpenAI client's answer
+    def _well_formed(cls, raw: Any) -> Any:
+        fields = raw.model_dump() if isinstance(raw, BaseModel) else raw  # such as an OpenAI client's answer
         if not isinstance(fields, Mapping):
-            raise ValueError(f"a message is an object such as {_FORM}, not a {type(given).__name__}")
+            raise ValueError(f"a message is an object such as {_FORM}, not a {type(raw).__name__}")
         if "role" not in fields and "from" in fields:
             raise ValueError('this is ShareGPT\'s form; write "role" for "from" and "content" for "value"')
         if fields.get("function_call"):

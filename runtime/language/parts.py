@@ -29,7 +29,7 @@ class Splitter:
         self._thinking = thinking if self._thought else False
         self._text, self._read, self._reasoning, self._content = "", 0, "", ""
         self._calls: list[ToolCall] = []
-        self._thought_over, self._given = False, Parts()
+        self._thought_over, self._emitted = False, Parts()
         self.stopped = False
         """Whether a stop text has come. It counts in the content alone, and not in a thought or a call."""
 
@@ -45,12 +45,12 @@ class Splitter:
         if self._calls or self._dropped or (self._forms and not ended):
             content = content.rstrip()
         text = self._text[: self._read] if self._stops else self._text
-        before, self._given = self._given, Parts(text, self._reasoning.strip(), content, self._calls.copy())
-        return Parts._make(now[len(old) :] for old, now in zip(before, self._given, strict=True))
+        before, self._emitted = self._emitted, Parts(text, self._reasoning.strip(), content, self._calls.copy())
+        return Parts._make(now[len(old) :] for old, now in zip(before, self._emitted, strict=True))
 
     @property
     def message(self) -> Message:
-        _, reasoning, content, calls = self._given
+        _, reasoning, content, calls = self._emitted
         return Message(
             role="assistant",
             content=content or (None if calls else ""),

@@ -39,11 +39,11 @@ def _escaped_chat(chat: Conversation, dialect: Dialect) -> Conversation:
         return chat
     fields = chat.model_dump(exclude_none=True)
     escaped = _escaped(fields, control)
-    for message, given in zip(escaped["messages"], fields["messages"], strict=True):
-        if given["role"] in ("system", "developer"):
-            message |= given
-        elif given["role"] == "assistant":
-            message["content"] = _escaped(given.get("content"), [token for token in control if token not in markers])
+    for message, original in zip(escaped["messages"], fields["messages"], strict=True):
+        if original["role"] in ("system", "developer"):
+            message |= original
+        elif original["role"] == "assistant":
+            message["content"] = _escaped(original.get("content"), [token for token in control if token not in markers])
     return Conversation.model_validate(escaped)
 
 

@@ -104,9 +104,9 @@ class Tokenizer:
 
     def unread(self, tools: Objects, documents: Objects) -> list[str]:
         """Return "tools" and "documents", as far as they are given and the chat template would ignore them."""
-        template, given = self.template(bool(tools)), {"tools": tools, "documents": documents}
+        template, offered = self.template(bool(tools)), {"tools": tools, "documents": documents}
         read = (template.variables if template else set()) | ({"tools"} if tools and self.dialect.tools_in else set())
-        return [name for name, value in given.items() if value and name not in read]
+        return [name for name, value in offered.items() if value and name not in read]
 
     @property
     def size(self) -> int:

@@ -42,16 +42,16 @@ class Service:
     def _scored(self, tokens: list[int], known: int) -> Iterator[list[Any]]:
         """Give positions and their logits, by having the package say a known text. A stop token ends such an answer."""
 
-        def lend() -> None:
+        def fill_tail() -> None:
             self._tail[:] = 0
             self._tail[: len(tokens) - known] = tokens[known:][: len(self._tail)]
 
         while known <= len(tokens):
-            lend()
-            for said in self._client.steps(tokens[:known], len(tokens) + 1 - known, given=1, logits=1, temperature=0):
+            fill_tail()
+            for said in self._client.steps(tokens[:known], len(tokens) + 1 - known, forced=1, logits=1, temperature=0):
                 yield [known - 1, self._logits()]
                 if (known := known + len(said)) <= len(tokens):
-                    lend()
+                    fill_tail()
 
     def _logits(self) -> Array:
         return self._client.generator.get_output("chosen_from")

@@ -35,8 +35,8 @@ class Access:
         if origin is not None and origin not in self.origins and "*" not in self.origins:
             return Refusal(403, "Web pages may not use this server. Start it with --allow-origin for this page.")
         if self.key is not None:
-            scheme, _, given = headers.get("authorization", "").partition(" ")
-            if scheme.lower() == "bearer" and secrets.compare_digest(given.strip().encode(), self.key.encode()):
+            scheme, _, token = headers.get("authorization", "").partition(" ")
+            if scheme.lower() == "bearer" and secrets.compare_digest(token.strip().encode(), self.key.encode()):
                 return None
             return Refusal(401, "The API key is wrong or missing. Send Authorization: Bearer KEY.", "invalid_api_key")
         # A page whose own name has been pointed at loopback is of the same origin, but that name is in Host.

@@ -18,7 +18,7 @@ _LABELS = {"user", "metadata", "store", "service_tier", "safety_identifier", "pr
 _LABELS |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 # To llama.cpp's and Ollama's clients, -1 means no limit.
-_NO_LIMIT = BeforeValidator(lambda given: None if given == -1 else given)
+_NO_LIMIT = BeforeValidator(lambda raw: None if raw == -1 else raw)
 MaxTokens = Annotated[Annotated[Whole, Field(ge=1)] | None, _NO_LIMIT]
 TopCount = Annotated[Whole, Field(ge=0, le=20)]
 
@@ -55,11 +55,11 @@ class ResponseFormat(Record):
 class Body(Record):
     @model_validator(mode="before")
     @classmethod
-    def _without_blanks(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        json.dumps(given, allow_nan=False)  # the parser takes NaN and 1e999, which no answer could repeat
-        return {name: value for name, value in given.items() if value is not None and name not in _LABELS}
+    def _without_blanks(cls, raw: Any) -> Any:
+        if not isinstance(raw, dict):
+            return raw
+        json.dumps(raw, allow_nan=False)  # the parser takes NaN and 1e999, which no answer could repeat
+        return {name: value for name, value in raw.items() if value is not None and name not in _LABELS}
 
 
 def _without_empty(stop: Any) -> Any:
@@ -83,11 +83,11 @@ class Request(Body, Sampling):
 
         OpenAI's API samples by default: here by the model's settings, or at temperature 1.
         """
-        given = {name: getattr(self, name) for name in self.model_fields_set & Options.model_fields.keys()}
-        given |= {"json_schema": self.response_format.form, "generation_config": True, **self._more_options()}
+        raw = {name: getattr(self, name) for name in self.model_fields_set & Options.model_fields.keys()}
+        raw |= {"json_schema": self.response_format.form, "generation_config": True, **self._more_options()}
         if self.seed is not None:
-            given["seed"] = (self.seed + choice) % 2**64
-        return Options.of({"top_k": 0} | (config or {}) | {"do_sample": True}, **given)
+            raw["seed"] = (self.seed + choice) % 2**64
+        return Options.of({"top_k": 0} | (config or {}) | {"do_sample": True}, **raw)
 
     def _more_options(self) -> dict[str, Any]:
         return {}
@@ -112,12 +112,12 @@ class ChatRequest(Request, Conversation):
 
     @model_validator(mode="before")
     @classmethod
-    def _only_allowed_tools(cls, given: Any) -> Any:
-        if not (allowed := as_dict(as_dict(as_dict(given).get("tool_choice")).get("allowed_tools"))):
-            return given
+    def _only_allowed_tools(cls, raw: Any) -> Any:
+        if not (allowed := as_dict(as_dict(as_dict(raw).get("tool_choice")).get("allowed_tools"))):
+            return raw
         names = [*map(_tool_name, as_list(allowed.get("tools")))]
-        tools = [tool for tool in as_list(given.get("tools")) if _tool_name(tool) in names]
-        return given | {"tools": tools, "tool_choice": allowed.get("mode", "auto")}
+        tools = [tool for tool in as_list(raw.get("tools")) if _tool_name(tool) in names]
+        return raw | {"tools": tools, "tool_choice": allowed.get("mode", "auto")}
 
     @model_validator(mode="after")
     def _fields_agree(self) -> Self:

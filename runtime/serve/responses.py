@@ -27,8 +27,8 @@ class Text(Part):
     format: JsonObject = {"type": "text"}
 
 
-def _items(given: Any) -> Any:
-    return [{"role": "user", "content": given}] if isinstance(given, str) else given
+def _items(raw: Any) -> Any:
+    return [{"role": "user", "content": raw}] if isinstance(raw, str) else raw
 
 
 class ResponsesRequest(Body):

@@ -54,17 +54,17 @@ def source_of(flags: SourceFlags) -> Source:
 
 
 @overload
-def path(given: File) -> Path: ...
+def path(argument: File) -> Path: ...
 @overload
-def path(given: None) -> None: ...
-def path(given: File | None) -> Path | None:
+def path(argument: None) -> None: ...
+def path(argument: File | None) -> Path | None:
     """Return a path with `~` expanded, since a shell leaves it alone after `=`, in quotes, and on Windows."""
-    return None if given is None else Path(given).expanduser()
+    return None if argument is None else Path(argument).expanduser()
 
 
-def paths(given: Files) -> list[Path]:
-    return [path(file) for file in ([given] if isinstance(given, File) else given or ())]
+def paths(argument: Files) -> list[Path]:
+    return [path(file) for file in ([argument] if isinstance(argument, File) else argument or ())]
 
 
-def names(given: Names) -> list[str]:
-    return [given] if isinstance(given, str) else list(given or ())
+def names(argument: Names) -> list[str]:
+    return [argument] if isinstance(argument, str) else list(argument or ())

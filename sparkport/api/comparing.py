@@ -51,16 +51,16 @@ def compare(
     Each of `vary` is "FLAG=A,B", and `flags` are the other keywords of `build`, with its `text` as `calibration_text`.
     """
     fixed = _fixed(flags, building=bool(vary))
-    cells, given = expand(names(vary), _build_types(), fixed), [Bundle(folder) for folder in paths(bundles)]
+    cells, existing = expand(names(vary), _build_types(), fixed), [Bundle(folder) for folder in paths(bundles)]
     backends, out = tuple(dict.fromkeys(names(backend) or ["cpu"])), path(out).absolute()
     page_alone = out.suffix.lower() in (".html", ".htm")
     if page_alone and (cells or cluster):
         raise SparkportError(f"--vary and --cluster keep their results in a folder, not in {out.name}. Change --out.")
     page = out if page_alone else out / "compare.html"
     guard_outputs(page, inputs=[bundles, text, cast(SourceFlags, fixed)])
-    _check_inputs(given, cells, paths(text), () if cluster else backends)
+    _check_inputs(existing, cells, paths(text), () if cluster else backends)
     builds = [fixed | cell.keywords for cell in cells]
-    size = _window_tokens(given, builds, window_tokens, position)
+    size = _window_tokens(existing, builds, window_tokens, position)
     scoring = {"text": text, "windows": windows, "window_tokens": size, "graph": graph, "position": position}
 
     with ExitStack() as stack:
@@ -70,7 +70,7 @@ def compare(
             evaluate = _call(scoring | {name: keywords[name] for name in keywords.keys() & _SCORING_TOO}, out)
             return Task(label, bundle, backends, evaluate, kept, **fields)
 
-        tasks = [task(label, bundle.folder, fixed) for label, bundle in zip(_labels(given), given, strict=True)]
+        tasks = [task(label, bundle.folder, fixed) for label, bundle in zip(_labels(existing), existing, strict=True)]
         for cell, keywords in zip(cells, builds, strict=True):
             call = _call({name.replace("calibration_text", "text"): v for name, v in keywords.items()}, out)
             tasks.append(task(cell.label, out / cell.name, keywords, build=call, varied=cell.varied))
@@ -108,12 +108,12 @@ def _fixed(flags: Mapping[str, Any], building: bool) -> dict[str, Any]:
 
 
 def _check_inputs(
-    given: Sequence[Bundle], cells: Sequence[Cell], text: Sequence[Path], backends: Sequence[str]
+    existing: Sequence[Bundle], cells: Sequence[Cell], text: Sequence[Path], backends: Sequence[str]
 ) -> None:
     """Refuse bad input before any build starts. A device that cannot be reached fails only its own rows."""
-    if not given and not cells:
+    if not existing and not cells:
         raise SparkportError("There is nothing to compare. Name bundles, or build some: --vary recipe=w8a16,w4a16.")
-    for bundle in given:
+    for bundle in existing:
         bundle.require_whole()
     for file in text:
         if not file.is_dir() and next(pieces_of(file, 0), None) is None:
@@ -123,10 +123,10 @@ def _check_inputs(
             open_backend(name).close()
 
 
-def _window_tokens(given: Sequence[Bundle], builds: Sequence[Mapping[str, Any]], asked: int | None, at: int) -> int:
+def _window_tokens(existing: Sequence[Bundle], builds: Sequence[Mapping[str, Any]], asked: int | None, at: int) -> int:
     """Return one window length for all rows, so that they see the same tokens."""
     default = inspect.signature(build).parameters["context"].default
-    context = min([bundle.settings.context for bundle in given] + [row.get("context", default) for row in builds])
+    context = min([bundle.settings.context for bundle in existing] + [row.get("context", default) for row in builds])
     size = asked or max(3, min(WINDOW_TOKENS, context - at))
     if at + size > context:
         raise SparkportError(
@@ -136,11 +136,11 @@ def _window_tokens(given: Sequence[Bundle], builds: Sequence[Mapping[str, Any]],
     return size
 
 
-def _labels(given: Sequence[Bundle]) -> list[str]:
+def _labels(existing: Sequence[Bundle]) -> list[str]:
     """Label each bundle with its folder's name, or with its path if two names are equal."""
-    folders = {bundle.folder for bundle in given}
+    folders = {bundle.folder for bundle in existing}
     distinct = len({folder.name for folder in folders}) == len(folders)
-    return [bundle.folder.name if distinct else str(bundle.folder) for bundle in given]
+    return [bundle.folder.name if distinct else str(bundle.folder) for bundle in existing]
 
 
 def _call(keywords: Mapping[str, Any], out: Path) -> Call:

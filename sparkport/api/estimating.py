@@ -8,7 +8,7 @@ from sparkport.calibration.sketch import estimate_sketch
 from sparkport.models.source import open_checkpoint
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.manifest import Gelu
-from sparkport.runtime.bundle.signature import Layout
+from sparkport.runtime.bundle.signature import CacheLayout
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.npu.estimate import Estimate, estimate_bundle
 
@@ -20,7 +20,7 @@ def estimate(
     layers: str | None = None,
     lm_head: bool | None = None,
     context: int | None = None,
-    cache_layout: Layout | None = None,
+    cache_layout: CacheLayout | None = None,
     gelu: Gelu | None = None,
     chunk: int | None = None,
     draft: int | None = None,
@@ -31,15 +31,15 @@ def estimate(
     **source: Unpack[SourceFlags],
 ) -> Estimate:
     """NPU cycles and memory traffic of a bundle, or of what `build` would make with these keywords."""
-    given: dict[str, Any] = {name: value for name, value in (locals() | source).items() if value not in (None, [])}
+    passed: dict[str, Any] = {name: value for name, value in (locals() | source).items() if value not in (None, [])}
     if bundle is not None:
-        if flags := [name for name in given if name not in ("bundle", "source", "trust_remote_code")]:
+        if flags := [name for name in passed if name not in ("bundle", "source", "trust_remote_code")]:
             flag = "--" + flags[0].strip("_").replace("_", "-")
             raise SparkportError(f"A bundle has its own settings. Leave out either {flag} or the bundle.")
         return estimate_bundle(Bundle(bundle))
     chosen = choose_recipe(recipe or "w8a16", None, kv_bits, without=without, with_=with_)
     checkpoint = open_checkpoint(source_of(source))
-    shape: dict[str, Any] = {name: given[name] for name in ("context", "cache_layout", "gelu") if name in given}
+    shape: dict[str, Any] = {name: passed[name] for name in ("context", "cache_layout", "gelu") if name in passed}
     shape |= graph_sizes(checkpoint.spec, context or 1024, chunk, draft)
     settings = with_recipe(choose_settings(checkpoint.spec, layers or "all", lm_head, **shape), chosen)
     return estimate_sketch(checkpoint.name, checkpoint.spec, settings, chosen)

@@ -70,7 +70,7 @@ def gate(
     **flags: Unpack[SourceFlags],
 ) -> Validation:
     """Check a bundle, a package or a packed checkpoint, and write validation.json into its folder."""
-    folder, given = path(bundle), source_of(flags)
+    folder, requested = path(bundle), source_of(flags)
     asked = read_cases(path(cases)) if cases else None
     check_writable(folder / VALIDATION)
     recording = Recording(folder)
@@ -83,7 +83,7 @@ def gate(
             "--save-reference."
         )
 
-    for_bundles = (text, windows, window_tokens, save_reference, given.named, given.revision, given.adapter)
+    for_bundles = (text, windows, window_tokens, save_reference, requested.named, requested.revision, requested.adapter)
     if is_genai_package(folder):
         if any(for_bundles):
             raise SparkportError(
@@ -121,10 +121,10 @@ def gate(
         if opened.manifest.left_out:
             named = path(source) if source and is_bundle(path(source)) else None
             whole, source = _with_graphs(opened, named, backend, stack), None if named else source
-        if source and given.model:
+        if source and requested.model:
             raise SparkportError("For a bundle, --source is another name of --model. Pass one of them.")
         saved = SavedReference.of(path(reference), whole) if reference else None
-        original = source_for(whole, given.replace(model=given.model or (source and str(source))))
+        original = source_for(whole, requested.replace(model=requested.model or (source and str(source))))
         if saved is None:
             original.reference  # noqa: B018  # refused now, if it is missing
         whole.check_fits(saved.windows.shape[1] if saved else window_tokens or 0, "A window")

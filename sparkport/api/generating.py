@@ -79,9 +79,9 @@ def generate(
         return collect(model, model.generate(prompt if raw else messages, **options), on_text)
 
 
-def read_options(given: dict[str, Any]) -> dict[str, Any]:
-    """Return the keywords for `Model.generate` among `given`, checked and with their files read."""
-    options = {name: value for name, value in given.items() if name in Options.model_fields}
+def read_options(keywords: dict[str, Any]) -> dict[str, Any]:
+    """Return the keywords for `Model.generate` among `keywords`, checked and with their files read."""
+    options = {name: value for name, value in keywords.items() if name in Options.model_fields}
     for name in _JSON_OPTIONS:
         if isinstance(file := options[name], File):
             options[name] = read_json(path(file))

@@ -16,7 +16,7 @@ from sparkport.export.weights import BundleWeights, CheckpointWeights
 from sparkport.models.source import open_checkpoint
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.manifest import Gelu
-from sparkport.runtime.bundle.signature import Geometry, Layout
+from sparkport.runtime.bundle.signature import CacheLayout, Geometry
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.npu.chips import check_model, find_chip
 from sparkport.runtime.npu.compiler import compile_bundle
@@ -32,7 +32,7 @@ def build(
     layers: str = "all",
     lm_head: bool | None = None,
     context: int = 1024,
-    cache_layout: Layout = "auto",
+    cache_layout: CacheLayout = "auto",
     gelu: Gelu = "exact",
     chunk: int | None = None,
     draft: Annotated[int, Field(ge=0, le=64)] | None = None,
@@ -76,7 +76,7 @@ def export(
     layers: str = "all",
     lm_head: bool | None = None,
     context: int = 1024,
-    cache_layout: Layout = "auto",
+    cache_layout: CacheLayout = "auto",
     gelu: Gelu = "exact",
     simplify: bool = False,
     out: File | None = None,

@@ -29,7 +29,7 @@ def guard_outputs(*files: File | None, folder: File | None = None, inputs: Itera
     bundles and the source's flags. A bundle stands for the model that it was made from too.
     """
     outputs = paths([file for file in files if file])
-    given = [name for item in inputs for name in _names(item)]
+    input_paths = [name for item in inputs for name in _names(item)]
     for first, second in combinations(outputs, 2):
         if _same(first, second):
             raise SparkportError(f"Two outputs would be written to {first}. Give each a name of its own.")
@@ -37,10 +37,10 @@ def guard_outputs(*files: File | None, folder: File | None = None, inputs: Itera
         check_writable(output)
         _refuse(output, [output], _around(output))
         if output.exists():
-            _refuse(output, [output], _inputs(given))
+            _refuse(output, [output], _inputs(input_paths))
     for output in paths(folder):
         if is_bundle(output):
-            _refuse(output, [file for file, _ in _bundle_files(output)], _inputs(given))
+            _refuse(output, [file for file, _ in _bundle_files(output)], _inputs(input_paths))
 
 
 def _refuse(output: Path, replaced: list[Path], kept: Iterable[tuple[Path, str]]) -> None:
@@ -71,8 +71,8 @@ def _names(item: Input) -> list[Path]:
     return paths(fields)
 
 
-def _inputs(given: Iterable[Path]) -> Iterator[tuple[Path, str]]:
-    for path in given:
+def _inputs(input_paths: Iterable[Path]) -> Iterator[tuple[Path, str]]:
+    for path in input_paths:
         if is_bundle(path):
             yield from _bundle_files(path)
             yield from _inputs(name for name in _names(read_json(path / MANIFEST).get("source")) if not is_bundle(name))

@@ -8,7 +8,7 @@ from sparkport import __version__
 from sparkport.api.arguments import Count, File, path, public
 from sparkport.api.outputs import guard_outputs
 from sparkport.export.genai import record as records
-from sparkport.export.genai.layout import Layout
+from sparkport.export.genai.layout import PackageLayout
 from sparkport.export.genai.record import Format, GateSummary, PackageRecord
 from sparkport.export.genai.speculative.opening import opening_tokens
 from sparkport.export.genai.writer import PACKAGE, write_package
@@ -49,7 +49,7 @@ def package(
     opened.require_weights()
     chip, manifest = _chip(opened, soc, cpu), opened.manifest
     if format == "genai":
-        context = Layout(opened, context).context
+        context = PackageLayout(opened, context).context
     elif context or not share_weights:
         raise SparkportError("--context and --no-share-weights are for genai. Leave them out with --format bundle.")
     contexts = _client_contexts(opened, context, chip) if context else ()

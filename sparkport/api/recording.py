@@ -13,7 +13,7 @@ from sparkport.calibration.data.corpus import load_corpus
 from sparkport.models.activations import write_activations
 from sparkport.models.reference import Reference
 from sparkport.models.source import open_checkpoint
-from sparkport.runtime.bundle.signature import Geometry, Layout, Signature
+from sparkport.runtime.bundle.signature import CacheLayout, Geometry, Signature
 from sparkport.runtime.schema import Record
 
 
@@ -34,7 +34,7 @@ def capture(
     *,
     layers: str = "all",
     context: int = 1024,
-    cache_layout: Layout = "auto",
+    cache_layout: CacheLayout = "auto",
     text: Files = None,
     samples: Annotated[int, Field(ge=1, le=1 << 16)] = 15,
     out: File | None = None,

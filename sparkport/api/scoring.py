@@ -20,7 +20,7 @@ from sparkport.runtime.backends import open_backend
 from sparkport.runtime.backends.choice import backend_for
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.manifest import Gelu
-from sparkport.runtime.bundle.signature import Layout
+from sparkport.runtime.bundle.signature import CacheLayout
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.package.model import PackageModel
 from sparkport.runtime.progress import note
@@ -93,7 +93,7 @@ def verify(
     layers: str | None = None,
     lm_head: bool | None = None,
     context: int | None = None,
-    cache_layout: Layout | None = None,
+    cache_layout: CacheLayout | None = None,
     gelu: Gelu | None = None,
     text: Files = None,
     backend: str = "cpu",
@@ -109,7 +109,7 @@ def verify(
     if reference and (text or save_reference or not bundle):
         raise SparkportError("--reference takes the place of the model and its text. Pass it with --bundle alone.")
     flags = {"context": context, "cache_layout": cache_layout, "gelu": gelu}
-    given: dict[str, object] = {name: value for name, value in flags.items() if value is not None}
+    passed: dict[str, object] = {name: value for name, value in flags.items() if value is not None}
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="sparkport-")))
         if bundle:
@@ -119,8 +119,8 @@ def verify(
                     f"The bundle has {'no' if lm_head else 'a'} head. Leave out --lm-head and --no-lm-head."
                 )
             if layers:
-                given["layers"] = choose_settings(opened.spec, layers, None).layers
-            for name, value in given.items():
+                passed["layers"] = choose_settings(opened.spec, layers, None).layers
+            for name, value in passed.items():
                 if (built := getattr(opened.settings, name)) != value:
                     flag = "--" + name.replace("_", "-")
                     raise SparkportError(f"The bundle was made with {flag} {built}, not {value}. Leave {flag} out.")
@@ -129,7 +129,7 @@ def verify(
         else:
             running = stack.enter_context(open_backend(backend, soc))
             checkpoint = open_checkpoint(source_of(source))
-            settings = choose_settings(checkpoint.spec, layers or "all", lm_head, **given)
+            settings = choose_settings(checkpoint.spec, layers or "all", lm_head, **passed)
             opened = export_bundle(CheckpointWeights(checkpoint, settings), settings, scratch / "bundle")
         if checkpoint is None:
             assert reference is not None

@@ -47,7 +47,7 @@ def serve(
         raise SparkportError("The API key is empty, or has spaces or other than ASCII in it. Choose another.")
     if api_key is None and not is_loopback(host):
         raise SparkportError(f"Other machines could reach {host!r}. Pass --api-key, or leave --host out.")
-    origins = [_origin(given) for given in names(allow_origin)]
+    origins = [_origin(text) for text in names(allow_origin)]
     with listen(host, port) as listener, closing(Worker(lambda: _ready(bundle, backend, soc), queue)) as worker:
         server = Server(worker, listener, api_key, origins, parse_special)
         with suppress(KeyboardInterrupt):
@@ -67,9 +67,9 @@ def _ready(bundle: File, backend: str, soc: str | None) -> LanguageModel:
     return model
 
 
-def _origin(given: str) -> str:
+def _origin(text: str) -> str:
     """Return the origin as a browser writes it."""
-    origin = given.lower().removesuffix("/")
+    origin = text.lower().removesuffix("/")
     if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+", origin):
-        raise SparkportError(f"--allow-origin {given!r} is not an origin. Write one such as http://localhost:3000.")
+        raise SparkportError(f"--allow-origin {text!r} is not an origin. Write one such as http://localhost:3000.")
     return origin

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 @command("build")
 def build(
     soc: Annotated[str | None, Option(metavar="CHIP", help=f"Also compile for a chip: {o.CHIP_NAMES}.")] = None,
-    layers: o.Layers = "all", lm_head: o.LmHead = None, context: o.Context = 1024, cache_layout: o.Layout = "auto",
+    layers: o.Layers = "all", lm_head: o.LmHead = None, context: o.Context = 1024, cache_layout: o.CacheLayout = "auto",
     gelu: o.Gelu = "exact", chunk: o.Chunk = None, draft: o.Draft = None, simplify: o.Simplify = False,
     recipe: o.Recipe = "w8a16", kv_bits: o.KvBits = None, text: o.Text = None, quick: o.Quick = False,
     without: o.Without = None, with_: o.With = None, calibration_tokens: o.Tokens = None, max_kl: o.MaxKl = None,
@@ -37,7 +37,7 @@ def build(
 @command("export")
 def export(
     out: Annotated[Path | None, Option(help="A bundle's folder, or one .onnx file.")] = None,
-    layers: o.Layers = "all", lm_head: o.LmHead = None, context: o.Context = 1024, cache_layout: o.Layout = "auto",
+    layers: o.Layers = "all", lm_head: o.LmHead = None, context: o.Context = 1024, cache_layout: o.CacheLayout = "auto",
     gelu: o.Gelu = "exact", simplify: o.Simplify = False, model: o.Model = None, config: o.Config = None,
     weights: o.Weights = None, revision: o.Revision = None, adapter: o.Adapter = None,
     trust_remote_code: o.Trust = False, json: o.Json = False,

@@ -57,12 +57,12 @@ Context = Annotated[int, _graphs(min=1, max=MAX_CONTEXT, help="The most tokens t
 AnyContext = Annotated[
     int | None, _graphs(min=1, max=MAX_CONTEXT, help="The most tokens that the KV cache holds; by default 1024.")
 ]
-Layout = Annotated[
-    signature.Layout,
+CacheLayout = Annotated[
+    signature.CacheLayout,
     _graphs(help="Who drops a sliding window's oldest token: the host (ring, auto) or the graph (roll)."),
 ]
 AnyLayout = Annotated[
-    signature.Layout | None, _graphs(help="The layout of sliding windows, as for build; by default auto.")
+    signature.CacheLayout | None, _graphs(help="The layout of sliding windows, as for build; by default auto.")
 ]
 Gelu = Annotated[manifest.Gelu, _graphs(help="The form of GELU.")]
 AnyGelu = Annotated[manifest.Gelu | None, _graphs(help="The form of GELU; by default exact.")]

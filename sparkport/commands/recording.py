@@ -13,7 +13,7 @@ from sparkport.commands.output import show
 def capture(
     samples: Annotated[int, Option(min=1, max=1 << 16, help="The samples to take, three from each passage.")] = 15,
     out: Annotated[Path | None, Option(help="The npz file; by default under out/.")] = None,
-    layers: o.Layers = "all", context: o.Context = 1024, cache_layout: o.Layout = "auto", text: o.Text = None,
+    layers: o.Layers = "all", context: o.Context = 1024, cache_layout: o.CacheLayout = "auto", text: o.Text = None,
     model: o.Model = None, config: o.Config = None, weights: o.Weights = None, revision: o.Revision = None,
     adapter: o.Adapter = None, trust_remote_code: o.Trust = False, json: o.Json = False,
 ) -> None:  # fmt: skip

@@ -81,7 +81,7 @@ def test_a_near_tie_is_no_fault_but_a_wrong_choice_is(tmp_path):
 
 
 @pytest.mark.parametrize("layers", [pytest.param("1:5", marks=pytest.mark.slow), "4:6"])
-def test_some_layers_take_side_inputs_and_lent_keys_from_outside(tmp_path, layers):
+def test_some_layers_take_side_inputs_and_shared_keys_from_outside(tmp_path, layers):
     flags = {"model": write_model(tmp_path / "model", "gemma4_e2b"), "layers": layers, "context": 16}
     floats = api.export(lm_head=False, out=tmp_path / "float", **flags).bundle
     acts = api.capture(out=tmp_path / "acts.npz", **flags).file

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from sparkport.models.activations import write_activations
-from sparkport.models.carry import Carry
+from sparkport.models.aux_inputs import AuxInputs
 from sparkport.models.checkpoint import Source
 from sparkport.models.modeling import lazy_model
 from sparkport.models.reference import Reference
@@ -56,12 +56,12 @@ def test_the_reference_in_chunks_and_a_layer_at_a_time_equals_plain_transformers
 @pytest.mark.parametrize("family", [family for family in FAMILIES if family not in HYBRIDS])  # see test_hybrids.py
 def test_the_spec_says_what_transformers_computes_at_every_stage(made, family):
     checkpoint, plain = made(family)
-    reference, spec, carry, shared = Reference(checkpoint), checkpoint.spec, Carry(IDS), {}
+    reference, spec, aux, shared = Reference(checkpoint), checkpoint.spec, AuxInputs(IDS), {}
     x = checkpoint.embed(IDS) * spec.embedding_scale
     assert snr(reference.embed(IDS), x) > 120
     side = side_inputs(checkpoint, IDS) if spec.side else None
     for layer in range(spec.layers):
-        expected, found = layer_stages(checkpoint, layer, x, side, shared), reference.stages(layer, x, carry)
+        expected, found = layer_stages(checkpoint, layer, x, side, shared), reference.stages(layer, x, aux)
         assert list(found) == list(expected)
         assert {name for name in found if snr(expected[name], found[name]) < 100} == set()
         x = expected["hidden"]
@@ -115,10 +115,10 @@ def test_a_layer_that_reads_anothers_k_and_v_runs_from_a_fresh_carry(made):
     reference, states = Reference(checkpoint), []
     with plain.model.layers[4].register_forward_hook(lambda _, x, y: states.extend((x[0][0].numpy(), y[0].numpy()))):
         cached = plain(torch.tensor([IDS]), use_cache=True).cache.layers[1]
-    (output,) = reference.layer(4, states[:1], [Carry(IDS)])
+    (output,) = reference.layer(4, states[:1], [AuxInputs(IDS)])
     assert snr(states[1], output.hidden) > 100
     assert snr(cached.keys[0].numpy(), output.keys[:, -cached.keys.shape[2] :]) > 100
-    with pytest.raises(ValueError, match="Carry"):
+    with pytest.raises(ValueError, match="AuxInputs"):
         reference.layer(4, states[:1])
 
 
@@ -148,7 +148,7 @@ def test_longrope_is_refused_where_transformers_changes_the_past(made):
 def test_bf16_stages_are_rounded_and_near_the_exact_ones(made, family):
     reference = Reference(made(family)[0])
     (x,) = reference.hidden([IDS[:4]], 1)
-    exact, rounded = (reference.stages(1, x, Carry(IDS[:4]), bf16=bf16) for bf16 in (False, True))
+    exact, rounded = (reference.stages(1, x, AuxInputs(IDS[:4]), bf16=bf16) for bf16 in (False, True))
     for name, values in rounded.items():
         np.testing.assert_array_equal(values, values.astype(ml_dtypes.bfloat16).astype(np.float32))
         assert 25 < snr(exact[name], values) < 70, name
@@ -158,7 +158,7 @@ def test_bf16_stages_are_rounded_and_near_the_exact_ones(made, family):
 def test_activations_are_the_stages_that_the_matrices_read(made, monkeypatch, tmp_path, family, count):
     checkpoint, prompt = made(family)[0], "The tide came in."
     reference, ids = Reference(checkpoint), checkpoint.tokenizer().encode(prompt, special=True)
-    s = reference.stages(3, reference.hidden([ids], 3)[0], Carry(ids))
+    s = reference.stages(3, reference.hidden([ids], 3)[0], AuxInputs(ids))
     monkeypatch.setattr(lazy_model, "CHUNK_TOKENS", 5)
     paths = write_activations(checkpoint, tmp_path, prompt, "3")
     expected = [s["attn_norm"], np.hstack(s["attn_out"]), s["mlp_norm"], s.get("mlp_product")][:count]

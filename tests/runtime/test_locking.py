@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from sparkport.runtime.locking import locked
 
 
-def test_holders_take_turns_and_leave_nothing(tmp_path):
+def test_lock_owners_take_turns_and_leave_nothing(tmp_path):
     count = tmp_path / "count"
     count.write_text("0")
 

@@ -33,15 +33,15 @@ class _Pair:
 class LayerComparison:
     """The stages of one layer on both sides.
 
-    `x` and `given` are the other side's input and stages. `ours` is the input that the subject has computed.
+    `x` and `baseline` are the other side's input and stages. `ours` is the input that the subject has computed.
     """
 
-    def __init__(self, sides: Sides, layer: int, x: Array, given: Trace, ours: Array) -> None:
-        self._sides, self._subject, self._layer, self._x, self._given = sides, sides.subject, layer, x, given
+    def __init__(self, sides: Sides, layer: int, x: Array, baseline: Trace, ours: Array) -> None:
+        self._sides, self._subject, self._layer, self._x, self._baseline = sides, sides.subject, layer, x, baseline
         self._accumulated = sides.subject.trace(layer, ours)
         self._pairs: list[_Pair] = []
         if sides.twin is not sides.other:
-            self._pairs.append(_Pair(sides.other, given, sides.subject.isolate(layer, x, given)))
+            self._pairs.append(_Pair(sides.other, baseline, sides.subject.isolate(layer, x, baseline)))
         if sides.twin:
             # A compiler may get an op wrong only among its neighbours, so it is the CPU's stages that are cut apart.
             self._pairs.append(_Pair(sides.twin, sides.twin.isolate(layer, ours, self._accumulated), self._accumulated))
@@ -49,7 +49,7 @@ class LayerComparison:
 
     def rows(self, bf16: Trace) -> list[StageRow]:
         return [
-            row.replace(bf16_db=shown(snr(self._given[row.stage], bf16[row.stage]))) if row.stage in bf16 else row
+            row.replace(bf16_db=shown(snr(self._baseline[row.stage], bf16[row.stage]))) if row.stage in bf16 else row
             for row, _ in self._measured
         ]
 
@@ -68,7 +68,7 @@ class LayerComparison:
                 self.unconfirmed.append(row.stage)
         if self._sides.twin is None or plain.reaches(AGREED_DB):
             return None
-        if worse(subject, plain.graph, self._given[last], untapped, self._tapped[last]):
+        if worse(subject, plain.graph, self._baseline[last], untapped, self._tapped[last]):
             what = (
                 f"{plain.name} is wrong in the {plain.graph} graph, but only when its inner stages are not made "
                 "outputs."
@@ -78,7 +78,7 @@ class LayerComparison:
 
     @cached_property
     def _measured(self) -> list[tuple[StageRow, _Pair]]:
-        stages = [stage for stage in self._accumulated if stage in self._given]
+        stages = [stage for stage in self._accumulated if stage in self._baseline]
         return [min(((self._row(s, pair), pair) for pair in self._pairs), key=lambda x: x[0].margin) for s in stages]
 
     @cached_property
@@ -87,21 +87,21 @@ class LayerComparison:
 
     def _row(self, stage: str, pair: _Pair) -> StageRow:
         subject, layer = self._subject, self._layer
-        found, ties = without_ties(subject.codec(layer), stage, self._given, pair.expected[stage], pair.found[stage])
+        found, ties = without_ties(subject.codec(layer), stage, self._baseline, pair.expected[stage], pair.found[stage])
         return StageRow(
             near_ties=ties,
             stage=stage,
-            limit_db=limit_db(subject, pair.by, layer, stage, self._given),
-            accumulated_db=shown(snr(self._given[stage], self._accumulated[stage])),
+            limit_db=limit_db(subject, pair.by, layer, stage, self._baseline),
+            accumulated_db=shown(snr(self._baseline[stage], self._accumulated[stage])),
             **errors(subject, pair.expected[stage], found),
-            **range_use(subject.codec(layer), stage, self._given),
+            **range_use(subject.codec(layer), stage, self._baseline),
         )
 
     def _confirmed(self, row: StageRow, last: str, untapped: Array) -> bool:
         subject, twin, graph = self._subject, self._sides.twin, row.graph
         if twin is None:
             return True
-        if graph_snr(subject, graph, self._given[row.stage], self._tapped[row.stage]) >= row.limit_db + ALIKE_DB:
+        if graph_snr(subject, graph, self._baseline[row.stage], self._tapped[row.stage]) >= row.limit_db + ALIKE_DB:
             return False
         if not self._on_backend(row):
             return True

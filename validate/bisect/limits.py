@@ -27,7 +27,7 @@ _APPROXIMATE_GELU = 20.0
 _RARE_PEAKS = 20.0
 
 
-def limit_db(subject: GraphRung, other: Rung, layer: int, stage: str, given: Trace) -> float:
+def limit_db(subject: GraphRung, other: Rung, layer: int, stage: str, baseline: Trace) -> float:
     """Return a stage's least healthy SNR, which follows the coarsest format that it meets unless both sides share
     it.
     """
@@ -46,14 +46,14 @@ def limit_db(subject: GraphRung, other: Rung, layer: int, stage: str, given: Tra
         limits.append(_FITTED)
         if described.added_to:
             # It is fitted to take errors out of the residual stream, which may be large beside its own values.
-            stream = given[described.added_to[1]]
-            ratio = decibels(float(np.sum(stream**2)), float(np.sum(given[stage] ** 2)))
+            stream = baseline[described.added_to[1]]
+            ratio = decibels(float(np.sum(stream**2)), float(np.sum(baseline[stage] ** 2)))
             limits.append(round(_FITTED - ratio, 1))
-    # K and V that are lent come from this side's own earlier layer, with the errors of all before it.
-    lent = (
+    # Shared K and V come from this side's own earlier layer, with the errors of all before it.
+    shared = (
         settings.kv_bits and layer < subject.bundle.spec.layers and subject.bundle.spec.sizes(layer).kv_from is not None
     )
-    if (settings.kv_bits == 8 or lent) and any(stages[name].range == "cache" for name in (stage, *described.reads)):
+    if (settings.kv_bits == 8 or shared) and any(stages[name].range == "cache" for name in (stage, *described.reads)):
         limits.append(_NARROW_VALUES if described.summed_in_parts else _NARROW_CACHE)
     if described.approximate:
         limits.append(_APPROXIMATE_GELU)

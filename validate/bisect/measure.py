@@ -58,11 +58,11 @@ def worse(rung: GraphRung, graph: str, expected: Array, found: Array, than: Arra
     return error < min(usual, AGREED_DB) - ALIKE_DB
 
 
-def range_use(codec: Codec, stage: str, given: Trace) -> dict[str, Any]:
+def range_use(codec: Codec, stage: str, baseline: Trace) -> dict[str, Any]:
     encoding = codec.bundle.encoding(codec.part, stage)
-    if not encoding.integer or not np.isfinite(given[stage]).all():
+    if not encoding.integer or not np.isfinite(baseline[stage]).all():
         return {}
-    values = codec.bundle.basis(codec.part, stage).to_graph(codec.unshifted(stage, given))
+    values = codec.bundle.basis(codec.part, stage).to_graph(codec.unshifted(stage, baseline))
     low, high = encoding.range
     # Probabilities and sigmoids cannot leave their range, whose edges are ordinary values.
     edge = (values < low + encoding.scale / 2) | (values > high - encoding.scale / 2) if low else np.zeros(1)
@@ -70,12 +70,12 @@ def range_use(codec: Codec, stage: str, given: Trace) -> dict[str, Any]:
     return {"clipped": float(edge.mean()), "range_used": float(f"{used:.3g}")}
 
 
-def without_ties(codec: Codec, stage: str, given: Trace, expected: Array, found: Array) -> tuple[Array, int | None]:
+def without_ties(codec: Codec, stage: str, baseline: Trace, expected: Array, found: Array) -> tuple[Array, int | None]:
     """Return `found` with the near ties between experts replaced by `expected`, and the number of those ties."""
     described = codec.stages[stage]
     if not (described.chooses and described.chosen_by):
         return found, None
-    logits, encoding = given[described.chosen_by], codec.bundle.encoding(codec.part, described.chosen_by)
+    logits, encoding = baseline[described.chosen_by], codec.bundle.encoding(codec.part, described.chosen_by)
     edge = np.sort(logits)[:, -described.chooses, None]
     near = max(_TIE_STEPS * encoding.scale * encoding.integer, _TIE_SHARE * float(np.abs(logits).max()))
     differs = (expected > 0) != (found > 0)

@@ -21,28 +21,33 @@ class _Failure:
     arrays: dict[str, Tensors]
 
 
-def save_repro(folder: Path, rung: GraphRung, layer: int, x: Array, given: Trace, fault: Fault, limit: float) -> bool:
+def save_repro(
+    folder: Path, rung: GraphRung, layer: int, x: Array, baseline: Trace, fault: Fault, limit: float
+) -> bool:
     """Save the stage with as few earlier ones as the fault needs. Return False if no such graph fails."""
     codec, stage = rung.codec(layer), fault.stage
     key = rung.bundle.keys[fault.graph]
     steps = [step for step in rung.steps if step.key == key]
 
     def attempt(fed: Collection[str]) -> _Failure | None:
-        graph, batch = rung.fed_graph(layer, x, given, [stage], key, fed)
+        graph, batch = rung.fed_graph(layer, x, baseline, [stage], key, fed)
         with rung.staged({key: graph}) as staged:
             results = rung.backend.run(staged[key], batch)
         names = rung.graphs(layer)[key].results[stage]
         errors = [
-            snr(codec.rows(given[stage], step), codec.decode(stage, step, [outputs[name] for name in names], given))
+            snr(
+                codec.rows(baseline[stage], step),
+                codec.decode(stage, step, [outputs[name] for name in names], baseline),
+            )
             for step, outputs in zip(steps, results, strict=True)
         ]
         worst = int(np.argmin(errors))
         shapes = [results[worst][name].shape for name in names]
-        expected = dict(zip(names, codec.encode(stage, given, steps[worst], shapes), strict=True))
+        expected = dict(zip(names, codec.encode(stage, baseline, steps[worst], shapes), strict=True))
         arrays = {"inputs": batch[worst], "expected": expected, "found": results[worst]}
         return _Failure(graph, arrays) if errors[worst] < limit else None
 
-    before = [name for name in _ancestors(rung.reads(layer), stage) if name in given]
+    before = [name for name in _ancestors(rung.reads(layer), stage) if name in baseline]
     failure = attempt(before)
     if failure is None:
         fed: list[str] = []

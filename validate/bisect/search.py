@@ -80,22 +80,22 @@ class _Search:
         last, x = output_stage(layer, self._spec.layers), theirs[-self._rows :]
         trace = self._sides.other.trace(layer, theirs)
         bf16 = self._bf16.trace(layer, rounded) if self._bf16 else {}
-        given = with_copies(self._subject.codec(layer).stages, last_rows(trace, self._rows))
+        baseline = with_copies(self._subject.codec(layer).stages, last_rows(trace, self._rows))
         own, result = self._subject.run_layer(layer, [x, ours])
         row = LayerRow(
             name="head" if layer == self._spec.layers else f"layer{layer}",
-            accumulated_db=shown(snr(given[last], result)),
-            **errors(self._subject, given[last], own),
+            accumulated_db=shown(snr(baseline[last], result)),
+            **errors(self._subject, baseline[last], own),
         )
         if not self._passes_by(row):
-            comparison = LayerComparison(self._sides, layer, x, given, ours)
+            comparison = LayerComparison(self._sides, layer, x, baseline, ours)
             row = row.replace(stages=comparison.rows(last_rows(bf16, self._rows)))
             if self.fault is None:
                 self.fault = fault = comparison.fault(row, own)
                 self.unconfirmed += comparison.unconfirmed
                 if fault and self._save:
                     limit = next(stage.limit_db for stage in row.stages if stage.stage == fault.stage)
-                    self.saved = save_repro(self._save, self._subject, layer, x, given, fault, limit)
+                    self.saved = save_repro(self._save, self._subject, layer, x, baseline, fault, limit)
         self.layers.append(row)
         return result, trace[last], bf16.get(last, rounded)
 

@@ -105,15 +105,15 @@ def _schedule(bundle: Bundle, start: int, count: int) -> list[Step]:
     steps, start = [Step(bundle, first_key, start, 1)], start + 1  # a first token can be huge, and runs alone
     for context in sorted({key.context for key in bundle.keys.values()}):
         keys = [key for key in sorted(bundle.keys.values(), reverse=True) if key.context == context]
-        turns = [key for key in keys for _ in range(_SINGLE_STEPS if key.tokens == 1 else 1)]
+        schedule = [key for key in keys for _ in range(_SINGLE_STEPS if key.tokens == 1 else 1)]
         end = context - context // 16
         share = max(1, (end - start - _SINGLE_STEPS) // len(keys))
-        counts = [min(key.tokens, share) for key in turns]
+        counts = [min(key.tokens, share) for key in schedule]
         first = max(start, end - sum(counts))
         for at in range(start, first, widest.tokens):
             steps.append(Step(bundle, widest, at, min(widest.tokens, first - at)))
         start = first
-        for key, tokens in zip(turns, counts, strict=True):
+        for key, tokens in zip(schedule, counts, strict=True):
             if start + tokens <= context:
                 steps.append(Step(bundle, key, start, tokens))
                 start += tokens

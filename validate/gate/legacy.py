@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from safetensors import SafetensorError
 
-from sparkport.models.carry import Carry
+from sparkport.models.aux_inputs import AuxInputs
 from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Tensors
 from sparkport.runtime.errors import DamagedBundle
@@ -70,7 +70,7 @@ def _exact(bundle: Bundle, expected: Expected, token: int, names: list[str]) -> 
     if not expected.runs:
         return {}
     reference, layers, found = expected.source.reference, bundle.settings.layer_range, Tensors()
-    for layer, output in layer_outputs(reference, reference.embed([token]), Carry([token]), layers):
+    for layer, output in layer_outputs(reference, reference.embed([token]), AuxInputs([token]), layers):
         found |= {f"layer{layer}.k_cache": output.keys, f"layer{layer}.v_cache": output.values}
     found["logits"] = reference.head(output.hidden)[0]
     expected.learnt |= {key: found[name] for name, key in keys.items()}

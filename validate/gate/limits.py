@@ -18,5 +18,8 @@ _FORMAT_1 = _BY_RECIPE | {"w4a16": Limits(max_kl=0.2, min_top1=0.72)}
 def limits_for(
     recipe: str, bundle_format: int = VERSION, max_kl: float | None = None, min_top1: float | None = None
 ) -> Limits:
-    usual, given = (_FORMAT_1 if bundle_format == 1 else _BY_RECIPE)[recipe], {"max_kl": max_kl, "min_top1": min_top1}
-    return usual.replace(**{name: limit for name, limit in given.items() if limit is not None})
+    usual, overrides = (
+        (_FORMAT_1 if bundle_format == 1 else _BY_RECIPE)[recipe],
+        {"max_kl": max_kl, "min_top1": min_top1},
+    )
+    return usual.replace(**{name: limit for name, limit in overrides.items() if limit is not None})

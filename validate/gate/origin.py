@@ -8,16 +8,16 @@ from sparkport.runtime.bundle.bundle import Bundle, is_bundle, write_manifest
 from sparkport.runtime.errors import SparkportError
 
 
-def find_origin(record: PackageRecord, given: Path | None) -> Bundle | None:
-    """Return the bundle at `given`, or else the one that this machine remembers, if that is still there."""
-    place = given or remembered_bundle(record.bundle_sha256)
-    if place is None or not (given or is_bundle(place)):
+def find_origin(record: PackageRecord, folder: Path | None) -> Bundle | None:
+    """Return the bundle at `folder`, or else the one that this machine remembers, if that is still there."""
+    place = folder or remembered_bundle(record.bundle_sha256)
+    if place is None or not (folder or is_bundle(place)):
         return None
     if graphs_key(bundle := Bundle(place)) == record.graphs_key:
         bundle.require_weights()
         return bundle
-    if given:
-        raise SparkportError(f"{given} is not the bundle that this package was made from. Pass that one as --source.")
+    if folder:
+        raise SparkportError(f"{folder} is not the bundle that this package was made from. Pass that one as --source.")
     return None
 
 

@@ -11,7 +11,7 @@ from sparkport.runtime.bundle.bundle import Bundle
 from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.bundle.manifest import Slice
 from sparkport.runtime.engine.steps import Step
-from sparkport.validate.stages.trace import Trace, layout, seen_scores
+from sparkport.validate.stages.trace import Trace, seen_scores, stage_shape
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Codec:
         codes = np.concatenate(pieces, self._axis(stage))
         if self.stages[stage].by_key:  # without the rows that pad_rows adds
             codes = codes[:, :, : self.bundle.spec.sizes(self._layer).heads // codes.shape[1] * step.width]
-        shaped = codes.reshape(layout(self.stages[stage], step.width))
+        shaped = codes.reshape(stage_shape(self.stages[stage], step.width))
         values = self.bundle.to_checkpoint(self.part, stage, shaped)[..., : step.count, :]
         if not self.stages[stage].by_key:
             return values

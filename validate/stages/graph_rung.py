@@ -73,29 +73,29 @@ class GraphRung:
             [run] = self._walk(codec.part, graphs, [x], cuts[self.keys[0]].inputs)
         return self._decode(layer, wanted, run, {})
 
-    def isolate(self, layer: int, x: Array, given: Trace) -> Trace:
-        """Each stage computed from the `given` values of those that it reads. All steps go as one batch."""
-        wanted = [stage for stage in self.reads(layer) if stage in given]
+    def isolate(self, layer: int, x: Array, baseline: Trace) -> Trace:
+        """Each stage computed from the `baseline` values of those that it reads. All steps go as one batch."""
+        wanted = [stage for stage in self.reads(layer) if stage in baseline]
         run: list[Tensors] = []
         for key in self.keys:
-            cut, batch = self.fed_graph(layer, x, given, wanted, key, wanted)
+            cut, batch = self.fed_graph(layer, x, baseline, wanted, key, wanted)
             with self.staged({key: cut}) as graphs:
                 run += self.backend.run(graphs[key], batch)
-        return self._decode(layer, wanted, run, given)
+        return self._decode(layer, wanted, run, baseline)
 
     def fed_graph(
-        self, layer: int, x: Array, given: Trace, stages: Collection[str], key: GraphKey, fed: Collection[str]
+        self, layer: int, x: Array, baseline: Trace, stages: Collection[str], key: GraphKey, fed: Collection[str]
     ) -> tuple[Subgraph, list[Tensors]]:
         """A graph of `stages` that takes the stages `fed` as inputs, and its inputs at each of that key's steps."""
         codec, whole = self.codec(layer), self.graphs(layer)[key]
         graph = whole.cut(stages, fed)
         codes, batch = self._codes(codec.part, x), []
         for step in (step for step in self.steps if step.key == key):
-            inputs = feeds(Pass(self._state_before(codec.part, given, step), step, self._rows(codes, step)))
+            inputs = feeds(Pass(self._state_before(codec.part, baseline, step), step, self._rows(codes, step)))
             for stage in fed:
                 if any(name + FED in graph.inputs for name in whole.results[stage]):
                     pieces = codec.encode(
-                        stage, given, step, [whole.graph.shape(name) for name in whole.results[stage]]
+                        stage, baseline, step, [whole.graph.shape(name) for name in whole.results[stage]]
                     )
                     inputs |= {name + FED: codes for name, codes in zip(whole.results[stage], pieces, strict=True)}
             batch.append({name: inputs[name] for name in graph.inputs})
@@ -126,12 +126,12 @@ class GraphRung:
             runs[i].append(outputs)
         return runs
 
-    def _state_before(self, part: Slice, given: Trace, step: Step) -> SliceState:
-        """Return the state that the `given` stages of the earlier positions would have left."""
+    def _state_before(self, part: Slice, baseline: Trace, step: Step) -> SliceState:
+        """Return the state that the `baseline` stages of the earlier positions would have left."""
         state, count = SliceState(self.bundle, part, self._extras), step.start - self.origin
         entries = Tensors()
         for stage in (stage for each in state.states for stage in each.stages):
-            past = given[stage][..., :count, :] if stage in given else self._extras.get(stage, self.origin, count)
+            past = baseline[stage][..., :count, :] if stage in baseline else self._extras.get(stage, self.origin, count)
             entries[stage] = np.concatenate([self._opening.entries.get(stage, past[..., :0, :]), past], axis=-2)
         return state.load(entries)
 
@@ -148,11 +148,13 @@ class GraphRung:
         ]
         return np.concatenate([self.bundle.to_checkpoint(part, port.stage, codes) for codes in rows])
 
-    def _decode(self, layer: int, stages: Sequence[str], run: list[Tensors], given: Trace) -> Trace:
+    def _decode(self, layer: int, stages: Sequence[str], run: list[Tensors], baseline: Trace) -> Trace:
         codec, wholes, trace = self.codec(layer), self.graphs(layer), Trace()
         for stage in stages:
             pieces = [
-                codec.decode(stage, step, [outputs[name] for name in wholes[step.key].results[stage]], given or trace)
+                codec.decode(
+                    stage, step, [outputs[name] for name in wholes[step.key].results[stage]], baseline or trace
+                )
                 for step, outputs in zip(self.steps, run, strict=True)
             ]
             trace[stage] = np.concatenate(pieces, axis=-2)

@@ -10,7 +10,7 @@ import numpy as np
 
 from sparkport.export.floats import export_bundle
 from sparkport.export.weights import CheckpointWeights
-from sparkport.models.carry import Carry
+from sparkport.models.aux_inputs import AuxInputs
 from sparkport.runtime.backends.base import Backend
 from sparkport.runtime.backends.cpu.backend import CpuBackend
 from sparkport.runtime.bundle.bundle import Bundle
@@ -81,8 +81,8 @@ class Ladder(ExitStack):
         if spec.side:
             extras.put_sides(0, self._source.reference.side_inputs(self.tokens))
         for owner in {owner for layer in layers if (owner := kv_owner(spec, layer)) not in layers}:
-            reference, carry = self._source.reference, [Carry(self.tokens)]
-            [shared] = reference.layer(owner, reference.hidden([self.tokens], owner, carry), carry)
+            reference, aux = self._source.reference, [AuxInputs(self.tokens)]
+            [shared] = reference.layer(owner, reference.hidden([self.tokens], owner, aux), aux)
             for stage, entries in zip(cache_stages(spec, owner), (shared.keys, shared.values), strict=True):
                 extras.put(stage, 0, entries)
         return extras

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from sparkport.export.graph import describe
 from sparkport.export.ops import Form
-from sparkport.models.carry import Carry
+from sparkport.models.aux_inputs import AuxInputs
 from sparkport.models.reference import Reference
 from sparkport.runtime.backends.base import Device
 from sparkport.runtime.bundle.encoding import Array
@@ -55,7 +55,7 @@ class ReferenceRung:
 
     def __post_init__(self) -> None:
         self.device = Device(backend="bf16" if self.bf16 else "reference", where="cpu")
-        self._carry = Carry(self.tokens)
+        self._aux = AuxInputs(self.tokens)
 
     def embed(self) -> Array:
         return self.reference.embed(self.tokens)
@@ -70,7 +70,7 @@ class ReferenceRung:
         spec = self.reference.checkpoint.spec
         if layer == spec.layers:
             return self.reference.head_stages(x, bf16=self.bf16)
-        found = self.reference.stages(layer, x, self._carry, bf16=self.bf16)
+        found = self.reference.stages(layer, x, self._aux, bf16=self.bf16)
         if "scores" in found:
             found["scores"] = seen_scores(spec, layer, found["scores"])
         every_copy = describe(spec, layer, Form(balance_keys=True, mix_product=True))

@@ -18,7 +18,7 @@ def kind_of(stage: str) -> str:
     return stage.rpartition(".")[2]
 
 
-def layout(stage: Stage, positions: int) -> tuple[int, ...]:
+def stage_shape(stage: Stage, positions: int) -> tuple[int, ...]:
     return (stage.heads, positions, -1) if stage.heads else (positions, -1)
 
 

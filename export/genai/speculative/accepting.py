@@ -5,20 +5,20 @@ from math import gcd
 import numpy as np
 import onnx_ir as ir
 
-from sparkport.export.genai.layout import Layout
+from sparkport.export.genai.layout import PackageLayout
 from sparkport.export.genai.scores import SCORES, HeadRows
 from sparkport.export.genai.speculative.archive import reach
 from sparkport.export.genai.speculative.drafting import FOLLOWERS, Learnt
 from sparkport.export.genai.speculative.protocol import DEPTH, SAID, Fields
 from sparkport.export.genai.speculative.sampling import Sampler
-from sparkport.export.genai.stage import HostGraph, Stage
+from sparkport.export.genai.stage import HostGraph, PipelineStage
 from sparkport.export.writer import DataFile
 from sparkport.runtime.bundle.manifest import GraphKey, Manifest
 
 _SURE, _BLOCK = np.array([1e30], np.float32), 64
 
 
-def accept(layout: Layout, key: GraphKey, manifest: Manifest, data: DataFile) -> Stage:
+def accept(layout: PackageLayout, key: GraphKey, manifest: Manifest, data: DataFile) -> PipelineStage:
     """Choose each token as if there were no draft, which only decides how far the step gets."""
     g, vocab = HostGraph(f"accept_{layout.label(key)}", data), layout.spec.vocab
     rows = 1 if key == layout.prompt else key.tokens
@@ -26,13 +26,13 @@ def accept(layout: Layout, key: GraphKey, manifest: Manifest, data: DataFile) ->
     history, sampler, end = g.input("history", "int64", ("length",)), Sampler(g, fields, vocab), fields.whole("end")
     edges = g.Identity([-1]) if key == layout.prompt else g.input("edges", "int64", (rows,))
     width, chooses = g.Mul(fields.whole("logits"), [vocab]), fields.flag("choose")
-    is_given, given, known = fields.flag("given"), g.cast(fields.tail(DEPTH + 1), "int64"), g.Shape(history)
+    is_forced, forced, known = fields.flag("forced"), g.cast(fields.tail(DEPTH + 1), "int64"), g.Shape(history)
 
     def step(g: HostGraph, row: ir.Value, text: ir.Value) -> list[ir.Value]:
         logits = head.logits(g, row)
         highest, likeliest = _top(g, logits, vocab)
         token = sampler.choose(g, logits, g.Gather(likeliest, [0]), text)
-        token = g.Where(is_given, g.Gather(given, g.Sub(g.Shape(text), known)), token)
+        token = g.Where(is_forced, g.Gather(forced, g.Sub(g.Shape(text), known)), token)
         text = g.Concat(text, token, axis=0)
         matches = g.cast(g.Equal(edges, g.Add(g.Mul(row, vocab), token)), "float32")
         child = g.ArgMax(matches, keepdims=0)  # row 0 is nobody's child

@@ -11,16 +11,16 @@ import numpy as np
 import onnx_ir as ir
 
 from sparkport.export.genai.caches import new_entries, slot_indices
-from sparkport.export.genai.layout import Cache, Layout
+from sparkport.export.genai.layout import Cache, PackageLayout
 from sparkport.export.genai.recurrent import snapshot_length
-from sparkport.export.genai.stage import HostGraph, Stage
+from sparkport.export.genai.stage import HostGraph, PipelineStage
 from sparkport.export.writer import DataFile
 
 REACH = 1024
 """How many tokens of the latest prompt can be taken back."""
 
 
-def windows_of(layout: Layout) -> list[Cache]:
+def windows_of(layout: PackageLayout) -> list[Cache]:
     """Return the caches in which a new entry can take the place of an old one."""
     return [cache for cache in layout.caches if layout.ring(cache.kind) < layout.context]
 
@@ -28,7 +28,7 @@ def windows_of(layout: Layout) -> list[Cache]:
 class Archive:
     """A ring with a vector for each position: the keys of all windows in one buffer, and their values in another."""
 
-    def __init__(self, g: HostGraph, layout: Layout) -> None:
+    def __init__(self, g: HostGraph, layout: PackageLayout) -> None:
         self._g, self._layout, windows = g, layout, windows_of(layout)
         self._sides, self._dtype = (windows[0::2], windows[1::2]), windows[0].dtype
         self.window = layout.ring("sw")
@@ -67,7 +67,7 @@ class Archive:
         return g.Add(g.Mul(g.Div(rows, slots), [0, 1, 0]), g.Mul(g.Mod(rows, slots), [0, 0, 1]))
 
 
-def recall(layout: Layout, data: DataFile) -> Stage:
+def recall(layout: PackageLayout, data: DataFile) -> PipelineStage:
     """Before a prompt: archive what it keeps of the last answer, and put back what the windows held at its start."""
     g = HostGraph(f"recall_{layout.label(layout.prompt)}", data)
     archive, (first, last), start = Archive(g, layout), span(g), g.input("start", "int64", ())
@@ -84,7 +84,7 @@ def recall(layout: Layout, data: DataFile) -> Stage:
     return g.save([layout.prompt])
 
 
-def remember(layout: Layout, data: DataFile) -> Stage:
+def remember(layout: PackageLayout, data: DataFile) -> PipelineStage:
     """After a prompt's chunk, archive its entries."""
     g = HostGraph(f"remember_{layout.label(layout.prompt)}", data)
     archive, (first, start) = Archive(g, layout), span(g)
@@ -96,7 +96,7 @@ def remember(layout: Layout, data: DataFile) -> Stage:
     return g.save([layout.prompt])
 
 
-def reach(g: HostGraph, layout: Layout, length: ir.Value) -> ir.Value:
+def reach(g: HostGraph, layout: PackageLayout, length: ir.Value) -> ir.Value:
     """Return the least and the most tokens that a sequence of `length` [1] can be taken back to."""
     if layout.spec.hybrid:
         return g.Expand(snapshot_length(g), [2])

@@ -8,24 +8,24 @@ from typing import NamedTuple, Self
 import numpy as np
 import onnx_ir as ir
 
-from sparkport.export.genai.layout import Layout
+from sparkport.export.genai.layout import PackageLayout
 from sparkport.export.genai.speculative.protocol import DEPTH, Fields
-from sparkport.export.genai.stage import HostGraph, Operand, Stage
+from sparkport.export.genai.stage import HostGraph, Operand, PipelineStage
 from sparkport.export.writer import DataFile
 from sparkport.runtime.generate.draft_table import DraftTable
-from sparkport.runtime.generate.drafting import DOUBT
+from sparkport.runtime.generate.drafting import BACKOFF_COUNTS
 
 FOLLOWERS = 4
 """How many of the likeliest tokens are remembered at each position of an answer."""
 
-_LONGEST, _BEAM, _PROMPT_TOKENS = max(DOUBT), 8, 4096
+_LONGEST, _BEAM, _PROMPT_TOKENS = max(BACKOFF_COUNTS), 8, 4096
 # Below these chances a guess is dropped, and a node gets no children. They seldom count, and each level takes time.
 _HOPELESS, _BARREN = 0.001, 0.02
 _BUCKETS, _WAYS = 4093, 8
 # A context's hash leaves its low bits free, for the position at which the context ended.
 _POSITIONS = 1 << 21
-_FACTORS = np.random.default_rng(0).integers(1, 1 << 19, (_LONGEST, len(DOUBT))) * _POSITIONS
-_FACTORS *= np.arange(_LONGEST, 0, -1)[:, None] <= np.array(list(DOUBT))
+_FACTORS = np.random.default_rng(0).integers(1, 1 << 19, (_LONGEST, len(BACKOFF_COUNTS))) * _POSITIONS
+_FACTORS *= np.arange(_LONGEST, 0, -1)[:, None] <= np.array(list(BACKOFF_COUNTS))
 
 
 class Learnt(NamedTuple):
@@ -64,7 +64,7 @@ _LEARNT: dict[str, tuple[str, tuple[int | str, ...]]] = {
 }
 
 
-def guess(layout: Layout, table: DraftTable, data: DataFile) -> Stage:
+def guess(layout: PackageLayout, table: DraftTable, data: DataFile) -> PipelineStage:
     """Give the step's tokens, the first being genai's own. Each row's `edge` is its parent * vocab + its token."""
     g, width, vocab = HostGraph("guess", data), layout.token.tokens, layout.spec.vocab
     root = g.cast(g.Reshape(g.input("input_ids", "int32", (1, 1)), [1]), "int64")
@@ -90,11 +90,11 @@ def guess(layout: Layout, table: DraftTable, data: DataFile) -> Stage:
     # A token is less likely than its parent, so the likeliest form a tree, with the parents first.
     chances, chosen = g.TopK(chances, [width], outputs=2)
     parents = g.Gather(g.ScatterElements(g.Mul(tokens, 0), chosen, np.arange(width)), g.Gather(parents, chosen))
-    tokens, guessed, given = g.Gather(tokens, chosen), g.Greater(chances, 0.0), fields.flag("given")
+    tokens, guessed, forced = g.Gather(tokens, chosen), g.Greater(chances, 0.0), fields.flag("forced")
     chain = g.Concat(root, g.cast(fields.tail(min(width - 1, DEPTH)), "int64"), [0] * (width - 1 - DEPTH), axis=0)
-    g.output("tokens", tokens := g.Where(given, chain, tokens), "int64", (width,))
-    parents = g.Where(given, np.maximum(np.arange(width) - 1, 0), parents)
-    guessed = g.And(g.Or(guessed, given), np.arange(width) > 0)
+    g.output("tokens", tokens := g.Where(forced, chain, tokens), "int64", (width,))
+    parents = g.Where(forced, np.maximum(np.arange(width) - 1, 0), parents)
+    guessed = g.And(g.Or(guessed, forced), np.arange(width) > 0)
     g.output("edges", g.Where(guessed, g.Add(g.Mul(parents, vocab), tokens), -1), "int64", (width,))
     follows = g.Add(g.Gather(np.eye(width, dtype=np.float32), parents), np.eye(width, dtype=np.float32))
     for _ in range(DEPTH.bit_length()):
@@ -107,7 +107,7 @@ def _grow(
     g: HostGraph,
     table: DraftTable,
     learnt: Learnt,
-    layout: Layout,
+    layout: PackageLayout,
     *,
     contexts: ir.Value,
     beam: ir.Value,
@@ -151,9 +151,9 @@ def _followers(
     at = g.Sub(g.Gather(learnt.places, g.Mod(hashes, _BUCKETS)), g.Unsqueeze(hashes, [2]))
     found = g.And(g.Greater(at, 0), g.Less(at, _POSITIONS))
     at = g.Mul(at, g.cast(found, "int64"))  # position 0 has no shares
-    doubt = np.array(list(DOUBT.values()), np.float32)
-    total = g.Add(g.Add(stored_seen, g.MatMul(g.cast(found, "float32"), np.ones(_WAYS, np.float32))), doubt)
-    left = g.Exp(g.MatMul(g.Log(g.Div(doubt, total)), np.tri(len(doubt), k=-1, dtype=np.float32)))
+    backoff = np.array(list(BACKOFF_COUNTS.values()), np.float32)
+    total = g.Add(g.Add(stored_seen, g.MatMul(g.cast(found, "float32"), np.ones(_WAYS, np.float32))), backoff)
+    left = g.Exp(g.MatMul(g.Log(g.Div(backoff, total)), np.tri(len(backoff), k=-1, dtype=np.float32)))
     each = g.Unsqueeze(g.Div(g.Mul(left, g.Unsqueeze(chances, [1])), total), [2])
     followers, times = (
         g.Concat(stored, g.Reshape(g.Gather(seen, at), [0, 0, -1]), axis=2)

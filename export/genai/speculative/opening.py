@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from sparkport.export.genai.layout import Layout
+from sparkport.export.genai.layout import PackageLayout
 from sparkport.runtime.backends.cpu.backend import CpuBackend
 from sparkport.runtime.bundle.encoding import Array, Tensors
 from sparkport.runtime.bundle.graph import Graph
@@ -35,7 +35,7 @@ def opening_tokens(tokenizer: Tokenizer, system: str | None, tools: Objects) -> 
     return one[: shared_length(one, other)]
 
 
-def run_opening(layout: Layout, tokens: Sequence[int]) -> Opening:
+def run_opening(layout: PackageLayout, tokens: Sequence[int]) -> Opening:
     """Run the tokens through the prefill graphs on the CPU, and keep even the entries that a window would drop."""
     bundle, key, chunks = layout.bundle, layout.prompt, defaultdict[str, list[Array]](list)
     if not tokens:

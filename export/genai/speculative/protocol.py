@@ -14,7 +14,7 @@ The sequence can be taken back to any length from `earliest` to `latest`.
 """
 SAID = len(REPORT) + DEPTH
 TAIL = 600
-"""After its named fields, a request has room for the tokens that are `given`, or for the `biases`."""
+"""After its named fields, a request has room for the tokens that are `forced`, or for the `biases`."""
 
 
 class Request(Record):
@@ -44,7 +44,7 @@ class Request(Record):
     """Whether the package chooses the token. If not, genai gets the logits, to choose from under a grammar."""
     logits: float = 0
     """Whether to output `chosen_from`, the logits of each token that the step says."""
-    given: float = 0
+    forced: float = 0
     """Whether to say the tokens in the tail, which is how a known text is scored."""
     biases: float = 0
     """How many pairs of a token and its bias are in the tail."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from sparkport.export.genai.caches import scatter, store
 from sparkport.export.genai.inputs import prepare
-from sparkport.export.genai.layout import Layout
+from sparkport.export.genai.layout import PackageLayout
 from sparkport.export.genai.recurrent import resume
 from sparkport.export.genai.scores import pick
 from sparkport.export.genai.slices import body_stages, slice_stage
@@ -14,12 +14,14 @@ from sparkport.export.genai.speculative import archive
 from sparkport.export.genai.speculative.accepting import accept
 from sparkport.export.genai.speculative.opening import Opening
 from sparkport.export.genai.speculative.protocol import REQUEST, SAID, Fields
-from sparkport.export.genai.stage import HostGraph, Stage
+from sparkport.export.genai.stage import HostGraph, PipelineStage
 from sparkport.export.writer import DataFile
 from sparkport.runtime.bundle.manifest import Manifest
 
 
-def stages(layout: Layout, manifest: Manifest, opening: Opening, guess: Stage, data: DataFile) -> Iterator[Stage]:
+def stages(
+    layout: PackageLayout, manifest: Manifest, opening: Opening, guess: PipelineStage, data: DataFile
+) -> Iterator[PipelineStage]:
     """Give the stages in the order in which they run. `guess` is the same in every context."""
     head, windows = layout.slices[-1], archive.windows_of(layout)
     yield _listen(layout, data)
@@ -42,7 +44,7 @@ def stages(layout: Layout, manifest: Manifest, opening: Opening, guess: Stage, d
     yield store(layout, layout.token, data)
 
 
-def _listen(layout: Layout, data: DataFile) -> Stage:
+def _listen(layout: PackageLayout, data: DataFile) -> PipelineStage:
     """Take the client's buffers. genai writes an output into such a buffer only if some stage has it as an input."""
     g = HostGraph("listen", data)
     g.input("said", "int32", (SAID,))
@@ -50,7 +52,7 @@ def _listen(layout: Layout, data: DataFile) -> Stage:
     return g.save(layout.keys)
 
 
-def _begin(layout: Layout, opening: Opening, data: DataFile) -> Stage:
+def _begin(layout: PackageLayout, opening: Opening, data: DataFile) -> PipelineStage:
     """Add a chunk to the `history` of tokens in the cache. A turn's first chunk follows those that the client keeps."""
     g = HostGraph("begin", data)
     ids = g.cast(g.Reshape(g.input("input_ids", "int32", (1, "tokens")), [-1]), "int64")
@@ -70,7 +72,7 @@ def _begin(layout: Layout, opening: Opening, data: DataFile) -> Stage:
     return g.save([layout.prompt])
 
 
-def _restore(layout: Layout, opening: Opening, data: DataFile) -> Stage:
+def _restore(layout: PackageLayout, opening: Opening, data: DataFile) -> PipelineStage:
     """Fill the caches with the entries of so many tokens of the stored opening, which is usually none."""
     g = HostGraph(f"restore_{layout.label(layout.prompt)}", data)
     count = g.input("restored", "int64", ())

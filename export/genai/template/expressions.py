@@ -153,13 +153,12 @@ class Expressions:
         if node.node is None:
             raise Untranslatable("a filter on a block", node)
         if node.name in ("default", "d"):
-            given = _bound(["default_value", "boolean"], node)
+            arguments = _bound(["default_value", "boolean"], node)
             usable = self.defined(node.node)
-            if "boolean" in given:
-                usable = f"({self.truth(node.node)} if {self.truth(given['boolean'])} else {usable})"
-            return (
-                f"({self.value(node.node)} if {usable} else {self.value(given.get('default_value', nodes.Const('')))})"
-            )
+            if "boolean" in arguments:
+                usable = f"({self.truth(node.node)} if {self.truth(arguments['boolean'])} else {usable})"
+            default = self.value(arguments.get("default_value", nodes.Const("")))
+            return f"({self.value(node.node)} if {usable} else {default})"
         if node.name == "tojson" and (node.args or any(_asks_ascii(keyword) for keyword in node.kwargs)):
             raise Untranslatable("tojson with ensure_ascii", node)
         if node.name in _SELECTIONS:
@@ -194,8 +193,8 @@ class Expressions:
         match node.node:
             case nodes.Name(name=name) if name in self.macros:
                 macro = self.macros[name]
-                given = _bound([parameter.name for parameter in macro.args], node).items()
-                pairs = (f"p_{key}={self.value(value)}, q_{key}={self.defined(value)}" for key, value in given)
+                arguments = _bound([parameter.name for parameter in macro.args], node).items()
+                pairs = (f"p_{key}={self.value(value)}, q_{key}={self.defined(value)}" for key, value in arguments)
                 return f"u_{name}({', '.join(pairs)})"
             case nodes.Name(name=name) if name in _NATIVE:
                 keywords = (f"{keyword.key}={self.value(keyword.value)}" for keyword in node.kwargs)
@@ -207,18 +206,18 @@ class Expressions:
     def _helper(self, name: str, construct: str, node: nodes.Call | nodes.Filter | nodes.Test, subject: str) -> str:
         if (macro := prelude().get(name)) is None:
             raise Untranslatable(construct, node)
-        given = _bound(macro.names[1:], node, construct)
-        if len(given) < len(macro.names) - 1 - macro.parameters.count("="):
+        arguments = _bound(macro.names[1:], node, construct)
+        if len(arguments) < len(macro.names) - 1 - macro.parameters.count("="):
             raise Untranslatable(f"{construct} with these arguments", node)
-        return helper(name, subject, *(f"{key}={self.value(value)}" for key, value in given.items()))
+        return helper(name, subject, *(f"{key}={self.value(value)}" for key, value in arguments.items()))
 
 
 def _bound(names: Sequence[str], call: Any, construct: str = "a call") -> dict[str, nodes.Expr]:
     """Return a call's arguments by the names of their parameters."""
-    given = dict(zip(names, call.args, strict=False)) | {keyword.key: keyword.value for keyword in call.kwargs}
-    if call.dyn_args or call.dyn_kwargs or len(call.args) > len(names) or given.keys() - names:
+    arguments = dict(zip(names, call.args, strict=False)) | {keyword.key: keyword.value for keyword in call.kwargs}
+    if call.dyn_args or call.dyn_kwargs or len(call.args) > len(names) or arguments.keys() - names:
         raise Untranslatable(f"{construct} with these arguments", call)
-    return given
+    return arguments
 
 
 def _asks_ascii(keyword: Any) -> bool:

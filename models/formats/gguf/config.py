@@ -172,18 +172,18 @@ _METADATA: dict[str, type[Metadata]] = {
 def _llama3_scaling(divisors: np.ndarray, theta: float) -> dict[str, Any] | None:
     """Parameters that give these divisors of the frequencies, which are all that the file keeps.
 
-    Llama 3 blends from frequency / factor to frequency along a line in the turns made over the original context.
+    Llama 3 blends from frequency / factor to frequency along a line in the rotations over the original context.
     """
     factor = float(divisors.max())
     if (divisors == 1).all():
         return {}
-    turns = _LLAMA3_CONTEXT / (2 * np.pi) * theta ** -(np.arange(len(divisors)) / len(divisors))
+    rotations = _LLAMA3_CONTEXT / (2 * np.pi) * theta ** -(np.arange(len(divisors)) / len(divisors))
     blend = (factor / divisors - 1) / (factor - 1)
-    slopes = np.diff(blend) / np.diff(turns)
+    slopes = np.diff(blend) / np.diff(rotations)
     steepest = slopes.argmax()  # a step that crosses an end of the line is flatter than the line
-    low = turns[steepest] - blend[steepest] / slopes[steepest]
+    low = rotations[steepest] - blend[steepest] / slopes[steepest]
     low, high = (float(f"{end:.6g}") for end in (low, low + 1 / slopes[steepest]))
-    line = np.clip((turns - low) / (high - low), 0, 1)
+    line = np.clip((rotations - low) / (high - low), 0, 1)
     if not (0 < low < high and np.allclose(factor / (1 + line * (factor - 1)), divisors, rtol=1e-4)):
         return None
     return {

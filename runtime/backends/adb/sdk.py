@@ -32,9 +32,9 @@ class Sdk:
 
 
 def find_sdk() -> Sdk:
-    if not (given := os.environ.get("QAIRT_SDK_ROOT") or os.environ.get("QNN_SDK_ROOT")):
+    if not (folder := os.environ.get("QAIRT_SDK_ROOT") or os.environ.get("QNN_SDK_ROOT")):
         raise BackendError(f"adb:// needs qnn-net-run. {GET_IT}")
-    root = Path(given).expanduser().absolute()
+    root = Path(folder).expanduser().absolute()
     text = read_text(root / "sdk.yaml") if (root / "sdk.yaml").is_file() else ""
     if not (version := re.search(r"^version:\s*[\"']?(\d+\.\d+(?:\.\d+)?)", text, re.MULTILINE)):
         raise BackendError(f"{root} is not a QAIRT SDK: it has no sdk.yaml with a version. {GET_IT}")

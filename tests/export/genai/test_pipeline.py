@@ -85,7 +85,7 @@ def test_each_family_gives_transformers_logits(make, tmp_path, family, layout):
 
 
 @pytest.mark.slow
-def test_quantised_side_inputs_and_borrowed_keys_are_the_bundles(make, tmp_path):
+def test_quantised_side_inputs_and_shared_keys_are_the_bundles(make, tmp_path):
     bundle = make(
         "build", "--model", write_model(tmp_path / "model", "gemma4_e2b"), "--calibration-tokens", 256, *SMALL
     )

@@ -7,7 +7,7 @@ import numpy as np
 
 
 @dataclass
-class Carry:
+class AuxInputs:
     """A sequence's tokens, side inputs and shared K and V. Pass it to each layer, and the reference fills it in."""
 
     ids: Sequence[int]
