@@ -16,7 +16,7 @@ LAYERS = 4
 
 
 def write_random_checkpoint(config: Path, folder: Path) -> None:
-    """One shard a tensor, so that writing it takes little memory."""
+    """Write random weights with one shard for each tensor, which takes little memory."""
     checkpoint, index = open_checkpoint(Source(config=str(config))), {}
     for place in checkpoint.places.values():
         if (name := place.names[0]) not in index:

@@ -19,7 +19,7 @@ PROMPT_TOKENS = 100
 
 
 def run(folder: Path, backend: str, out: Path) -> None:
-    """A prefill and two decode steps."""
+    """Run a prefill and two decode steps."""
     bundle = Bundle(folder)
     tokens = np.random.default_rng(0).integers(bundle.spec.vocab, size=PROMPT_TOKENS + 2).tolist()
     with open_backend(backend, bundle.settings.soc) as running:

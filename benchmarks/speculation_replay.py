@@ -16,7 +16,7 @@ from sparkport.runtime.generate.drafting import Drafter
 
 
 def passes(drafter: Drafter, size: int, answer: Sequence[int], logits: Sequence[Array]) -> int:
-    """For all but the answer's first token, which comes from the prompt's pass."""
+    """Count the passes that an answer takes. Its first token comes from the prompt's pass, and is not counted."""
     count, row, children = 0, None, dict[tuple[int, int], int]()
     for at, token in enumerate(answer[:-1]):
         drafter.add(token, logits[at])

@@ -39,7 +39,7 @@ def serialised(graph: ir.Graph) -> bytes:
 
 
 def stored_tensor(name: str, tensors: Mapping[str, ir.TensorProtocol]) -> ir.TensorProtocol:
-    """`weight#2` is one head's part of a weight, and `weight#1of2` the second of two bands of its rows."""
+    """Return a weight or a part of one: `weight#2` is one head's, and `weight#1of2` the second of two bands of rows."""
     whole, _, part = name.partition("#")
     tensor = tensors[whole]
     if not part:
@@ -73,7 +73,7 @@ class Builder:
         self._piece: int | None = None
 
     def op(self, kind: str, name: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
-        """An op that computes the stage, or part of a stage, `name` of the current scope."""
+        """Add an op that computes the stage `name` of the current scope, or a part of that stage."""
         if self._piece is not None:
             name += f"#{self._piece}" if "/" in name else f"/#{self._piece}"
         [value] = self._node(kind, [self.scope + name], inputs, attributes)
@@ -97,7 +97,7 @@ class Builder:
         return results
 
     def move(self, kind: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
-        """An op whose result stays in the stage of its first input."""
+        """Add an op whose result stays in the stage of its first input."""
         return self._node(kind, [f"{stage_of(inputs[0])}/{len(self.graph)}"], inputs, attributes)[0]
 
     def describe(self, value: ir.Value, **facts: Any) -> Stage:
@@ -112,14 +112,14 @@ class Builder:
         return value
 
     def weight(self, name: str, *shape: int, role: WeightRole = "vector") -> ir.Value:
-        """A piece gets a matrix of its own, and its own row of a vector of three axes, which has one for each head."""
+        """Add a weight as an input. A piece of the heads gets its own matrix, or its own row of a per-head vector."""
         if role == "matrix" and self._piece is not None:
             name = name.replace(".weight", f".{self._piece}.weight")
         weight = Weight(self.scope + name, shape, role)
         return self._input(weight, f"#{self._piece}" if len(shape) == 3 and self._piece is not None else "")
 
     def bands(self, name: str, rows: int, columns: int, count: int) -> list[ir.Value]:
-        """A matrix that is rounded and stored whole, and read in bands of rows."""
+        """Add a matrix that is rounded and stored whole, and return it in `count` bands of rows."""
         weight = Weight(self.scope + name, (rows, columns), "matrix")
         return [self._input(weight, f"#{index}of{count}") for index in range(count)]
 
@@ -150,14 +150,14 @@ class Builder:
         return self._node("Split", names, [x, self.constant(sizes)], {"axis": axis})
 
     def top(self, x: ir.Value, count: int) -> tuple[ir.Value, ir.Value]:
-        """The largest values of the last axis, and their places."""
+        """Return the `count` largest values of the last axis, and their indices."""
         names = [f"{stage_of(x)}/largest", f"{stage_of(x)}/places"]
         values, places = self._node("TopK", names, [x, self.constant([count])], {"axis": -1})
         places.dtype = ir.DataType.INT64
         return values, places
 
     def zeros(self, stage: str, *shape: int) -> ir.Value:
-        """A constant in the encoding of a stage."""
+        """Add a constant of zeros in the encoding of a stage."""
         value = self.constant(np.zeros(shape).tolist(), self.dtype)
         value.metadata_props["stage"] = self.scope + stage
         return value

@@ -73,7 +73,7 @@ class Description(dict[str, Stage]):
         return [stage for stage in self.values() if stage.space == space]
 
     def original(self, space: Space) -> Stage:
-        """The last stage of the space that the model itself has."""
+        """Return the last stage of the space that the model itself has, and that is not a copy."""
         return [stage for stage in self.space(space) if not stage.copy_of][-1]
 
     @property

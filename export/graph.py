@@ -16,13 +16,13 @@ _PIECE_ROWS = 16384
 
 
 def head_pieces(spec: Spec) -> dict[str, slice]:
-    """The head's weights by name, and the part of the vocabulary that each scores."""
+    """Return the names of the head's weights, each with the part of the vocabulary that it scores."""
     starts = range(0, spec.vocab, _PIECE_ROWS)
     return {f"head.{i}.weight": slice(start, min(start + _PIECE_ROWS, spec.vocab)) for i, start in enumerate(starts)}
 
 
 def slice_graph(signature: Signature, form: Form) -> DescribedGraph:
-    """Its weights are inputs still; `bind` gives them their values."""
+    """Build a slice's graph. Its weights are inputs until `bind` gives them their values."""
     g = Ops(signature, form)
     x, attention, states = g.within("stream", g.inputs["x"]), Attention(g), []
     for layer in signature.layers:
@@ -35,7 +35,7 @@ def slice_graph(signature: Signature, form: Form) -> DescribedGraph:
 
 
 def describe(spec: Spec, layer: int, form: Form) -> Description:
-    """The stages of one layer. The head counts as the layer after the last."""
+    """Return the stages of one layer. The head counts as the layer after the last."""
     layers = range(layer, min(layer + 1, spec.layers))
     return slice_graph(Signature(Geometry(spec, context=1), layers, head=not layers), form).stages
 

@@ -11,7 +11,7 @@ from sparkport.export.ops import Ops
 
 
 def decoder_layer(g: Ops, attention: Attention, layer: int, x: ir.Value) -> tuple[ir.Value, list[ir.Value]]:
-    """The layer's output, and what the host stores of its state."""
+    """Add a layer to the graph. Return its output, and the state that the host stores."""
     g.scope, spec = f"layer{layer}.", g.spec
     h = g.norm("attn_norm", x, spec.hidden)
     match spec.kinds[layer]:
@@ -34,7 +34,7 @@ def decoder_layer(g: Ops, attention: Attention, layer: int, x: ir.Value) -> tupl
 
 
 def _feed_forward(g: Ops, layer: int, x: ir.Value) -> ir.Value:
-    """An MLP, experts, or in Gemma both side by side."""
+    """Add an MLP, experts, or in Gemma both side by side."""
     hidden, routed = g.spec.hidden, g.spec.sizes(layer).experts
     h = g.norm("mlp_norm", x, hidden)
     if routed is None:
@@ -47,7 +47,7 @@ def _feed_forward(g: Ops, layer: int, x: ir.Value) -> ir.Value:
 
 
 def _side(g: Ops, layer: int, x: ir.Value, width: int) -> ir.Value:
-    """The token's own input to this layer, gated by the stream."""
+    """Add the branch that gates the token's side input by the residual stream."""
     [side], hidden = g.ports("side", layer=layer), g.spec.hidden
     g.describe(side)
     gate = g.activate("side_act", g.project("side_gate", x, hidden, width), g.spec.activation)

@@ -40,7 +40,7 @@ class Weights(Protocol):
     def tensor(self, name: str) -> Array: ...
     def embed(self, tokens: Sequence[int]) -> Array: ...
     def embedding_blocks(self, name: str = EMBEDDING) -> Iterator[Array]:
-        """A table in the source's own type, some rows at a time."""
+        """Yield a table in the source's own type, some rows at a time."""
 
     def side_inputs(self, tokens: Sequence[int]) -> Array: ...
 
@@ -63,7 +63,7 @@ def head_names(spec: Spec) -> list[str]:
 
 
 def tensor_names(spec: Spec, settings: Settings) -> list[str]:
-    """The checkpoint's tensors that a bundle of these settings is made from."""
+    """Return the names of the checkpoint's tensors that a bundle with these settings is made from."""
     names = [name for layer in settings.layer_range for name in spec.layer_shapes(layer)]
     return names + list(spec.head_shapes()) * settings.head + [EMBEDDING, *spec.side_shapes()] * settings.whole(spec)
 
@@ -73,7 +73,7 @@ def query_scale(spec: Spec, layer: int) -> np.float32:
 
 
 def folded_bases(spec: Spec, layer: int) -> dict[str, Basis]:
-    """The stages that the float graph has scaled already: the queries, and in some models the branches."""
+    """Return the scales that the float graph has already: the queries', and in some models the branches'."""
     stages = describe(spec, layer, Form())
     scales = {stage.name: query_scale(spec, layer) for stage in stages.space("queries")}
     if spec.branch_scale != 1:
@@ -138,7 +138,10 @@ class CheckpointWeights(Weights):
         return {name: self.tensor(name) for name in SIDE_WEIGHTS}
 
     def _layer_factors(self, layer: int) -> dict[str, float]:
-        """The scores' scale goes into the first stage of the queries: a norm would undo it any earlier."""
+        """Return the factors to fold into a layer's weights.
+
+        The scores' scale goes into the first stage of the queries, since a norm would undo it any earlier.
+        """
         spec, stages = self.spec, describe(self.spec, layer, Form())
         scaled = [(stage, float(query_scale(spec, layer))) for stage in stages.space("queries")[:1]]
         scaled += [(stage, spec.branch_scale) for stage in stages.values() if stage.added_to]

@@ -38,7 +38,7 @@ class Located:
         return self.tensors[0].dtype
 
     def blocks(self, rows: range) -> Iterator[range]:
-        """`rows` in pieces that fit the processor's cache, and that each lie within one expert."""
+        """Yield `rows` in pieces that fit the processor's cache, and that each lie within one expert."""
         step = len(self.place.rows)
         for start in range(rows.start // step * step, rows.stop, step):
             yield from self.tensors[0].blocks(range(max(start, rows.start), min(start + step, rows.stop)))
@@ -70,7 +70,7 @@ def locate(place: Place, reader: Reader, where: str) -> Located:
 
 
 def refuse_strays(spec: Spec, places: dict[str, Place], reader: Reader, where: str) -> None:
-    """A tensor that the config does not account for would be left out of the maths in silence."""
+    """Refuse a tensor that the config does not account for, since the maths would silently leave it out."""
     layouts = (layout for place in places.values() for layout in (place, *place.others))
     expected = {name for layout in layouts for name in layout.names}
     for name in sorted(name for name in reader.names() if EXPERT.sub("*", name) not in expected):

@@ -31,7 +31,7 @@ class LayerOutput:
 
 
 class Reference:
-    """Every `hidden` is one whole causal sequence [T, E] from position 0.
+    """The fp32 model, run a layer at a time. Every `hidden` is one whole causal sequence [T, E] from position 0.
 
     Layers with side inputs or another layer's K and V need the sequence's `AuxInputs` too. Others ignore it.
     """
@@ -48,11 +48,11 @@ class Reference:
             note(f"{checkpoint.name} has no modelling code of its own, so the built-in model is the reference.")
 
     def embed(self, ids: Sequence[int]) -> np.ndarray:
-        """What enters the first layer: the tokens' rows, scaled as the model scales them."""
+        """Return the input of the first layer: the tokens' rows, scaled as the model scales them."""
         return self._model.embed(ids)
 
     def side_inputs(self, ids: Sequence[int]) -> np.ndarray:
-        """[T, layers, side], of a model that has them."""
+        """Return the side inputs [T, layers, side] of a model that has them."""
         return self._model.side_inputs(ids)
 
     def layer(
@@ -63,13 +63,16 @@ class Reference:
         return [self._layer(index, sequence, self._filled(index, aux)) for sequence, aux in pairs]
 
     def head(self, hidden: np.ndarray) -> np.ndarray:
-        """The final norm and the head: [N, E] to [N, vocab]."""
+        """Apply the final norm and the head, from [N, E] to [N, vocab]."""
         return self._model.head(hidden)
 
     def hidden(
         self, sequences: Sequence[Sequence[int]], stop: int | None = None, aux_inputs: Sequence[AuxInputs] | None = None
     ) -> list[np.ndarray]:
-        """The input of layer `stop`; by default the output of the last layer. Pass `aux_inputs` to go on from there."""
+        """Return the input of layer `stop`, by default the last layer's output.
+
+        Pass `aux_inputs` to go on from there.
+        """
         spec = self.checkpoint.spec
         layers = range(spec.layers if stop is None else stop)
         spec.check_context(max(map(len, sequences), default=0))
@@ -86,7 +89,7 @@ class Reference:
         return self.head(self.hidden([ids])[0])
 
     def generate(self, ids: Sequence[int], max_tokens: int, stop: Collection[int]) -> list[int]:
-        """The greedy continuation, with the token that stopped it."""
+        """Return the greedy continuation, with the token that stopped it."""
         spec, cache = self.checkpoint.spec, self._model.new_cache()
         layers = range(spec.layers)
         self._require(layers, EMBEDDING, *spec.side_shapes(), *spec.head_shapes())
@@ -102,7 +105,7 @@ class Reference:
     def stages(
         self, index: int, hidden: np.ndarray, aux: AuxInputs | None = None, *, bf16: bool = False
     ) -> dict[str, np.ndarray]:
-        """Every stage of a layer, in order. With `bf16`, each is rounded before the next uses it."""
+        """Return every stage of a layer, in order. With `bf16`, each is rounded before the next uses it."""
         from sparkport.models.modeling.stages import layer_stages
 
         aux = self._filled(index, aux)
@@ -123,7 +126,7 @@ class Reference:
         return head_stages(self._model, hidden, bf16)
 
     def matmul_inputs(self, index: int, hidden: np.ndarray, aux: AuxInputs | None = None) -> dict[str, np.ndarray]:
-        """What enters q_proj, o_proj, gate_proj and down_proj, as [T, width]; and the layer's output, `hidden`.
+        """Return the inputs [T, width] of q_proj, o_proj, gate_proj and down_proj, and the layer's output as `hidden`.
 
         In a layer with experts alone, gate_proj's is theirs, and down_proj has none.
         """
@@ -141,7 +144,10 @@ class Reference:
         return LayerOutput(output, *(cache.keys_and_values(index) if owner is None else aux.shared[owner]))
 
     def _filled(self, index: int, aux: AuxInputs | None) -> AuxInputs:
-        """With what this layer needs. K and V that no earlier call has left in it are computed from its tokens."""
+        """Fill `aux` with what this layer needs.
+
+        K and V that no earlier call left in it are computed from its tokens.
+        """
         spec = self.checkpoint.spec
         owner = spec.sizes(index).kv_from
         if aux is None:

@@ -7,7 +7,10 @@ from sparkport.runtime.bundle.spec import Spec
 
 
 def plausible(name: str, seeded: Located, spec: Spec) -> Located:
-    """Gains come to about 1, and K's make up for a score scale that is not the usual one."""
+    """Adjust a random tensor so that the model behaves like a trained one.
+
+    Gains come to about 1, and K's make up for an unusual scale of the scores.
+    """
     if name.endswith(".decay_bias.weight"):  # or a state would forget everything within a token or two
         (bias,) = seeded.tensors
         return replace(

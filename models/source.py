@@ -42,7 +42,7 @@ class _Parts:
 
 
 def open_checkpoint(source: Source | str | Path) -> Checkpoint:
-    """`model` is a Hugging Face id, a folder or a GGUF file. `config` without `weights` gives random weights."""
+    """Open a Hugging Face id, a folder or a GGUF file. A `config` without `weights` gives random weights."""
     source = source if isinstance(source, Source) else Source(model=str(source))
     if source.model is not None and (source.config or source.weights):
         raise SparkportError("Both --model and --config or --weights name the model. Pass one or the other.")
@@ -149,7 +149,7 @@ def _adapted(base: _Parts, adapter: Adapter) -> _Parts:
         return MergedReader(base.reader(), adapter, places, config.get("tie_word_embeddings") is not False)
 
     def tokenizer() -> Tokenizer | None:
-        """The adapter's own, if one was saved with it."""
+        """Return the adapter's tokenizer if one was saved with it, and else the base's."""
         has_settings = adapter.files.find(GENERATION, optional=True)
         generation = partial(read_generation, adapter.files if has_settings else base.files or adapter.files, config)
         return read_tokenizer(adapter.files, config, generation) or base.tokenizer()

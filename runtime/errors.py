@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 class SparkportError(Exception):
-    """Bad input or a missing tool. The message names the cause and the fix."""
+    """An error for bad input or a missing tool. The message names the cause and the fix."""
 
 
 class BackendError(SparkportError):

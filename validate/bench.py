@@ -32,7 +32,7 @@ class GraphTimes(Record):
 
 
 class Benchmark(Record):
-    """`rates_from` is `graphs` where the rates are sums of the graphs' medians, without the host's share."""
+    """The times of a bundle. `rates_from` is `graphs` where the rates add up the graphs' medians without the host."""
 
     format_version: int = 1
     model: str
@@ -121,7 +121,7 @@ def _time_graph(bundle: Bundle, backend: Backend, part: Slice, key: GraphKey, ru
 
 
 def _feeds(bundle: Bundle, part: Slice, key: GraphKey) -> Tensors:
-    """Shapes are fixed, so the values and the position hardly change the time."""
+    """Return random inputs for a graph. Shapes are fixed, so the values and the position hardly change the time."""
     feeds, rng = {}, np.random.default_rng(0)
     for name, port in part.graphs[key.name].inputs.items():
         row = bundle.encoding(part, port.stage).encode(rng.normal(0, 0.1, port.shape[-1]))
@@ -130,7 +130,7 @@ def _feeds(bundle: Bundle, part: Slice, key: GraphKey) -> Tensors:
 
 
 def _generate(bundle: Bundle, backend: Backend, prompt: int, runs: int) -> _Rates:
-    """The medians. The first round loads the graphs."""
+    """Time generation and return the medians. The first round loads the graphs, and is not counted."""
     engine, tokens = backend.engine(bundle), np.random.default_rng(0).integers(bundle.spec.vocab, size=prompt).tolist()
     firsts, others = [], []
     for _ in track(range(1 + runs), "Generating"):
@@ -146,7 +146,7 @@ def _generate(bundle: Bundle, backend: Backend, prompt: int, runs: int) -> _Rate
 
 
 def _add_up(bundle: Bundle, graphs: tuple[GraphTimes, ...], prompt: int) -> _Rates:
-    """From the graphs that generating would run: a head of its own sees only the last row."""
+    """Compute the rates from the times of the graphs that generating would run. A separate head sees only one row."""
     median, slices = {(graph.slice, graph.graph): graph.median_seconds for graph in graphs}, bundle.manifest.slices
 
     def seconds(start: int, count: int) -> float:

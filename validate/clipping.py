@@ -17,8 +17,10 @@ from sparkport.runtime.bundle.graph import Graph
 
 
 class ClipCounter(Backend):
-    """Runs graphs on another back end. On the CPU it sees every stage; elsewhere taps would change the graph
-    that is being judged, so it sees the graphs' outputs alone.
+    """A back end that runs graphs on another and counts the values that clip.
+
+    On the CPU it sees every stage. Elsewhere it sees only the graphs' outputs, since taps would change the graph that
+    is being judged.
     """
 
     def __init__(self, backend: Backend, bundle: Bundle) -> None:

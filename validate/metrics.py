@@ -30,7 +30,7 @@ def top_tokens(logits: Array, count: int) -> list[int]:
 
 @dataclass(frozen=True)
 class TokenScores:
-    """For each position: KL from the reference in nats, whether the best tokens agree, and the next token's loss."""
+    """The scores of each position: KL in nats, whether the best tokens agree, and the next token's loss."""
 
     kl: Array
     agree: Array

@@ -58,7 +58,7 @@ class Prompted:
 
 
 def prompt_tokens(bundle: Bundle, reference: Reference, text: Sequence[Path]) -> list[int]:
-    """The context's tokens and the one that is stepped. A short text is repeated."""
+    """Return tokens to fill the context, and one more for the decode step. A short text is repeated."""
     tokenizer, count = reference.checkpoint.tokenizer(), bundle.settings.context + 1
     return opened(added_tokens(tokenizer), held_out_corpus(text, tokenizer, bundle.spec.vocab, count).tokens, count)
 
@@ -73,7 +73,7 @@ def layer_outputs(
 
 
 def run_reference(bundle: Bundle, reference: Reference, tokens: Sequence[int], path: Path) -> Prompted:
-    """The caches go to `path` a layer at a time."""
+    """Run the reference over the prompt, and write its caches to `path` a layer at a time."""
     layers, aux = bundle.settings.layer_range, AuxInputs(tokens)
     [hidden] = reference.hidden([tokens], layers.start, [aux])
 
@@ -100,7 +100,7 @@ def run_reference(bundle: Bundle, reference: Reference, tokens: Sequence[int], p
 
 
 def verify_step(bundle: Bundle, backend: Backend, prompted: Prompted, reference: Reference | None = None) -> Parity:
-    """`reference` runs whatever comes after the bundle's layers."""
+    """Compare one decode step with the reference, which also runs whatever comes after the bundle's layers."""
     arrays, settings, slices = prompted.arrays, bundle.settings, bundle.manifest.slices
     step = Step(bundle, bundle.keys["decode"], settings.context, 1)
     if (cached := arrays[next(iter(_saved_state(bundle, settings.layers[0])))].shape[-2]) != settings.context:
@@ -133,7 +133,10 @@ def verify_step(bundle: Bundle, backend: Backend, prompted: Prompted, reference:
 
 
 def verify_saved(bundle: Bundle, backend: Backend, saved: SavedReference) -> Parity:
-    """A file that `eval` saved holds no cache, so the bundle fills its own over the file's first window."""
+    """Compare the bundle with a saved reference.
+
+    A file that `eval` saved holds no cache, so the bundle fills its own over the file's first window.
+    """
     if saved.header.kind == "verify":
         return verify_step(bundle, backend, Prompted(saved))
     tokens = saved.windows[0].tolist()
@@ -151,7 +154,7 @@ def _saved_state(bundle: Bundle, layer: int) -> dict[str, str]:
 
 
 def _kv_sharing_layers(bundle: Bundle) -> list[int]:
-    """The layers that read the K and V of one before the bundle's first."""
+    """Return the layers that read the K and V of a layer before the bundle's first."""
     layers = bundle.settings.layer_range
     return [layer for layer in layers if kv_owner(bundle.spec, layer) not in layers]
 

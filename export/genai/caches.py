@@ -40,7 +40,7 @@ def new_entries(g: HostGraph, caches: Sequence[Cache], key: GraphKey) -> list[ir
 
 
 def cut_shared_entries(layout: PackageLayout, part: Slice, key: GraphKey, data: DataFile) -> Iterator[PipelineStage]:
-    """Where the slice reads an earlier one's new entry, and that comes in a whole window, a stage that cuts it out."""
+    """Yield a stage that cuts the new K and V out of a rolled window, if the slice shares an earlier slice's."""
     g, names = HostGraph(f"shared_{part.name}_{layout.label(key)}", data), layout.names(part, key)
     shared = {name: port for name, port in layout.ports(part, key).items() if port.role == "shared"}
     if rolled := {name: port for name, port in shared.items() if layout.comes_rolled(port, key)}:

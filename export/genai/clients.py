@@ -35,7 +35,7 @@ def config_name(context: int) -> str:
 
 
 class ClientDescription(Record):
-    """What a client knows of the model, beside its `Reading`. The request's `defaults` are the model's own."""
+    """The facts that a client needs about the model, beside its `Reading`. `defaults` are the model's own."""
 
     format_version: int = 1
     soc: str | None

@@ -32,17 +32,20 @@ class Cache:
 
 
 def of_step(stage: str) -> str:
-    """The name of a layer's values for the step's own tokens, such as its new keys."""
+    """Return the name of a layer's values for the step's own tokens, such as its new keys."""
     return f"step.{stage}"
 
 
 def of_sequence(stage: str) -> str:
-    """The name of a part of a recurrent state, which the host's stages hand on from step to step."""
+    """Return the name of a part of a recurrent state, which the host's stages hand on from step to step."""
     return f"state.{stage}"
 
 
 class PackageLayout:
-    """Every cache is driven as a ring. Attention does not care in which slot a key is, so that suits `roll` too."""
+    """The graphs that one genai config runs, with the names of their ports and caches.
+
+    Every cache is driven as a ring. Attention does not care in which slot a key is, so that suits `roll` too.
+    """
 
     def __init__(self, bundle: Bundle, context: int | None = None, within: "PackageLayout | None" = None) -> None:
         """Lay out the plain config; or, `within` that one, the clients' config for a context."""
@@ -78,15 +81,15 @@ class PackageLayout:
         return Geometry(self.spec, self.context, "ring").slots(kind)
 
     def unused_slots(self, kind: Kind) -> int:
-        """A rolling graph drops its first slot unread, so the ring begins after it."""
+        """Return the number of slots before the ring. A rolling graph drops its first slot unread."""
         return Geometry(self.spec, self.context, self.bundle.settings.cache_layout).slots(kind) - self.ring(kind)
 
     def comes_rolled(self, port: Port, key: GraphKey) -> bool:
-        """Whether a cache's new entry comes as the last of a whole window."""
+        """Return whether a cache's new entry comes as the last of a whole window."""
         return port.kind is not None and self.bundle.geometry.drops_oldest(port.kind, key.tokens)
 
     def keys_of(self, part: Slice) -> tuple[GraphKey, ...]:
-        """The head takes only the last token of a prompt."""
+        """Return the graphs that a slice runs. The head takes only the last token of a prompt."""
         return self.keys if part.layer_range else tuple(dict.fromkeys((self.decode, self.token)))
 
     def slice_of(self, port: Port) -> Slice:
@@ -97,7 +100,7 @@ class PackageLayout:
         return signature.inputs | signature.outputs
 
     def names(self, part: Slice, key: GraphKey) -> dict[str, str]:
-        """The package's name for each port. The bundle numbers layers within a slice, and genai across the model."""
+        """Return the package's name for each port. The bundle numbers layers by slice, and genai across the model."""
         names, caches = {}, {cache.stage: cache for cache in self.caches}
         for name, port in self.ports(part, key).items():
             if port.role == "cache":
@@ -111,7 +114,11 @@ class PackageLayout:
         return names
 
     def _caches(self) -> Iterator[Cache]:
-        """genai allocates keys and values of one length, and recurrent states of one shape. Windows go in those."""
+        """Yield the buffers that genai allocates.
+
+        It has keys and values of one length, and recurrent states of one shape, so sliding windows are declared as
+        recurrent states.
+        """
         owned = [
             (part, port)
             for part in self.slices

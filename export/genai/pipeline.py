@@ -69,7 +69,7 @@ def slice_options(chip: Chip | None, dequantise_once: bool = False) -> dict[str,
 
 
 class Pipelines:
-    """Writes the plain config, and the overlays that turn it into a client's. `layouts` has the plain one first."""
+    """A writer of the plain config and of the clients' overlays on it. `layouts` has the plain one first."""
 
     def __init__(self, layouts: Sequence[PackageLayout], data: DataFile, chip: Chip | None, shared: bool) -> None:
         self._layouts, self._data, self._chip, self._shared = layouts, data, chip, shared
@@ -81,7 +81,10 @@ class Pipelines:
         self._write(CONFIG, _config(layout, self._plain))
 
     def write_overlay(self, name: str, layout: PackageLayout, own: Iterable[PipelineStage]) -> None:
-        """genai updates a stage of the same name and appends any other, so the plain ones are switched off."""
+        """Write a client's overlay, which switches the plain stages off.
+
+        genai updates a stage of the same name and appends any other, so none can be removed.
+        """
         g = HostGraph("nothing", self._data)
         g.output("nothing", g.Identity(0), "int64", ())
         off = {key: value for key, value in self._entry(layout, g.save([])).items() if key in _SWITCHES}
@@ -91,7 +94,10 @@ class Pipelines:
         self._write(name, {"model": model, "search": {"max_length": CLIENT_LENGTH}})
 
     def _entries(self, layout: PackageLayout, stages: Iterable[PipelineStage]) -> dict[str, Any]:
-        """A config loads every graph of a shared binary: QNN's plugin keeps any other, and then fails the next load."""
+        """Return a config's entries, with every graph of a shared binary among them.
+
+        QNN's plugin keeps a graph that was not loaded, and then fails the next load.
+        """
         entries = {stage.name: self._entry(layout, stage) for stage in stages}
         for part in layout.slices if self._shared else ():
             for other, key in slice_graphs(self._layouts, part).values():

@@ -30,7 +30,7 @@ Format = Literal["genai", "bundle"]
 
 
 class GateSummary(Record):
-    """What a gate found, in a sentence."""
+    """The result of a gate, in one sentence."""
 
     passed: bool
     summary: str

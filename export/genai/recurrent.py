@@ -48,7 +48,7 @@ _MARK = _Part("snapshot_length", (1,), np.zeros(1, np.int64))
 
 
 def resume(layout: PackageLayout, data: DataFile) -> PipelineStage:
-    """Before a prompt's chunk, start afresh at position 0. A client may also go back to the snapshot."""
+    """Build the stage that picks the state before a prompt's chunk: empty at position 0, or a client's snapshot."""
     g, client = HostGraph("resume" if layout.plain is layout else "resume_turn", data), layout.plain is not layout
     start = g.input("start", "int64", ())
     fresh = g.Equal(start, 0)

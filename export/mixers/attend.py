@@ -25,7 +25,7 @@ _WIDE_BLOCKS = {4096: 768, MAX_CONTEXT: 1024}
 
 
 def query_rows(sizes: Sizes, tokens: int) -> int:
-    """Of each of the products. A few tokens' heads are folded into the rows; many tokens' are kept apart."""
+    """Return the rows of each attention product. With few tokens, a group's heads are folded into the rows."""
     return tokens if tokens >= _APART_TOKENS else sizes.group * tokens
 
 
@@ -84,7 +84,7 @@ class Attend:
         return attended, [keys[0][0], values[0][0]] if rolling else [g.join(k, axis=1), g.join(v, axis=1)]
 
     def _cuts(self, slots: int) -> tuple[int, ...]:
-        """The blocks in which the cache is read; none where it is joined to the new entries."""
+        """Return the blocks in which the cache is read, or none if it is joined to the new entries."""
         form, aligned = self.g.form, slots % _ALIGNED_SLOTS == 0
         cheaper = (aligned and self.heads_apart) or (form.narrow_cache and self.g.tokens == 1)
         if not form.tuned or (slots <= _JOINED_SLOTS and not cheaper):
@@ -131,7 +131,7 @@ class Attend:
         return self._sum([g.op("MatMul", f"attn_out/block{i}", *pair) for i, pair in pairs])
 
     def _by_block(self, q: ir.Value, blocks: _Blocks, kind: Kind, rows: int) -> ir.Value:
-        """A softmax for each block. Its share of the whole follows from its largest score and probability."""
+        """Attend with a softmax for each block. A block's share follows from its largest score and probability."""
         g, outputs, totals = self.g, [], []
         for i, parts in enumerate(zip(blocks.keys, blocks.values, self._masks(kind, rows, blocks.sizes), strict=True)):
             keys, values, mask = parts
@@ -160,11 +160,14 @@ class Attend:
         return total
 
     def _cut_mask(self, kind: Kind, rows: int, sizes: tuple[int, ...]) -> Sequence[ir.Value]:
-        """Repeated for each query head of a group, once a graph: cheaper than unfolding every layer's scores."""
+        """Cut the mask into blocks, and repeat it for each query head of a group.
+
+        Doing that once for a graph is cheaper than unfolding every layer's scores.
+        """
         [mask], tokens = self.g.ports("mask", kind=kind), self.g.tokens
         return [part if tokens == 1 else self._filled(part, tokens, rows) for part in self.g.split(mask, *sizes)]
 
     def _filled(self, x: ir.Value, rows: int, wanted: int) -> ir.Value:
-        """Its `rows` repeated. On the NPU, copies are cheaper padding than zeros."""
+        """Pad `x` to `wanted` rows by repeating it. On the NPU, copies are cheaper padding than zeros."""
         times, rest = divmod(wanted, rows)
         return self.g.join([x] * times + ([self.g.cut(x, 2, 0, rest)] if rest else []), axis=2)

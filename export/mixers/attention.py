@@ -14,7 +14,7 @@ Pieces = list[ir.Value]
 
 
 class Attention:
-    """It keeps what the layers of a graph share."""
+    """A builder of attention branches, which keeps the values that the layers of a graph share."""
 
     def __init__(self, g: Ops) -> None:
         self.g, self._attend = g, Attend(g)
@@ -26,7 +26,7 @@ class Attention:
         self._entries: dict[int, list[Pieces]] = {}
 
     def __call__(self, layer: int, h: ir.Value) -> tuple[ir.Value, list[ir.Value]]:
-        """The branch's output, and what the host stores of K and V."""
+        """Add a layer's attention. Return its output, and the K and V that the host stores."""
         g, spec, kind, sizes = self.g, self.g.spec, self.g.spec.kinds[layer], self.g.spec.sizes(layer)
         heads, size, owner = sizes.heads, sizes.head_dim, kv_owner(spec, layer)
         # K and V that several layers read, or V that is normed or gated by channel, keep the checkpoint's basis.
@@ -71,7 +71,7 @@ class Attention:
         return self._to_heads(self.g.project(stage, h, spec.hidden, heads * size, bias=spec.qkv_bias), heads, size)
 
     def _shared(self, entries: ir.Value, heads: int) -> Pieces:
-        """The new K or V of a layer in another slice."""
+        """Take in the new K or V of a layer in another slice."""
         self.g.describe(entries, range="cache", heads=heads)
         return list(self.g.split(entries, *[1] * heads, axis=1)) if self._attend.heads_apart else [entries]
 
@@ -86,7 +86,7 @@ class Attention:
         return q
 
     def _key(self, kind: Kind, sizes: Sizes, alone: bool, k: ir.Value) -> ir.Value:
-        """Centring the keys moves the scores of a row all alike."""
+        """Prepare the keys for the cache. They may be centred, since that moves all the scores of a row alike."""
         g, size, each = self.g, sizes.head_dim, (sizes.kv_heads, 1, sizes.head_dim)
         if g.spec.qk_norm:
             k = self._norm("k_norm", k, sizes.kv_heads, size)
@@ -119,7 +119,7 @@ class Attention:
         return self.g.copy(self.g.op("MatMul", stage, x, turn), x, applies="rotation")
 
     def _entry(self, side: str, x: ir.Value) -> ir.Value:
-        """The NPU cannot compute straight into the cache's type, so a new entry is encoded once more."""
+        """Encode a new entry once more, since the NPU cannot compute straight into the cache's type."""
         return self.g.copy(self.g.op("Identity", f"{side}_cache/new", x), x, range="cache")
 
     def _rotary(self, stage: str, x: ir.Value, kind: Kind, sizes: Sizes) -> ir.Value:
@@ -154,6 +154,6 @@ class Attention:
         return g.with_heads(g.reshape(x, 1, g.tokens, -1), None)
 
     def _sign(self, kind: Kind) -> ir.Value:
-        """Negating half of the table once spares every head a negation."""
+        """Negate half of the sine table once, which spares every head a negation."""
         g, half = self.g, self.g.spec.rope[kind].dims // 2
         return g.move("Mul", *g.ports("sin", kind=kind), g.constant([-1] * half + [1] * half, g.dtype))

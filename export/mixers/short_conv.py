@@ -16,7 +16,10 @@ def short_conv(g: Ops, layer: int, h: ir.Value) -> tuple[ir.Value, list[ir.Value
 
 
 def convolve(g: Ops, layer: int, x: ir.Value, groups: int | None = None) -> ir.Value:
-    """`x` is [1, tokens, channels], whose last rows the host keeps. With `groups`, the result has so many heads."""
+    """Add a causal convolution of `x` [1, tokens, channels], whose last rows the host keeps.
+
+    With `groups`, the result has that many heads.
+    """
     [history], taps, width = (
         g.ports("state", layer=layer, tensor="conv"),
         g.spec.conv_taps or 0,

@@ -38,7 +38,7 @@ def family_of(model_type: Any, what: str) -> type[Architecture]:
 
 
 def text_config(config: Any, what: str) -> dict[str, Any]:
-    """The keys of a config's text model, as that model runs inside it. `what` names the config in messages."""
+    """Return the keys of a config's text model, as that model runs inside it. Messages call the config `what`."""
     if isinstance(config, dict) and "peft_type" in config:
         raise SparkportError(f"{what} describes a LoRA adapter. Pass it as --adapter, and its base model as --model.")
     if not isinstance(config, dict) or "model_type" not in config:

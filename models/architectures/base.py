@@ -63,7 +63,7 @@ class Architecture(Keys):
         return cls.parse({key: config[key] for key in config if key in cls.model_fields}, what, FIX)
 
     def spec_fields(self) -> dict[str, Any]:
-        """The fields of the spec that are particular to the family. A ValueError names keys that do not agree."""
+        """Return the spec's fields that are particular to the family. A ValueError names keys that do not agree."""
         raise NotImplementedError
 
     def spec(self, what: str) -> Spec:
@@ -84,14 +84,14 @@ class Architecture(Keys):
             raise SparkportError(f"{what}: {error}. {FIX}") from None
 
     def max_context(self) -> int | None:
-        """The longest sequence that the model was made for, if its config says."""
+        """Return the longest sequence that the model was made for, if its config says."""
         return self.max_position_embeddings
 
     def places(self, spec: Spec) -> dict[str, Place]:
         return Names(self.modules, self.renamed, self.stacked).places(spec)
 
     def sizes(self, fields: dict[str, Any], **changes: Any) -> dict[str, Any]:
-        """An entry of the spec's `resized`: a dense layer with the heads in `fields`, but for `changes`."""
+        """Return an entry of the spec's `resized`: a dense layer with the heads in `fields`, but for `changes`."""
         heads = {"heads": self.num_attention_heads, "kv_heads": fields["kv_heads"], "head_dim": fields["head_dim"]}
         return {"mlp": self.intermediate_size, **heads, **changes}
 
@@ -104,6 +104,6 @@ class Architecture(Keys):
 
 
 def has_own_code(config: dict[str, Any]) -> bool:
-    """Whether the config names a class of its own for itself or the model. A tokenizer's is no such thing."""
+    """Return whether the config names custom code for itself or the model. A custom tokenizer does not count."""
     classes = config.get("auto_map")
     return isinstance(classes, dict) and any(name.startswith(("AutoConfig", "AutoModel")) for name in classes)

@@ -28,7 +28,7 @@ BARE = {"layer_scalar", "router_norm", "expert_scale", "decay_rate", "decay_bias
 
 @dataclass(frozen=True)
 class Place:
-    """`rows` of the stored tensor that has this shape and one of these names.
+    """The location of a weight: `rows` of the stored tensor that has this shape and one of these names.
 
     With `experts`, those rows of each expert in turn. The shape is then [experts, out, in], or else the names have a
     `*` for the expert's number. `others` are further layouts that the same tensor may have.
@@ -45,7 +45,7 @@ class Place:
         return len(self.rows) * max(self.experts, 1)
 
     def stored(self, name: str) -> list[str]:
-        """The tensors that one of `names` stands for."""
+        """Return the tensors that one of `names` stands for."""
         return [name.replace("*", str(expert)) for expert in range(self.experts)] if "*" in name else [name]
 
 
@@ -60,7 +60,7 @@ class Names:
     """The module under which MLX stacks the experts' gate_proj, up_proj and down_proj."""
 
     def places(self, spec: Spec) -> dict[str, Place]:
-        """Where each common name is stored."""
+        """Return where each common name is stored."""
         places = self._fused({EMBEDDING: (spec.vocab, spec.hidden)} | spec.head_shapes() | spec.side_shapes())
         for layer in range(spec.layers):
             places |= self._fused(spec.layer_shapes(layer))
@@ -106,14 +106,14 @@ class Names:
 
 
 def parameter_name(name: str, modules: dict[str, str]) -> str:
-    """A common name such as `layer3.q_proj.weight`, as transformers spells it."""
+    """Return transformers' name for a common name such as `layer3.q_proj.weight`."""
     *layer, module, parameter = name.split(".")
     prefix = f"model.layers.{layer[0].removeprefix('layer')}." if layer else ""
     return prefix + modules[module] + ("" if module in BARE else f".{parameter}")
 
 
 def fused_rows(shapes: Shapes, modules: dict[str, str]) -> dict[str, dict[str, range]]:
-    """The common names in each of transformers' parameters. Those that share one follow each other along its rows."""
+    """Return, for each of transformers' parameters, the common names in it and the rows that each takes."""
     parameters: dict[str, dict[str, range]] = {}
     for name, shape in shapes.items():
         parts = parameters.setdefault(parameter_name(name, modules), {})
@@ -123,6 +123,6 @@ def fused_rows(shapes: Shapes, modules: dict[str, str]) -> dict[str, dict[str, r
 
 
 def expert_modules(router: str, experts: str) -> dict[str, str]:
-    """The entries of `modules` for a family whose router and experts are these modules."""
+    """Return the entries of `modules` for a family whose router and experts are these modules."""
     gate_up = f"{experts}.gate_up_proj"
     return {"router": router, "expert_gate": gate_up, "expert_up": gate_up, "expert_down": f"{experts}.down_proj"}

@@ -24,7 +24,7 @@ _DELTA = {
 
 
 class MultimodalRope(RopeKeys):
-    """Text has the same position on all three axes, so the sections change nothing."""
+    """The rotary keys of Qwen3.5. Text has the same position on all three axes, so the sections change nothing."""
 
     mrope_section: list[NonNegativeInt] | None = None
     mrope_interleaved: bool | None = None

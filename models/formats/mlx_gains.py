@@ -15,7 +15,7 @@ def has_whole_gains(plain: Safetensors) -> bool:
 
 
 def is_offset_gain(name: str) -> bool:
-    """Whether transformers adds 1 to this tensor of Qwen3.5."""
+    """Return whether transformers adds 1 to this tensor of Qwen3.5."""
     return name.endswith("norm.weight") and not name.endswith("linear_attn.norm.weight")
 
 
@@ -24,7 +24,7 @@ def less_one(gain: Tensor) -> Tensor:
 
 
 class GainsLessOne:
-    """Takes the 1 off again if mlx-lm saved the files, which it looks at only once a gain is read."""
+    """A reader that subtracts the 1 that mlx-lm adds to gains. It looks at the files only once a gain is read."""
 
     def __init__(self, base: Reader, plain: Safetensors) -> None:
         self.quantised, self.names, self._base, self._plain = base.quantised, base.names, base, plain

@@ -24,7 +24,10 @@ _SIDE_TABLE = "side_table.weight"
 
 
 class LayerCache(DynamicCache):
-    """Keeps every position, leaving the window to the mask, and counts them itself, since layer 0 may never run."""
+    """A cache that keeps every position, and leaves the window to the mask.
+
+    It counts the positions itself, since layer 0 may never run.
+    """
 
     seen = 0
 
@@ -69,11 +72,11 @@ class LazyModel:
         self._cache_keyword = "cache" if has_new_name else "past_key_values"
 
     def new_cache(self) -> LayerCache:
-        """With a config, a cache has the layers that a recurrent state needs, but would also cut a window short."""
+        """Return an empty cache. Only a recurrent model's gets the config, which would also cut a window short."""
         return LayerCache(config=self.model.config if self.checkpoint.spec.hybrid else None)
 
     def embed(self, ids: Sequence[int]) -> np.ndarray:
-        """What enters the first layer, [T, E]."""
+        """Return the input of the first layer, [T, E]."""
         # As a batch of single tokens, so that no mask of T by T is made.
         rows = self._look_up(EMBEDDING, ids)[:, None]
         return self._forward(self.body, range(0), rows).last_hidden_state[:, 0].numpy()
@@ -110,7 +113,10 @@ class LazyModel:
         return self._call(self._final_norm, to_tensor(hidden)).numpy()
 
     def project(self, normed: np.ndarray) -> np.ndarray:
-        """The logits: the whole model runs on one blank token, and `normed` comes out of its last norm instead."""
+        """Return the logits.
+
+        The whole model runs on one blank token, with `normed` in place of its last norm's output.
+        """
         if not self._has_head:
             self._load_head()
             self._has_head = True
@@ -132,7 +138,7 @@ class LazyModel:
         return keywords
 
     def _look_up(self, table: str, ids: Sequence[int]) -> torch.Tensor:
-        """Through the model's own embedding module, which for the moment holds only these tokens' rows."""
+        """Look tokens up through the model's own embedding module, which holds only their rows meanwhile."""
         module = self.model.get_submodule(self.modules[table.removesuffix(".weight")])
         rows = parameter(self.checkpoint.embed(ids, table))
         with replaced(module, "weight", rows), replaced(module, "padding_idx", None):

@@ -21,7 +21,7 @@ def conv_stages(mixer: Any, seen: Mapping[str, Any]) -> Iterator[tuple[str, torc
 
 
 def delta_stages(mixer: Any, sizes: Delta, seen: Mapping[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
-    """Stages with heads are [1, heads, tokens, size]."""
+    """Yield the stages of a gated delta layer by name. Those with heads are [1, heads, tokens, size]."""
     x, z, b, a = (torch.from_numpy(seen[name]) for name in ("conv_in", "z_proj", "beta_proj", "decay_proj"))
     x = _convolved(mixer.conv1d, x)
     for name, values in (("conv", x), ("conv_act", functional.silu(x))):

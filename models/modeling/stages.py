@@ -48,7 +48,7 @@ class _Taps(ExitStack):
         return tensor
 
     def watch(self, module: nn.Module, look: Callable[[tuple, Any], object]) -> None:
-        """`look` is given the module's inputs and its output."""
+        """Call `look` with the module's inputs and its output whenever it runs."""
 
         def hook(_: nn.Module, inputs: tuple, output: Any) -> None:
             look(inputs, output)
@@ -99,7 +99,7 @@ def layer_stages(model: LazyModel, index: int, hidden: np.ndarray, aux: AuxInput
 
 
 def _tap_weighted_modules(taps: _Taps, model: LazyModel, index: int) -> None:
-    """The output of each goes by its weight's name. A fused matrix gives several."""
+    """Record each module's output under its weight's name. A fused matrix gives several stages."""
     for parts in fused_rows(model.checkpoint.spec.layer_shapes(index), model.modules).values():
         for name, rows in parts.items():
             _, stage, parameter = name.split(".")
@@ -158,7 +158,7 @@ def _tap_mlp(taps: _Taps, model: LazyModel, index: int) -> None:
 
 
 def _take_experts(taps: _Taps, experts: Any, inputs: tuple, output: torch.Tensor) -> None:
-    """transformers runs an expert only on its own tokens, so its weights are run here again, on all of them."""
+    """Record the experts' stages. transformers runs an expert on its own tokens only, so each runs again on all."""
     x, chosen, weights = inputs
     taps.take("routing", torch.zeros(len(x), experts.num_experts).scatter(1, chosen, weights))
     both = nn.functional.linear(x, experts.gate_up_proj.flatten(0, 1)).unflatten(1, (experts.num_experts, 2, -1))

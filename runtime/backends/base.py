@@ -15,7 +15,7 @@ Where = Literal["cpu", "emulated", "hardware", "estimated"]
 
 
 class Device(Record):
-    """Where a figure came from."""
+    """The back end and chip on which a figure was measured."""
 
     backend: str
     where: Where

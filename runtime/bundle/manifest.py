@@ -178,7 +178,7 @@ class Embedding(Record):
 
 
 class Calibration(Record):
-    """How a bundle was calibrated. `passages` are short hashes of its text, by which `eval` recognises that text."""
+    """A record of a bundle's calibration. `passages` are short hashes by which `eval` recognises its text."""
 
     source: str
     tokens: int
@@ -188,7 +188,7 @@ class Calibration(Record):
 
 
 class SecondTokens(Record):
-    """Which of the `tried` tokens clip when they come second. If `only` is set, all tokens outside it are refused."""
+    """The `tried` tokens that clip when they come second. If `only` is set, all tokens outside it are refused."""
 
     tried: int
     clipping: tuple[int, ...]

@@ -46,7 +46,7 @@ class Geometry:
         return kind == "sw" and self.layout == "roll"
 
     def span(self, kind: Kind) -> int | None:
-        """How many tokens a query sees, its own included; None for all."""
+        """Return how many tokens a query sees, its own included, or None if it sees all."""
         return self.spec.window if kind == "sw" else None
 
     def slots(self, kind: Kind) -> int:
@@ -65,11 +65,11 @@ class Geometry:
         return positions
 
     def drops_oldest(self, kind: Kind, tokens: int) -> bool:
-        """Whether the graph itself shifts the window. With several tokens it cannot tell which are padding."""
+        """Return whether the graph shifts the window itself. With several tokens it cannot tell which are padding."""
         return self.rolls(kind) and tokens == 1
 
     def kv_bytes(self, layers: range) -> dict[str, int]:
-        """The cache at two bytes an element, beside what it would be if every layer held the whole context."""
+        """Return the cache's size at 16 bits, and what it would be if every layer held the whole context."""
         sizes = {
             kv_owner(self.spec, layer): self.spec.sizes(layer) for layer in layers if not self.spec.recurrent(layer)
         }
@@ -85,7 +85,7 @@ def kv_owner(spec: Spec, layer: int) -> int:
 
 
 def shares_kv(spec: Spec, layer: int) -> bool:
-    """Whether a later layer reads this one's K and V."""
+    """Return whether a later layer reads this one's K and V."""
     return any(sizes.kv_from == layer for sizes in spec.resized.values())
 
 
@@ -99,7 +99,7 @@ def side_stage(layer: int) -> str:
 
 
 def input_stage(layer: int) -> str:
-    """The stage that `layer` reads. The head counts as the layer after the last."""
+    """Return the stage that `layer` reads. The head counts as the layer after the last."""
     return f"layer{layer - 1}.hidden" if layer else "embedding"
 
 
@@ -161,7 +161,7 @@ class Signature:
         return [port for port in ports if all(getattr(port, field) == value for field, value in facts.items())]
 
     def rotates(self, kind: Kind) -> bool:
-        """Whether any of these layers of that kind has a rotary embedding."""
+        """Return whether any of these layers of that kind has a rotary embedding."""
         spec = self.geometry.spec
         return any(spec.kinds[layer] == kind and spec.sizes(layer).rotary for layer in self.layers)
 

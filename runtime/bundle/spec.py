@@ -31,7 +31,7 @@ _FIRST_DEFAULTS: dict[str, Any] = {"window": None, "attn_gate": None, "qk_norm":
 
 
 class Experts(Record):
-    """Each token goes through the `chosen` of `count` MLPs to which the router gives the highest logits."""
+    """A mixture of experts. Each token goes through the `chosen` of `count` MLPs with the highest router logits."""
 
     count: Width
     chosen: Width
@@ -76,7 +76,7 @@ class Delta(Record):
 
 
 class Sizes(Record):
-    """Of one layer."""
+    """The sizes of one layer."""
 
     mlp: OptionalWidth
     heads: Width
@@ -96,7 +96,7 @@ class Sizes(Record):
 
 
 class Spec(Record):
-    """Ask `sizes` for a layer's: the model's own hold only where `resized` has no others."""
+    """The architecture of a model. Ask `sizes` for a layer's sizes, since `resized` may override the model's own."""
 
     architecture: str
     hidden: Width
@@ -207,7 +207,7 @@ class Spec(Record):
                 )
 
     def parse_layers(self, text: str, flag: str = "--layers") -> range:
-        """`all`, `A:B`, or `sliding` or `full` for the first layer of that type."""
+        """Parse `all`, `A:B`, or `sliding` or `full` for the first layer of that type."""
         text = text.strip().lower()
         if text in ("sliding", "full"):
             kind = "sw" if text == "sliding" else "full"
@@ -226,13 +226,16 @@ class Spec(Record):
         return range(start, stop)
 
     def identity(self) -> str:
-        """What a source's hash covers. A field counts only where it is set, so that adding one changes no hash."""
+        """Return the text that a source's hash covers.
+
+        Unset fields are left out, so that adding one changes no hash.
+        """
         fields = _FIRST_DEFAULTS | self.model_dump(mode="json", exclude_defaults=True)
         fields["rope"] = {kind: {"scaling": None, **rope} for kind, rope in fields["rope"].items()}
         return json.dumps(fields, sort_keys=True)
 
     def layer_shapes(self, layer: int) -> Shapes:
-        """A layer's tensors under their common names. Matrices are [out, in]; experts' rows follow one another."""
+        """Return a layer's shapes by common name. Matrices are [out, in], and experts' rows follow one another."""
         sizes, gain = self.sizes(layer), (self.hidden,)
         shapes = self._recurrent_shapes(layer) if self.recurrent(layer) else self._attention_shapes(sizes)
         shapes |= self._mlp_shapes(sizes)
@@ -249,7 +252,7 @@ class Spec(Record):
         return {"final_norm.weight": (self.hidden,), "head.weight": (self.vocab, self.hidden)}
 
     def side_shapes(self) -> Shapes:
-        """What makes the side inputs; nothing, in a model that has none."""
+        """Return the shapes of the tensors that make the side inputs, if the model has any."""
         if not self.side:
             return {}
         width = self.layers * self.side

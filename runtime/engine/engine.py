@@ -25,12 +25,12 @@ _REMEMBERED_TOKENS = 2048
 
 
 class Engine:
-    """Logits come back as the head's codes, [rows, vocab]."""
+    """A runner of one sequence through a whole bundle. Logits come back as the head's codes, [rows, vocab]."""
 
     def __init__(
         self, bundle: Bundle, run: Run, allocate: Allocate = np.empty, keys: Collection[str] | None = None
     ) -> None:
-        """The caches live in what `allocate` gives. `keys` names the graphs that may be used, by default all."""
+        """Make the caches with `allocate`. `keys` names the graphs that may be used, by default all."""
         bundle.require_whole()
         self._bundle, self._run = bundle, run
         self._extras = ExtraInputs(whole=False)
@@ -65,7 +65,7 @@ class Engine:
         return np.concatenate(logits) if logits else np.empty((0, self._bundle.spec.vocab), np.float32)
 
     def check(self, tokens: Sequence[int], parents: Sequence[int] | None = None) -> Array:
-        """The logits after each token of a draft. Nothing enters the cache until `accept`."""
+        """Return the logits after each token of a draft. Nothing enters the cache until `accept`."""
         if self._bundle.spec.hybrid and parents and list(parents) != list(range(-1, len(parents) - 1)):
             raise ValueError("a recurrent state takes a chain of guesses, and no tree")
         [step] = plan_steps(self._bundle, self._length, len(tokens), keys=self._keys)
@@ -83,7 +83,7 @@ class Engine:
         return max(self._keys).tokens
 
     def head_inputs(self) -> Array:
-        """The codes [rows, hidden] from which the latest logits came."""
+        """Return the codes [rows, hidden] from which the latest logits came."""
         return np.concatenate(self._head_inputs or [np.empty((0, self._bundle.spec.hidden), np.uint16)])
 
     def mark(self) -> None:

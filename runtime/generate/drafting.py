@@ -16,14 +16,17 @@ _HOPELESS = 0.002
 
 
 class Tree(NamedTuple):
-    """Token i follows token `parents[i]`, which comes before it. The first is the text's last, and has -1."""
+    """A tree of guesses.
+
+    Token i follows the earlier token `parents[i]`. The root is the text's last, with parent -1.
+    """
 
     tokens: list[int]
     parents: list[int]
 
 
 class Drafter:
-    """It learns for one answer only, so that a request is drafted alike whatever came before it."""
+    """An n-gram drafter. It learns for one answer only, so that earlier requests do not change its guesses."""
 
     def __init__(self, table: DraftTable, prompt: Sequence[int]) -> None:
         self._stored, self._learnt = table, DraftTable(BACKOFF_COUNTS)
@@ -32,7 +35,7 @@ class Drafter:
         self._recent: Context = tuple(prompt[-_LONGEST:])
 
     def add(self, token: int, logits: Array) -> None:
-        """The text's next token, and the logits that it was chosen from."""
+        """Learn from the text's next token, and from the logits that it was chosen from."""
         recent = self._recent
         self._learnt.learn(recent, likeliest(logits))
         self._learnt.prune(recent[len(recent) - size :] for size in BACKOFF_COUNTS if size <= len(recent))
@@ -52,7 +55,7 @@ class Drafter:
         return tree
 
     def _followers(self, recent: Context, chance: float) -> Followers:
-        """Share a path's `chance` among its next tokens. Each context leaves its doubt to the shorter ones."""
+        """Share a path's `chance` among its next tokens, backing off from longer n-grams to shorter ones."""
         matches = []
         for size, backoff in BACKOFF_COUNTS.items():
             context = recent[len(recent) - size :]

@@ -47,7 +47,7 @@ _DATE: ContextVar[datetime | None] = ContextVar("date", default=None)
 
 @contextmanager
 def on_date(date: datetime) -> Iterator[None]:
-    """Within the block, templates take this date for today's."""
+    """Make templates take this date for today's within the block."""
     token = _DATE.set(date)
     try:
         yield

@@ -16,7 +16,7 @@ _BARE_START = re.compile(r'(\[\s*)?(\{\s*("|\Z)|\Z)')
 
 
 class Unfinished(Exception):
-    """More text may still make this a call."""
+    """The text is not a whole call yet, but more text may make it one."""
 
 
 def read_calls(

@@ -21,7 +21,7 @@ _RIDGE = 1e-4
 
 @dataclass(frozen=True)
 class Anchors:
-    """For each cache stage and for "logits", each anchor's layer input and its error (exact minus rounded)."""
+    """The layer inputs and errors (exact minus rounded) of the anchors, for each cache stage and for "logits"."""
 
     inputs: Tensors
     errors: Tensors

@@ -59,7 +59,7 @@ CHIPS = (
 
 
 def find_chip(name: str) -> Chip:
-    """The chip with this name, part number or id, in any letter case."""
+    """Return the chip with this name, part number or id, in any letter case."""
     wanted = _plain(name.rpartition(TAKEN_FOR)[2]).removeprefix("snapdragon")
     for chip in CHIPS:
         if wanted in map(_plain, (chip.name, *chip.parts, *chip.aliases, str(chip.soc_model))):

@@ -50,7 +50,7 @@ class GraphCost(Cost):
 
 
 class ContextCost(Record):
-    """What a token costs while the sequence is no longer than `context`."""
+    """The cost of a token while the sequence is no longer than `context`."""
 
     context: int
     decode_cycles_per_token: int

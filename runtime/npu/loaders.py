@@ -24,7 +24,7 @@ class Tensor(NamedTuple):
 
 
 class Target(NamedTuple):
-    """What the compiler was asked for. A `vtcm_option` of 0 stands for none, which means 4 MB."""
+    """The options that a binary was compiled with. A `vtcm_option` of 0 stands for none, which means 4 MB."""
 
     qnn_version: str
     soc_model: int

@@ -22,7 +22,10 @@ PROCESS_BYTES = 3584 << 20
 
 
 class NpuMemory(Record):
-    """In bytes. `buffers` are the graphs' other inputs and outputs. `left_out` are graphs that it does not load."""
+    """The NPU memory that a bundle needs, in bytes.
+
+    `buffers` are the graphs' other inputs and outputs. `left_out` names the graphs that are not loaded.
+    """
 
     soc: str
     weights: int
@@ -107,7 +110,7 @@ def too_large(spec: Spec, settings: Settings, slices: Sequence[tuple[range, bool
 
 
 def port_bytes(settings: Settings, ports: Mapping[str, Port]) -> tuple[int, int]:
-    """The bytes of a graph's cache, which stays in its buffers, and of the rest, which is copied on every run."""
+    """Return the bytes of a graph's cache, which stays in its buffers, and of the ports that each run copies."""
 
     def width(port: Port) -> int:
         if port.role in ("state", "rows"):
@@ -120,7 +123,10 @@ def port_bytes(settings: Settings, ports: Mapping[str, Port]) -> tuple[int, int]
 
 
 def _most_that_fits(chip: Chip, keys: Iterable[GraphKey], count: Callable[[list[GraphKey]], NpuMemory]) -> NpuMemory:
-    """Without shared weights each graph costs them again. Only the longest decode graph is needed."""
+    """Leave graphs out until the rest fit.
+
+    Without shared weights, each graph holds them again. Only the longest decode graph is needed.
+    """
     kept, left_out = sorted(keys, key=lambda key: (-key.context, key.tokens > 1, -key.tokens)), list[GraphKey]()
     while not (memory := count(kept)).fits and len(kept) > 1 and not chip.shares_weights:
         # A shorter context goes whole: with half of its graphs, the cache would move back and forth.
@@ -159,7 +165,7 @@ def _working_bytes(spec: Spec, settings: Settings, binary: Held) -> int:
 
 
 def _weight_bytes(spec: Spec, settings: Settings, layers: range, head: bool) -> int:
-    """Floats run as fp16. Scales are not counted."""
+    """Return the weights' size on the NPU, where floats run as fp16. Scales are not counted."""
     bits = 16 if settings.kv_bits is None else 4 if settings.recipe.startswith("w4") else 8
     head_bits = 8 if settings.recipe == "w4a16" else bits
     body = sum(prod(shape) for layer in layers for shape in spec.layer_shapes(layer).values())

@@ -13,7 +13,10 @@ Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
 
 class State(Protocol):
-    """Entries are in the graphs' own encodings, with a row for each token on their last axis but one."""
+    """The state that a layer keeps between steps.
+
+    Entries are in the graphs' own encodings, with a row for each token on their last axis but one.
+    """
 
     stages: Sequence[str]
     """The stages whose entries it is made from."""
@@ -34,4 +37,4 @@ class State(Protocol):
     def rewind(self, snapshot: Array, length: int) -> None: ...
 
     def has_forgotten(self, length: int) -> bool:
-        """Whether a sequence of `length` tokens can no longer be shortened by the mask alone."""
+        """Return whether a sequence of `length` tokens can no longer be shortened by the mask alone."""

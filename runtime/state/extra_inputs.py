@@ -10,7 +10,10 @@ from sparkport.runtime.bundle.signature import side_stage
 
 
 class ExtraInputs:
-    """Values by stage, in the checkpoint's basis, with their positions on the last axis but one."""
+    """The side inputs and shared K and V that slices read, by stage.
+
+    They are in the checkpoint's basis, with their positions on the last axis but one.
+    """
 
     def __init__(self, *, whole: bool = True) -> None:
         """Keep the `whole` sequence's values, as slice-by-slice work needs, or else only the latest step's."""

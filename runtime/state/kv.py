@@ -12,7 +12,7 @@ from sparkport.runtime.state.base import Allocate, State
 
 
 class FullCache(State):
-    """Position k is in slot k. Slots past the sequence's end keep their codes, behind the mask."""
+    """A KV cache with position k in slot k. Slots past the sequence's end keep their codes, behind the mask."""
 
     overwrites = False
 
@@ -70,7 +70,7 @@ class FullCache(State):
 
 
 class RingWindow(FullCache):
-    """Position k is in slot k modulo the number of slots."""
+    """A sliding window with position k in slot k modulo the number of slots."""
 
     overwrites = True
 

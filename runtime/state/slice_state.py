@@ -16,7 +16,10 @@ from sparkport.runtime.state.recurrent import ConvHistory, DeltaState
 
 
 class SliceState:
-    """`read_by` has the state behind each stage that a graph takes. The slices of one sequence share their `extras`."""
+    """The states of one slice's layers.
+
+    `read_by` has the state behind each stage that a graph takes. The slices of one sequence share their `extras`.
+    """
 
     def __init__(
         self, bundle: Bundle, part: Slice, extras: ExtraInputs | None = None, allocate: Allocate = np.empty

@@ -6,7 +6,7 @@ from sparkport.runtime.state.base import State
 
 
 class Snapshot:
-    """What these states hold after `length` tokens."""
+    """A copy of what these states hold after `length` tokens."""
 
     def __init__(self, states: Iterable[State], length: int) -> None:
         self.length, self._copies = length, [(state, state.snapshot(length)) for state in states]

@@ -23,7 +23,7 @@ def choose_recipe(
     with_: Names = None,
     tokens: int | None = None,
 ) -> Recipe:
-    """The flags overrule the recipe's file."""
+    """Load a recipe and apply the flags, which overrule its file."""
     recipe = load_recipe(str(name))
     recipe = recipe.replace(kv_bits=kv_bits or recipe.kv_bits, tokens=tokens or recipe.tokens)
     if quick and recipe.quantised:
@@ -51,7 +51,7 @@ def default_out(name: str, spec: Spec, settings: Settings) -> Path:
 
 
 def graph_sizes(spec: Spec, context: int, chunk: int | None, draft: int | None) -> dict[str, Any]:
-    """A draft graph is of use only if it is wider than decode and narrower than prefill."""
+    """Choose the graphs' widths and contexts. A draft graph is of use only if it lies between decode and prefill."""
     # The delta rule spills out of on-chip memory at the usual chunk. A hybrid drafts chains, and long ones seldom hold.
     chunk = chunk or (_CHUNK if context >= 2 * _CHUNK and not spec.delta else _CHUNK // 2)
     draft = (_DRAFT if chunk > _DRAFT and not spec.hybrid else _DRAFT // 4) if draft is None else draft

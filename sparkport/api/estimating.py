@@ -30,7 +30,7 @@ def estimate(
     with_: Names = None,
     **source: Unpack[SourceFlags],
 ) -> Estimate:
-    """NPU cycles and memory traffic of a bundle, or of what `build` would make with these keywords."""
+    """Estimate the NPU cycles and memory traffic of a bundle, or of what `build` would make with these keywords."""
     passed: dict[str, Any] = {name: value for name, value in (locals() | source).items() if value not in (None, [])}
     if bundle is not None:
         if flags := [name for name in passed if name not in ("bundle", "source", "trust_remote_code")]:

@@ -49,7 +49,7 @@ def build(
     out: File | None = None,
     **source: Unpack[SourceFlags],
 ) -> Made:
-    """From a checkpoint to a bundle that generates text: export, calibrate and, with `soc`, compile."""
+    """Turn a checkpoint into a bundle that generates text: export, calibrate and, with `soc`, compile."""
     chip = find_chip(soc) if soc else None
     chosen = choose_recipe(recipe, chip, kv_bits, quick, without, with_, calibration_tokens)
     checkpoint = open_checkpoint(source_of(source))

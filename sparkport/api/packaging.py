@@ -90,7 +90,7 @@ def package(
 
 
 def _client_contexts(bundle: Bundle, longest: int, chip: Chip | None) -> tuple[int, ...]:
-    """A chip that cannot share weights gets one context, since each further graph would hold them all again."""
+    """Choose the clients' contexts. A chip that cannot share weights gets one, as each graph would hold them again."""
     if bundle.manifest.first_token is not None:
         note("This bundle is of an older format. Build it again to get the clients, speculation and rewinding too.")
         return ()

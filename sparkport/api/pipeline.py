@@ -45,7 +45,7 @@ class Job:
     """Whether --quick was asked for. The manifest records that, and the bundle gets no draft table."""
 
     def run(self, text: Sequence[Path], acts: Sequence[Path], max_kl: float | None) -> tuple[Bundle, dict[str, Any]]:
-        """The bundle, and what a budget has to report."""
+        """Make the bundle. Return it with the result's fields that `max_kl` fills."""
         if self.chip:
             require_qnn()
         finisher = self._finish

@@ -80,7 +80,7 @@ def describe(row: StageRow) -> str:
 
 
 def advise_on_backend(row: StageRow, rung: GraphRung, layer: int) -> str:
-    """For two runs of the same graph, where only the back end can be at fault."""
+    """Return advice for two runs of the same graph that differ, where only the back end can be at fault."""
     bundle, stages = rung.bundle, rung.codec(layer).stages
     stage = stages[row.stage]
     attends = stage.by_key or any(stages[name].by_key for name in stage.reads)
@@ -96,7 +96,7 @@ def advise_on_backend(row: StageRow, rung: GraphRung, layer: int) -> str:
 
 
 def advise_on_scores(row: StageRow, rung: GraphRung, layer: int) -> str | None:
-    """Huge scores have coarse steps, and so do all the heads that share their range."""
+    """Return advice if huge attention scores make the steps too coarse for all the heads that share their range."""
     scores = rung.codec(layer).part.encodings.get(stage := f"layer{layer}.scores")
     if kind_of(row.stage) != "attn_probs" or scores is None or scores.scale < _COARSE_SCORES:
         return None

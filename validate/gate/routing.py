@@ -92,7 +92,7 @@ class RoutedRun:
 
     @cached_property
     def hidden(self) -> list[Array]:
-        """What enters the fp32 model's head for each sequence, once it has followed the near ties."""
+        """The input of the fp32 model's head for each sequence, once it has followed the near ties."""
         from sparkport.models.modeling.routing import Steered, watching_experts
 
         order = sorted(self._seen)  # in which the fp32 model runs

@@ -39,7 +39,7 @@ class GraphRung:
         return self.bundle.embed(self.tokens[self.origin :])
 
     def through(self, part: Slice, x: Array) -> Array:
-        """`part` may be of a bundle that is cut at other layers."""
+        """Run `x` through the layers of `part`, which may belong to a bundle that is cut at other layers."""
         if own := next(
             (p for p in self.bundle.manifest.slices if (p.layers, p.head) == (part.layers, part.head)), None
         ):
@@ -49,7 +49,7 @@ class GraphRung:
         return x
 
     def run_slice(self, part: Slice, inputs: Sequence[Array]) -> list[Array]:
-        """The bundle's own graphs, context binaries included."""
+        """Run a slice through the bundle's own graphs, context binaries included."""
         graphs = {key: self.bundle.graph(part, key) for key in self.keys}
         try:
             return [self._output(part, run) for run in self._walk(part, graphs, inputs)]
@@ -58,7 +58,7 @@ class GraphRung:
                 self.backend.release(graph)
 
     def run_layer(self, layer: int, inputs: Sequence[Array]) -> list[Array]:
-        """One layer, without taps."""
+        """Run one layer, without taps."""
         part = self.codec(layer).part
         with self.staged({key: whole.graph for key, whole in self.graphs(layer).items()}) as graphs:
             return [self._output(part, run) for run in self._walk(part, graphs, inputs)]
@@ -74,7 +74,7 @@ class GraphRung:
         return self._decode(layer, wanted, run, {})
 
     def isolate(self, layer: int, x: Array, baseline: Trace) -> Trace:
-        """Each stage computed from the `baseline` values of those that it reads. All steps go as one batch."""
+        """Compute each stage from the `baseline` values of those that it reads. All steps go as one batch."""
         wanted = [stage for stage in self.reads(layer) if stage in baseline]
         run: list[Tensors] = []
         for key in self.keys:
@@ -86,7 +86,7 @@ class GraphRung:
     def fed_graph(
         self, layer: int, x: Array, baseline: Trace, stages: Collection[str], key: GraphKey, fed: Collection[str]
     ) -> tuple[Subgraph, list[Tensors]]:
-        """A graph of `stages` that takes the stages `fed` as inputs, and its inputs at each of that key's steps."""
+        """Return a graph of `stages` that takes the stages `fed` as inputs, and its inputs at each of the key's steps."""
         codec, whole = self.codec(layer), self.graphs(layer)[key]
         graph = whole.cut(stages, fed)
         codes, batch = self._codes(codec.part, x), []
@@ -102,7 +102,7 @@ class GraphRung:
         return graph, batch
 
     def reads(self, layer: int) -> dict[str, list[str]]:
-        """The layer's stages in order, and the stages that each is computed from."""
+        """Return the layer's stages in order, and the stages that each is computed from."""
         graphs = self.graphs(layer).values()  # a very long context's never has all its scores in one tensor
         return min((graph.reads for graph in graphs), key=len)
 
@@ -115,7 +115,7 @@ class GraphRung:
     def _walk(
         self, part: Slice, graphs: dict[GraphKey, Graph], inputs: Sequence[Array], taken: Collection[str] | None = None
     ) -> list[list[Tensors]]:
-        """For each input, the outputs of each step, with the cache kept as the runtime keeps it."""
+        """Return the outputs of each step for each input, with the cache kept as the runtime keeps it."""
 
         def run(step: Step, batch: list[Tensors]) -> list[Tensors]:
             return self.backend.run(graphs[step.key], [{name: each[name] for name in taken or each} for each in batch])

@@ -21,7 +21,7 @@ _LADDER = (*REFERENCES, "float", "cpu", "qnn")
 
 
 def height(name: str) -> int:
-    """How far a rung is from the reference. Devices are furthest."""
+    """Return how far a rung is from the reference. Devices are furthest."""
     return _LADDER.index(name) if name in _LADDER else len(_LADDER)
 
 
@@ -43,7 +43,7 @@ class Rung(Protocol):
     def embed(self) -> Array: ...
     def through(self, part: Slice, x: Array) -> Array: ...
     def trace(self, layer: int, x: Array, stages: Collection[str] | None = None) -> Trace:
-        """At least `stages`, by default all, from the layer's input [positions, hidden]."""
+        """Run a layer on its input [positions, hidden], and return at least `stages`, by default all."""
 
 
 @dataclass

@@ -68,7 +68,7 @@ class Archive:
 
 
 def recall(layout: PackageLayout, data: DataFile) -> PipelineStage:
-    """Before a prompt: archive what it keeps of the last answer, and put back what the windows held at its start."""
+    """Build the stage that archives what a prompt keeps of the last answer, and restores the windows to its start."""
     g = HostGraph(f"recall_{layout.label(layout.prompt)}", data)
     archive, (first, last), start = Archive(g, layout), span(g), g.input("start", "int64", ())
     oldest = g.Sub(g.input("previous_length", "int64", ()), archive.window)
@@ -85,7 +85,7 @@ def recall(layout: PackageLayout, data: DataFile) -> PipelineStage:
 
 
 def remember(layout: PackageLayout, data: DataFile) -> PipelineStage:
-    """After a prompt's chunk, archive its entries."""
+    """Build the stage that archives the entries of a prompt's chunk."""
     g = HostGraph(f"remember_{layout.label(layout.prompt)}", data)
     archive, (first, start) = Archive(g, layout), span(g)
     rows = g.Range(0, count := g.Size(g.input("tokens", "int64", ("count",))), 1)

@@ -29,7 +29,7 @@ _FACTORS *= np.arange(_LONGEST, 0, -1)[:, None] <= np.array(list(BACKOFF_COUNTS)
 
 
 class Learnt(NamedTuple):
-    """For each position of the text, the tokens that might have stood there and their shares; and the hash table."""
+    """The drafter's record of the text: each position's likely tokens with their shares, and the hash table."""
 
     followers: ir.Value
     shares: ir.Value

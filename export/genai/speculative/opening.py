@@ -19,7 +19,7 @@ from sparkport.runtime.language.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class Opening:
-    """`entries` are the codes [1, heads, tokens, size] of each cache, by its stage."""
+    """A stored system prompt. `entries` are the codes [1, heads, tokens, size] of each cache, by its stage."""
 
     tokens: Sequence[int] = ()
     entries: Tensors = field(default_factory=dict)

@@ -170,7 +170,7 @@ _METADATA: dict[str, type[Metadata]] = {
 
 @np.errstate(all="ignore")
 def _llama3_scaling(divisors: np.ndarray, theta: float) -> dict[str, Any] | None:
-    """Parameters that give these divisors of the frequencies, which are all that the file keeps.
+    """Recover Llama 3's rotary scaling from the divisors of the frequencies, which are all that the file keeps.
 
     Llama 3 blends from frequency / factor to frequency along a line in the rotations over the original context.
     """

@@ -13,7 +13,7 @@ JOINED = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_be
 
 
 def as_published(name: str, tensor: Tensor, part: int | None, metadata: dict[str, Any]) -> Tensor:
-    """`name` is transformers'. `part` says which of two joined matrices it is."""
+    """Undo llama.cpp's changes to a tensor. `name` is transformers', and `part` picks one of two joined matrices."""
     if is_offset_gain(name):
         return less_one(tensor)
     if ".linear_attn." not in name or name.endswith("norm.weight"):

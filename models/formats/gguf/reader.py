@@ -125,7 +125,7 @@ def _dequantised(name: str, entry: Entry) -> Tensor:
 
 
 def _unpermuted(tensor: Tensor, head_dim: int) -> Tensor:
-    """llama.cpp rotates neighbouring rows, so its converter interleaves the two halves of each head."""
+    """Undo llama.cpp's interleaving of the two halves of each head, which it needs to rotate neighbouring rows."""
 
     def read(rows: range) -> np.ndarray:
         first = rows.start // head_dim * head_dim

@@ -42,7 +42,7 @@ _SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"} | {
 
 @dataclass(frozen=True)
 class _Splitting:
-    """What a file means by the name in `tokenizer.ggml.pre`."""
+    """The pre-tokenizer that a name in `tokenizer.ggml.pre` stands for."""
 
     patterns: tuple[str, ...]
     nfc: bool = False

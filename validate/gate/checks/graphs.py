@@ -144,7 +144,7 @@ def token_divergences(
 
 
 def sampled_positions(bundle: Bundle, backend: Backend, key: GraphKey, widest: GraphKey) -> Array:
-    """Which positions `key` takes: the start, the end, a sliding window's wrap, and places spread between them."""
+    """Choose the positions to run `key` at: the start, the end, a sliding window's wrap, and places between them."""
     places = int(np.clip(-(-key.context // widest.tokens), _LEAST_PLACES, _MOST_PLACES))
     files = bundle.manifest.files | bundle.manifest.left_out
     weights = sum(files[part.weights].bytes for part in bundle.manifest.slices)

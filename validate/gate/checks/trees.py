@@ -32,7 +32,10 @@ def check(subject: BundleSubject) -> Findings:
 
 
 def _divergences(bundle: Bundle, backend: Backend, key: GraphKey, chat: list[int]) -> np.ndarray:
-    """The tree has two branches that take turns in its rows, so each row lies after rows that it must not see."""
+    """Return the KL of each row of a tree from its branch run alone.
+
+    The two branches alternate in the rows, so each row lies after rows that it must not see.
+    """
     start = min(_PREFIX, key.context // 2)
     count = min(key.tokens, key.context - start)
     prefix, rows = chat[:start], chat[start : start + count]
