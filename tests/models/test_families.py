@@ -1,6 +1,7 @@
 """Each family's lazy reference and spec against what `from_pretrained` computes."""
 
 import json
+import logging
 from functools import cache
 
 import ml_dtypes
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
+from transformers.utils.logging import warning_once
 
 from sparkport.models.activations import write_activations
 from sparkport.models.aux_inputs import AuxInputs
@@ -110,7 +112,7 @@ def test_rotary_tables_equal_transformers(made, family):
             assert snr(theirs.numpy(), ours[0]) > 110
 
 
-def test_a_layer_that_reads_anothers_k_and_v_runs_from_a_fresh_carry(made):
+def test_a_layer_that_reads_anothers_k_and_v_runs_from_its_tokens_alone(made):
     checkpoint, plain = made("gemma4_e2b")
     reference, states = Reference(checkpoint), []
     with plain.model.layers[4].register_forward_hook(lambda _, x, y: states.extend((x[0][0].numpy(), y[0].numpy()))):
@@ -120,6 +122,16 @@ def test_a_layer_that_reads_anothers_k_and_v_runs_from_a_fresh_carry(made):
     assert snr(cached.keys[0].numpy(), output.keys[:, -cached.keys.shape[2] :]) > 100
     with pytest.raises(ValueError, match="AuxInputs"):
         reference.layer(4, states[:1])
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "lfm2"])
+def test_the_reference_gives_no_advice_about_gpu_kernels(made, monkeypatch, caplog, family):
+    reference = Reference(made(family)[0])
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    warning_once.cache_clear()
+    caplog.clear()
+    assert len(reference.generate(IDS[:4], 2, ())) == 2
+    assert caplog.messages == []
 
 
 def test_no_mask_spans_a_long_sequence(made):
