@@ -17,16 +17,19 @@ ONLY_FOR_A_TERMINAL = {"json", "verbose", "more_acts", "folder"}
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_flag_is_a_keyword_with_the_same_default(name):
     keywords = inspect.signature(getattr(api, {"eval": "evaluate"}.get(name, name.replace("-", "_")))).parameters
-    if name == "compare":  # it passes on the keywords of build
-        keywords = {**(build := inspect.signature(api.build).parameters), "calibration_text": build["text"], **keywords}
+    build = inspect.signature(api.build).parameters
     takes_a_source = any(keyword.kind is keyword.VAR_KEYWORD for keyword in keywords.values())
     for flag in COMMANDS[name].params:
         if flag.name in ONLY_FOR_A_TERMINAL or (takes_a_source and flag.name in SourceFlags.__annotations__):
             continue
-        default = keywords[flag.name].default
-        if name == "compare" and flag.default is None:  # it is left to build
+        if name == "compare" and flag.name not in keywords:  # it passes these on to build, and None leaves them out
+            assert flag.default in (None, build[flag.name.replace("calibration_text", "text")].default), flag.name
             continue
-        assert default in (None, inspect.Parameter.empty) or str(default) == str(flag.default), flag.name
+        default = keywords[flag.name].default
+        if default is inspect.Parameter.empty:
+            assert flag.required or (name, flag.name) == ("generate", "prompt"), flag.name  # without one, it chats
+        else:
+            assert not flag.required and str(default) == str(flag.default), flag.name
 
 
 def test_a_record_is_what_json_prints(cli, w8_bundle):

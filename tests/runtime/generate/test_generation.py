@@ -186,7 +186,7 @@ def test_examples_replay(cli, w8_bundle, tmp_path):
 
     for call in index["calls"]:
         [outputs] = CpuBackend().run(Graph(w8_bundle / call["graph"]), [read(call["inputs"])])
-        assert all(np.array_equal(outputs[name], array) for name, array in read(call["outputs"]).items())
+        np.testing.assert_equal(read(call["outputs"]), dict(outputs))
     assert cli("examples", w8_bundle, "--out", tmp_path / "e").refused("not empty")
 
 
