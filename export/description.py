@@ -33,9 +33,9 @@ class Stage:
     reads: list[str] = field(default_factory=list)
     weights: list[Weight] = field(default_factory=list)
     heads: int | None = None
-    """Its layout is [heads, positions, size], or else [positions, width]."""
+    """The number of heads of a stage shaped [heads, positions, size]. With None, it is [positions, width]."""
     by_key: bool = False
-    """Its last axis has an entry for each key."""
+    """Whether its last axis has an entry for each key."""
     queries: int = 1
     """How many rows each head then has. Heads that share their keys lie one after another, before any padding."""
     range: Range = "observed"
@@ -47,12 +47,12 @@ class Stage:
     added_to: tuple[str, str] | None = None
     """The residual stream before and after this stage is added to it."""
     peak: float = 1.0
-    """Of a rotary table."""
+    """The largest magnitude in a rotary table."""
     chooses: int | None = None
-    """It weighs the so many experts to which the stage `chosen_by` gives the most."""
+    """The number of experts that it weighs: those with the highest values in the stage `chosen_by`."""
     chosen_by: str | None = None
     biased: bool = False
-    """Large constants may make up most of its values."""
+    """Whether large constants may make up most of its values."""
     summed_in_parts: bool = False
     heavy_tailed: bool = False
     approximate: bool = False

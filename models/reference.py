@@ -27,7 +27,7 @@ class LayerOutput:
     keys: np.ndarray  # [K, T, D], after rotary; every position, also in a sliding layer
     values: np.ndarray  # [K, T, D]
     rows: dict[str, np.ndarray] = field(default_factory=dict)
-    """In place of those two, what a recurrent layer's state is made from at each position, by stage."""
+    """A recurrent layer has no K and V. These are the values that its state is made from at each position, by stage."""
 
 
 class Reference:

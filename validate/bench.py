@@ -50,7 +50,7 @@ class Benchmark(Record):
     prefill_tokens_per_second: float | None = None
     decode_tokens_per_second: float | None = None
     tokens_per_pass: float | None = None
-    """Of a package, whose rate includes speculation."""
+    """The tokens that a pass gives. Only a package has this, since its rate includes speculation."""
     copied_bytes_per_token: int | None = None
     graphs: tuple[GraphTimes, ...]
 

@@ -27,7 +27,7 @@ class Form(Record):
 
 class Reading(Record):
     control: dict[str, str]
-    """By role, the tokens that must stay text in a message."""
+    """The tokens that must stay text in a message, by its role."""
     opened: str
     """The pattern of a prompt that leaves the model inside a thought, which `thought_open` would begin."""
     thought_open: str

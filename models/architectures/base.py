@@ -35,7 +35,7 @@ class Architecture(Keys):
     modules: ClassVar[dict[str, str]] = MODULES
     renamed: ClassVar[dict[str, str]] = {}
     stacked: ClassVar[str] = ""
-    """With `modules` and `renamed`, the family's `Names`."""
+    """This, `modules` and `renamed` make up the family's `Names`."""
     in_transformers: ClassVar[bool] = True
 
     hidden_size: Width

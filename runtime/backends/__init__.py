@@ -23,7 +23,7 @@ def open_backend(name: str, soc: str | None = None, *, by_user: bool = True) -> 
         backend.close()
         raise unknown_chip(backend.device.backend, detected)
     if unknown:
-        note(f"Warning: sparkport does not know the chip of {name} ({detected}), and takes it for {taken}.")
+        note(f"Warning: sparkport does not know the chip of {name} ({detected}), and treats it as {taken}.")
     return backend
 
 

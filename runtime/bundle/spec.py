@@ -91,7 +91,7 @@ class Sizes(Record):
 
     @property
     def group(self) -> int:
-        """The query heads that read one KV head."""
+        """The number of query heads that read one KV head."""
         return self.heads // self.kv_heads
 
 
@@ -118,9 +118,9 @@ class Spec(Record):
     experts: Experts | None = None
     embedding_scale: PositiveFloat = 1.0
     score_scale: PositiveFloat | None = None
-    """None is 1 / sqrt(head_dim)."""
+    """The factor on attention scores. None stands for 1 / sqrt(head_dim)."""
     branch_scale: PositiveFloat = 1.0
-    """Multiplies attention and the MLP as they are added to the stream."""
+    """The factor on attention and the MLP as they are added to the stream."""
     logit_scale: PositiveFloat = 1.0
     logit_cap: PositiveFloat | None = None
     """Logits become cap * tanh(logits / cap)."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from sparkport.runtime.bundle.encoding import Array
 from sparkport.runtime.generate.draft_table import Context, DraftTable, Followers, likeliest
 
-# For each size of context: the times that it must be seen to count for as much as all the shorter ones together.
+# For each n-gram length: how often a context must be seen to count for as much as all the shorter ones together.
 BACKOFF_COUNTS = {0: 20.0, 1: 6.0, 2: 3.0, 3: 3.0, 5: 1.5, 8: 1.0}
 _LONGEST = max(BACKOFF_COUNTS)
 _PROMPT_TOKENS = 4096

@@ -88,9 +88,9 @@ class Options(Sampling):
             if getattr(self, name) and not self.chat:
                 raise ValueError(f"{name} needs the chat template, which a raw prompt skips")
         if taken := self.chat_template_kwargs.keys() & {"messages", "tools", "documents", "add_generation_prompt"}:
-            raise ValueError(f"chat_template_kwargs cannot set {min(taken)}, which has a place of its own")
+            raise ValueError(f"chat_template_kwargs cannot set {min(taken)}, which is set by another option")
         if self.continue_final_message and self.constrained:
-            raise ValueError("a schema or a forced call holds for a whole answer, so not with continue_final_message")
+            raise ValueError("continue_final_message cannot be combined with a schema or a forced tool call")
         return self
 
 

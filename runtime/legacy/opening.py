@@ -30,8 +30,8 @@ _REMEMBERED = 32
 def refused_opening(first: int, *, second: bool) -> str:
     """Return the message with which a package refuses a prompt's first or second token."""
     if second:
-        return f"The token after the opening {first} may clip there. Have one {first} only, and a line break after it"
-    return f"A prompt must start with token {first}, as the chat template makes it. Put that in front"
+        return f"The prompt's second token may clip in this model. Start with one token {first}, and then a line break"
+    return f"A prompt must start with token {first}, as the chat template makes it. Add that token"
 
 
 def stored_entries(bundle: Bundle, part: Slice) -> Tensors:

@@ -8,7 +8,7 @@ from sparkport.runtime.errors import SparkportError
 
 _NARROW_ROTARY = 8
 TAKEN_FOR = " as "
-"""Results name a chip that is not in the table by its own name, this, and the chip that it was taken for."""
+"""The separator in results between an unknown chip's own name and the known chip that it is treated as."""
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from sparkport.runtime.progress import note
 from sparkport.runtime.schema import Record
 
 PROCESS_BYTES = 3584 << 20
-"""What one process may hold on the NPU."""
+"""The bytes that one process may hold on the NPU."""
 
 
 class NpuMemory(Record):

@@ -128,4 +128,4 @@ class PackageModel(LanguageModel):
         self._running = task
         self._genai.call("take the prompt", "answer", text, most, grammar, fields, biases)
         if any(self._genai.call("generate", "step")[0] != [token] for token in replayed):
-            raise SparkportError("Another call came between, and this answer could not be taken up again. Ask again.")
+            raise SparkportError("Another call to the model interrupted this answer, which cannot resume. Ask again.")

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The server's HTTP routes."""
 
 import time
 from collections.abc import AsyncIterator, Callable, Collection

@@ -1,4 +1,4 @@
-"""From flags to a recipe and a bundle's settings."""
+"""Turn flags into a recipe and a bundle's settings."""
 
 import re
 from pathlib import Path

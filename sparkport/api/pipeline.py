@@ -35,7 +35,7 @@ _BUDGET_WINDOWS = 8
 class Job:
     weights: Weights
     source: LazySource
-    """Opened only where `weights` is not enough."""
+    """The checkpoint, which is opened only where `weights` is not enough."""
     settings: Settings
     recipe: Recipe
     out: Path

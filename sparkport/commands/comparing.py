@@ -28,7 +28,7 @@ def compare(
     text: Annotated[
         list[Path] | None, Option(metavar="PATH", help="The text to score on; by default built-in texts.")
     ] = None,
-    calibration_text: Annotated[list[Path] | None, Option(metavar="PATH", help="build's --text.")] = None,
+    calibration_text: Annotated[list[Path] | None, Option(metavar="PATH", help="The text to calibrate on.")] = None,
     windows: Annotated[int, Option(min=2, help="The windows of text to score. More resolve smaller differences.")] = 16,
     window_tokens: Annotated[
         int | None, Option(min=3, help="The tokens of each window; by default 256, or the shortest context.")

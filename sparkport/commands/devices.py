@@ -14,7 +14,7 @@ _PLACES = {"cpu": "the CPU, not an NPU", "emulated": "emulated: not a device's s
 
 @command("bench")
 def bench(
-    bundle: o.BundleFolder,
+    bundle: o.BundleOrPackage,
     runs: Annotated[int, Option(min=1, max=10_000, help="Timed runs of each graph, after one to warm up.")] = 20,
     prompt_tokens: Annotated[
         int | None, Option(min=1, help="The length of the timed prompt; by default one prefill chunk, at most 128.")

@@ -38,11 +38,11 @@ def _lines(result: "Estimate") -> Iterator[str]:
 
     settings = result.settings
     yield (
-        f"{result.model} {settings.recipe}{' (random weights)' * result.random_weights}, context {settings.context}, "
-        f"{settings.cache_layout.replace('auto', 'ring')} layout, {settings.gelu} GELU: "
-        f"estimated by QNN {result.qnn_version} for HTP 73, not measured on a device"
+        f"{result.model} {settings.recipe}{' (random weights)' * result.random_weights}, "
+        f"context {settings.context} tokens, {settings.cache_layout.replace('auto', 'ring')} layout, "
+        f"{settings.gelu} GELU: estimated by QNN {result.qnn_version} for HTP 73, not measured on a device"
     )
-    yield f"{'':<34}{'cycles':>13}{'read':>12}{'min. read':>12}{'spilled':>12}{'host I/O':>12}"
+    yield f"{'for one run of':<34}{'NPU cycles':>13}{'bytes read':>12}{'min. read':>12}{'spilled':>12}{'host I/O':>12}"
     yield from (row(cost.graph, cost) for cost in result.graphs)
     totals = {"a decoded token": result.decode, "a speculative pass": result.draft, "a prefill chunk": result.prefill}
     yield from (row(name, cost) for name, cost in totals.items() if cost)

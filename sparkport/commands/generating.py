@@ -30,10 +30,10 @@ def _sampling(help: str) -> Any:
 
 @command("generate")
 def generate(
-    bundle: o.BundleFolder,
+    bundle: o.BundleOrPackage,
     prompt: Annotated[str | None, Option(help="The question. Without it, an interactive chat.")] = None,
     max_tokens: Annotated[
-        int | None, Option(min=1, help="The most tokens of an answer; by default the context.")
+        int | None, Option(min=1, help="The most tokens of an answer; by default until the context is full.")
     ] = None,
     system: Annotated[str | None, Option(help="A system message.")] = None,
     thinking: Annotated[bool, Option(help="Let the model think first, if its chat template has that switch.")] = True,

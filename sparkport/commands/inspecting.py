@@ -1,8 +1,5 @@
 from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
-
-from typer import Argument
+from typing import TYPE_CHECKING
 
 from sparkport import api
 from sparkport.commands import options as o
@@ -14,9 +11,7 @@ if TYPE_CHECKING:
 
 
 @command("info")
-def info(
-    folder: Annotated[Path, Argument(metavar="BUNDLE", help="A bundle's or a package's folder.")], json: o.Json = False
-) -> None:
+def info(folder: o.BundleOrPackage, json: o.Json = False) -> None:
     """Say what a bundle or a package is, how it was made, and whether it was gated."""
     found = api.info(folder)
     facts = [*_origin(found), *_making(found), *_footprint(found), *_gate(found)]
@@ -45,7 +40,8 @@ def _making(found: "Info") -> Iterator[tuple[str, str]]:
     }
     yield "Recipe", _joined(settings.recipe, formats)
     layers = f"layers {settings.layers[0]}:{settings.layers[1]}{' and the head' * settings.head}"
-    yield "Shape", f"{layers}, context {settings.context:,}, cache layout {settings.cache_layout}, GELU {settings.gelu}"
+    context = f"context {settings.context:,} tokens"
+    yield "Shape", f"{layers}, {context}, cache layout {settings.cache_layout}, GELU {settings.gelu}"
     yield "Graphs", "tokens a pass: " + ", ".join(f"{name} {key.tokens}" for name, key in settings.graphs.items())
     if calibration := found.calibration:
         yield "Calibration", f"{calibration.tokens:,} tokens ({calibration.source}){', --quick' * calibration.quick}"

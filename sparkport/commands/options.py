@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 CHIP_NAMES = f"{', '.join(chip.key for chip in CHIPS)}, or a part number"
 BundleFolder = Annotated[Path, Argument(metavar="BUNDLE", help="A bundle's folder.")]
+BundleOrPackage = Annotated[Path, Argument(metavar="BUNDLE", help="A bundle's or a package's folder.")]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 Text = Annotated[list[Path] | None, Option(help="A text, a .jsonl of chats, or a folder. By default built-in texts.")]
 Backend = Annotated[
@@ -59,7 +60,7 @@ AnyContext = Annotated[
 ]
 CacheLayout = Annotated[
     signature.CacheLayout,
-    _graphs(help="Who drops a sliding window's oldest token: the host (ring, auto) or the graph (roll)."),
+    _graphs(help="How sliding windows are stored: in a ring buffer (ring, auto), or shifted by the graph (roll)."),
 ]
 AnyLayout = Annotated[
     signature.CacheLayout | None, _graphs(help="The layout of sliding windows, as for build; by default auto.")
@@ -79,7 +80,7 @@ AnyRecipe = Annotated[str | None, _round(metavar="RECIPE", help="A recipe, as fo
 KvBits = Annotated[
     Literal[16, 8] | None, _round(help="The bits of the KV cache; by default 16, but 8 for w4a16 and on older chips.")
 ]
-Quick = Annotated[bool, _round("--quick", help="Round plainly and calibrate on little text, for trying things out.")]
+Quick = Annotated[bool, _round("--quick", help="Round to nearest and calibrate on little text, for a fast trial.")]
 Without = Annotated[list[str] | None, _round(metavar="METHOD", help=f"Switch a method off: {', '.join(METHODS)}.")]
 With = Annotated[list[str] | None, _round("--with", metavar="METHOD", help="Switch a method on.")]
 Tokens = Annotated[

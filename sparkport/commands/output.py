@@ -38,5 +38,5 @@ def quote(path: object) -> str:
 
 
 def kv_line(kv_bytes: dict[str, int]) -> str:
-    saving = f"; sliding windows saved {kv_bytes['saved']:,} of {kv_bytes['uniform']:,}" * bool(kv_bytes["saved"])
-    return f"KV cache at 16 bits: {kv_bytes['hybrid']:,} bytes{saving}"
+    saving = f"; sliding windows saved {size(kv_bytes['saved'])} of {size(kv_bytes['uniform'])}"
+    return f"KV cache at 16 bits: {size(kv_bytes['hybrid'])}{saving * bool(kv_bytes['saved'])}"

@@ -51,7 +51,8 @@ def package(
 def _lines(made: "Packaged") -> Iterator[str]:
     yield f"Wrote {made.package} ({size(sum(file.bytes for file in made.files.values()))})"
     runtime = "onnxruntime-genai" if made.kind == "genai" else "sparkport"
-    yield f"{made.source.name} {made.settings.recipe}, context {made.context}, for {runtime} on {made.soc or 'the CPU'}"
+    target = f"for {runtime} on {made.soc or 'the CPU'}"
+    yield f"{made.source.name} {made.settings.recipe}, context {made.context} tokens, {target}"
     if made.client_contexts:
         stored = f"; {made.opening_tokens} tokens of system prompt are stored" * bool(made.opening_tokens)
         yield (

@@ -11,7 +11,7 @@ from sparkport.commands.output import show
 
 @command("report")
 def report(
-    bundle: o.BundleFolder,
+    bundle: o.BundleOrPackage,
     out: Annotated[Path, Option(help="The HTML file.")] = Path("report.html"),
     bisection: Annotated[Path | None, Option(help="A file from `bisect --out`. Without it, bisect runs now.")] = None,
     prompt: Annotated[str | None, Option(help="Also show the answer to this, generated on the CPU.")] = None,

@@ -12,7 +12,7 @@ from sparkport.runtime.errors import SparkportError
 
 @command("eval")
 def evaluate(
-    bundle: o.BundleFolder,
+    bundle: o.BundleOrPackage,
     position: Annotated[int, Option(min=0, help="Score each window after this many tokens of the text before it.")] = 0,
     graph: Annotated[str | None, Option(help="The graphs to score: prefill (the default), decode or draft.")] = None,
     max_kl: Annotated[float | None, Option(help="Exit 1 above this mean KL.")] = None,
@@ -32,14 +32,14 @@ def evaluate(
     place = f" from position {result.position}" * bool(result.position)
     error = "" if result.kl_stderr is None else f" ± {result.kl_stderr:.5f}"
     lines = [
-        f"{result.label()}: {scored}{place} through {result.graph} ({result.text})",
-        f"KL {result.kl:.5f}{error}, 99th percentile {result.kl_p99:.5f}",
+        f"{result.label()}: {scored}{place} through the {result.graph} graphs ({result.text})",
+        f"KL {result.kl:.5f}{error} nats from the fp32 model, 99th percentile {result.kl_p99:.5f}",
         f"Top-1 agreement {result.top1:.1%}, logits SNR {result.snr_db:.1f} dB",
-        f"Perplexity {result.ppl:.3f} against {result.reference_ppl:.3f}: ratio {result.ppl_ratio:.4f}",
-        "KL by position: " + ", ".join(f"{band.first}-{band.last} {band.kl:.5f}" for band in result.by_position),
+        f"Perplexity {result.ppl:.3f} against {result.reference_ppl:.3f} in fp32: ratio {result.ppl_ratio:.4f}",
+        "KL by position: " + ", ".join(f"{band.kl:.5f} at {band.first}-{band.last}" for band in result.by_position),
     ]
     if result.clipped is not None:
-        worst = "".join(f"; {stage} {count}" for stage, count in result.clipped_stages.items())
+        worst = "".join(f"; {count:,} in {stage}" for stage, count in result.clipped_stages.items())
         lines.append(f"Clipped {result.clipped:,} of {result.clipped_of:,} values in the {result.clipped_in}{worst}")
     show(result, lines, json)
     fail_with(result.failure)
@@ -69,7 +69,7 @@ def verify(
     lines = [
         f"{result.label()}, after {result.context} tokens",
         f"Logits SNR {result.logits_snr_db:.1f} dB, largest difference {result.max_abs_diff:.3g}",
-        f"Top token {result.export_top1}, and the reference's is {result.ref_top1}; the top five "
+        f"The top token's id is {result.export_top1}, and the reference's is {result.ref_top1}; the top five "
         f"{'agree' if result.top5_agree else 'differ'}",
         kv_line(result.kv_bytes),
         f"Wrote {out}",

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 @command("serve")
 def serve(
-    bundle: o.BundleFolder,
+    bundle: o.BundleOrPackage,
     host: Annotated[str, Option(help="The address to listen on. Any but loopback needs --api-key.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="The port to listen on; 0 takes a free one.")] = 8000,
     api_key: Annotated[str | None, Option(envvar="SPARKPORT_API_KEY", help="The key that clients must send.")] = None,

@@ -1,4 +1,4 @@
-"""The figures of one row."""
+"""Measure the error and the use of range that a row of bisect's tables shows."""
 
 import math
 from typing import Any

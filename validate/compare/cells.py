@@ -14,12 +14,12 @@ def columns(rows: Sequence[Row]) -> dict[str, list[str]]:
         "on": lambda row: several_places(rows) and place(row),
         "KL (nats)": lambda row: row.scored and f"{kl_text(row.kl)} ± {kl_text(row.kl_stderr, row.kl)}",
         "KL difference": _difference,
-        "verdict": _standing,
-        "top-1": lambda row: row.scored and f"{row.top1:.1%}",
+        "result": _standing,
+        "top-1 agreement": lambda row: row.scored and f"{row.top1:.1%}",
         "size": lambda row: row.bytes and do_filesizeformat(row.bytes, binary=True),
-        "decode cycles": lambda row: row.decode_cycles and f"{row.decode_cycles:,}",
-        "draft cycles": lambda row: row.draft_cycles and f"{row.draft_cycles:,}",
-        "prefill cycles": lambda row: row.prefill_cycles and f"{row.prefill_cycles:,}",
+        "decode cycles/token": lambda row: row.decode_cycles and f"{row.decode_cycles:,}",
+        "draft cycles/pass": lambda row: row.draft_cycles and f"{row.draft_cycles:,}",
+        "prefill cycles/token": lambda row: row.prefill_cycles and f"{row.prefill_cycles:,}",
         "decode tokens/s": lambda row: row.decode_tokens_per_second and f"{row.decode_tokens_per_second:,.1f}",
         "prefill tokens/s": lambda row: row.prefill_tokens_per_second and f"{row.prefill_tokens_per_second:,.0f}",
         "beaten by row": lambda row: ", ".join(map(str, row.beaten_by)),
@@ -63,16 +63,14 @@ def conclusions(rows: Sequence[Row]) -> list[str]:
 
 
 def legend(rows: Sequence[Row]) -> list[str]:
-    lines = ["KL is the mean in nats ± its standard error over windows."]
+    lines = ["KL is the mean divergence from the fp32 model ± its standard error over windows. Lower is better."]
     if any(row.difference for row in rows):
         lines.append(
             "A difference is taken window by window, ± its standard error. "
             f"It is worse or better if its {CONFIDENCE:.0%} interval leaves out 0."
         )
     if any(row.decode_cycles for row in rows):
-        lines.append(
-            "Cycles are for one token, or for one draft pass. They are estimated by QNN, not measured on a device."
-        )
+        lines.append("Cycles are the NPU's. They are estimated by QNN, not measured on a device.")
     if any(row.decode_tokens_per_second for row in rows):
         lines.append("Tokens a second were measured on the row's device.")
     return lines

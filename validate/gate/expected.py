@@ -65,7 +65,7 @@ class Expected:
     saved: SavedReference | None = None
     saving: bool = False
     learnt: dict[str, Array | Iterable[Array]] = field(default_factory=dict)
-    """What the source has said, under the keys of a saved reference."""
+    """The source model's results so far, under the keys of a saved reference."""
 
     def long_chat(self, tokens: list[int]) -> LongChat:
         """Return the saved file's chat, or run `tokens` if that one is missing or shorter and the model is

@@ -86,7 +86,7 @@ class GraphRung:
     def fed_graph(
         self, layer: int, x: Array, baseline: Trace, stages: Collection[str], key: GraphKey, fed: Collection[str]
     ) -> tuple[Subgraph, list[Tensors]]:
-        """Return a graph of `stages` that takes the stages `fed` as inputs, and its inputs at each of the key's steps."""
+        """Return a graph of `stages` that takes the stages `fed` as inputs, and its inputs at each step of `key`."""
         codec, whole = self.codec(layer), self.graphs(layer)[key]
         graph = whole.cut(stages, fed)
         codes, batch = self._codes(codec.part, x), []

@@ -30,7 +30,7 @@ def check_rungs(soc: str | None, *names: str) -> None:
         find_chip(soc)
     for name in names:
         if name not in _LADDER and "://" not in name:
-            raise SparkportError(f"Unknown rung {name!r}. Use reference, bf16, float, cpu, qnn or a device's address.")
+            raise SparkportError(f"Unknown back end {name!r}. Use reference, bf16, float, cpu, qnn or a device.")
 
 
 class Rung(Protocol):

@@ -45,7 +45,7 @@ class Request(Record):
     logits: float = 0
     """Whether to output `chosen_from`, the logits of each token that the step says."""
     forced: float = 0
-    """Whether to say the tokens in the tail, which is how a known text is scored."""
+    """Whether to force the tokens in the tail as the answer, which is how a known text is scored."""
     biases: float = 0
     """How many pairs of a token and its bias are in the tail."""
 

@@ -41,7 +41,7 @@ class Metadata(Keys):
                 f"{reader.where} has no token_embd.weight, so it holds no model. Pass the whole model."
             )
         if keys.attention__value_length not in (None, keys.head_dim) or not keys.head_dim:
-            raise SparkportError(f"{reader.where} has keys and values of different or no length. {FIX}")
+            raise SparkportError(f"{reader.where} does not give keys and values the same head size. {FIX}")
         return keys
 
     @classmethod

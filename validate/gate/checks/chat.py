@@ -6,6 +6,7 @@ from sparkport.runtime.progress import note
 from sparkport.validate.gate.record import CaseRow, Check, Findings, NotChecked
 from sparkport.validate.gate.replies import judge
 from sparkport.validate.gate.subjects import BundleSubject, CheckpointSubject
+from sparkport.validate.result import counted
 
 
 def ask(subject: BundleSubject) -> Findings:
@@ -36,6 +37,5 @@ def chat_check(rows: Sequence[CaseRow]) -> Check:
     if not passed and not problems:
         problems = ["No case counts: the fp32 model gets each one wrong too. Pass --cases that it can answer."]
     excused = len(rows) - passed
-    return Check.of(
-        "chat", problems, f"{passed} right" + f", {excused} that the fp32 model fails too" * bool(excused) + "."
-    )
+    aside = f" The fp32 model also fails the other {excused}." * bool(excused)
+    return Check.of("chat", problems, f"The answer is right in {passed} of {counted(len(rows), 'case')}.{aside}")

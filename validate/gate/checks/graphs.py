@@ -174,7 +174,7 @@ def check_graphs(rows: Sequence[GraphRow]) -> Check:
         if row.fault
     ]
     runs = (f"{row.graph} KL {row.kl:.5f} from {row.against} on {counted(row.tokens, 'token')}" for row in rows)
-    return Check.of("graphs", problems, f"From the start to the end of the context: {'; '.join(runs)}.")
+    return Check.of("graphs", problems, f"Each graph was run up to the end of its context: {'; '.join(runs)}.")
 
 
 def _row(key: GraphKey, against: str, positions: Array, kl: Array, allowance: Allowance) -> GraphRow:

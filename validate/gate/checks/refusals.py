@@ -6,5 +6,5 @@ from sparkport.validate.gate.subjects import PackageSubject
 
 def check(subject: PackageSubject) -> Findings:
     """Check that a full context is refused. This must run first on `full`, whose generator ends when another starts."""
-    what = f"token {subject.record.context + 1}, once the context is full"
+    what = f"a token beyond the full context of {subject.record.context}"
     yield subject.full.check_refuses(what, subject.full.tokens[-1:], "context")

@@ -76,7 +76,7 @@ def check_source_tensors(bundle: Bundle, digests: list[str]) -> Check:
     wrong = {name for name, _ in set(_bundle_digests(bundle)) ^ set(zip(names, digests, strict=True))}
     problems = [f"{name} differs from the source's." for name in names if name in wrong]
     others = f" and {counted(len(names) - 1, 'other tensor')}" * (len(names) > 1)
-    return Check.of("source_tensors", problems, f"Bit-exact against the source: the embedding table{others}.")
+    return Check.of("source_tensors", problems, f"The source's bits are unchanged in the embedding table{others}.")
 
 
 def _tables(bundle: Bundle) -> dict[str, Embedding]:

@@ -28,7 +28,7 @@ def check(subject: BundleSubject) -> Findings:
         if allowance.first_excess(np.arange(len(kl)), kl):
             problems.append(f"{key.name} is wrong on a tree of guesses: KL {kl.mean():.3g} from each branch alone.")
     if figures:
-        yield Check.of("graphs", problems, f"On a tree, from each branch alone: {'; '.join(figures)}.")
+        yield Check.of("graphs", problems, f"A tree of guesses matches its branches run alone: {'; '.join(figures)}.")
 
 
 def _divergences(bundle: Bundle, backend: Backend, key: GraphKey, chat: list[int]) -> np.ndarray:

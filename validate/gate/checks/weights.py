@@ -24,7 +24,7 @@ def check_real(subject: ModelSubject) -> Findings:
 
 def check_quantised(subject: BundleSubject) -> Findings:
     if subject.bundle.manifest.left_out:
-        yield NotChecked("The graphs that were left out: name the bundle that has them with --source.")
+        yield NotChecked("The weights of the graphs that were left out. Name the full bundle with --source.")
     else:
         yield check_quantised_weights(subject.bundle)
 
