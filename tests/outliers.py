@@ -54,7 +54,7 @@ def plant_growing_rows(folder):
         if "embed_tokens" in name:
             tensor[:, _CONSTANT] = 0
             tensor[0, _CONSTANT] = 20
-        elif name.endswith(("o_proj.weight", "down_proj.weight")):
+        elif name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight")):
             tensor[_CONSTANT] = 0
             if own and "down_proj" in name:
                 tensor[_CONSTANT, 3] = 0.2

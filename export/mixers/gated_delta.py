@@ -7,7 +7,8 @@ integers a long chat loses 40 dB. Tokens go in chunks, and all those of a chunk 
 """
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 import numpy as np
 import onnx_ir as ir
@@ -41,15 +42,15 @@ class GatedDelta:
         x = g.project("conv_in", h, hidden, sum(sizes.widths))
         gate = g.project("z_proj", h, hidden, values)
         beta, decay = (g.project(stage, h, hidden, self._heads) for stage in ("beta_proj", "decay_proj"))
-        groups = [width // sizes.group for width in sizes.widths]
-        active = g.activate("conv_act", convolve(g, self._layer, x, sum(groups)), "silu")
-        q, k, v = g.split(active, *groups, axis=1)
+        active = g.activate("conv_act", convolve(g, self._layer, x, sum(sizes.widths) // sizes.group), "silu")
+        q, k, v = self._by_head(active)
         q, k, decay = self._unit("delta_q", q), self._unit("delta_k", k), self._log_decay(decay)
         beta = g.by_head(g.activate("delta_beta", beta, "sigmoid"), g.tokens, self._heads)
-        update, out = self._recur(q, k, self._as_heads(v, self._heads, sizes.value_dim), beta, decay)
+        update, out = self._recur(q, k, v, beta, decay)
         # The queries lack their factor of 1 / sqrt(key_dim), which the norm would undo but for its epsilon.
         gain, epsilon = g.weight("delta_normed.weight", sizes.value_dim, role="float"), g.spec.eps * sizes.key_dim
-        normed = g.op("RMSNormalization", "delta_normed", out, gain, axis=-1, epsilon=epsilon)
+        normed = self._norm(self._steps("delta_normed"), out, gain, epsilon)
+        normed = g.op("Reshape", "delta_normed", normed, g.constant([1, self._heads, g.tokens, -1]))
         rows = normed if g.tokens == 1 else g.move("Transpose", normed, perm=[0, 2, 1, 3])
         gated = g.op("Mul", "delta_gated", gate := g.activate("z_act", gate, "silu"), g.reshape(rows, 1, g.tokens, -1))
         for value in (active, gate, gated):
@@ -59,13 +60,14 @@ class GatedDelta:
     def _unit(self, stage: str, x: ir.Value) -> ir.Value:
         """Return each key head at length 1, once for every value head that shares it."""
         g, sizes = self.g, self._sizes
-        x = self._as_heads(x, sizes.key_heads, sizes.key_dim)
-        if (times := self._heads // sizes.key_heads) > 1:
-            x = g.reshape(
-                g.join([g.reshape(x, sizes.key_heads, 1, g.tokens, -1)] * times, 1), 1, self._heads, g.tokens, -1
-            )
+        x = g.join([x] * (self._heads // sizes.key_heads), 2)
         gain, epsilon = [sizes.key_dim**-0.5] * sizes.key_dim, _L2_EPSILON / sizes.key_dim
-        return self._op("RMSNormalization", stage, x, gain, axis=-1, epsilon=epsilon)
+        return self._joined(stage, [self._norm(self._steps(stage), x, gain, epsilon)])
+
+    def _norm(self, op: Any, x: ir.Value, gain: ir.Value | ArrayLike, epsilon: float) -> ir.Value:
+        """Lay heads and tokens end to end and normalise them. QNN gets a float norm of several heads wrong."""
+        rows = op("Reshape", x, self.g.constant([1, 1, self._heads * self.g.tokens, -1]))
+        return cast(ir.Value, op("RMSNormalization", rows, gain, axis=-1, epsilon=epsilon))
 
     def _log_decay(self, a: ir.Value) -> ir.Value:
         """The NPU's own Softplus is wrong, so this is relu(x) + 2 atanh(t / (2 + t)), with t = exp(-|x|)."""
@@ -155,13 +157,13 @@ class GatedDelta:
         state, k, updates, decays = ports
         return [state, g.move("Transpose", k, perm=[0, 1, 3, 2]), updates, *g.split(decays, PENDING_ROWS, 1)]
 
-    def _as_heads(self, x: ir.Value, heads: int, size: int) -> ir.Value:
-        """Join the convolution's groups where a head has several."""
-        g, group = self.g, self._sizes.group
-        if size == group:
-            return x
-        x = g.move("Transpose", g.reshape(x, heads, -1, g.tokens, group), perm=[0, 2, 1, 3])
-        return g.reshape(x, 1, heads, g.tokens, size)
+    def _by_head(self, active: ir.Value) -> Sequence[ir.Value]:
+        """Split the convolution's result into q, k and v, each [1, heads, tokens, size]."""
+        g, sizes = self.g, self._sizes
+        heads = sizes.key_heads, sizes.key_heads, sizes.value_heads
+        if sizes.group == sizes.key_dim:
+            return g.split(active, *heads, axis=1)
+        return [g.by_head(x, g.tokens, count) for x, count in zip(g.split(active, *sizes.widths), heads, strict=True)]
 
     def _joined(self, stage: str, chunks: list[ir.Value]) -> ir.Value:
         return self._op("Reshape", stage, self.g.join(chunks, 2), self.g.constant([1, self._heads, self.g.tokens, -1]))

@@ -66,8 +66,11 @@ class Delta(Record):
 
     @property
     def group(self) -> int:
-        """The convolution's channels are computed in groups of so many, which is cheapest where they are the heads."""
-        return math.gcd(self.key_dim, self.value_dim)
+        """How many of the convolution's channels are computed together: a head, which is cheapest, or else all.
+
+        With a few tokens, QNN 2.51 computes garbage from groups of 32 channels or fewer.
+        """
+        return self.key_dim if self.key_dim == self.value_dim >= 64 else sum(self.widths)
 
     @property
     def widths(self) -> tuple[int, int, int]:

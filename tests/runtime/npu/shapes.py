@@ -72,6 +72,35 @@ def draw(seed):
     return family, config, build, chip
 
 
+def draw_hybrid(seed):
+    """Return the same as `draw`, for one layer with a recurrent state."""
+    rng = random.Random(seed)
+    key_heads, sizes = rng.choice([1, 2, 3, 4, 8, 16]), [16, 32, 64, 128]
+    family, config = (
+        "qwen3_5",
+        {
+            "layer_types": ["linear_attention"],
+            "linear_num_key_heads": key_heads,
+            "linear_num_value_heads": key_heads * rng.choice([1, 1, 2, 3][: 3 if key_heads > 8 else 4]),
+            "linear_key_head_dim": rng.choice(sizes),
+            "linear_value_head_dim": rng.choice(sizes),
+        },
+    )
+    if seed % 4 == 3:
+        family, config = "lfm2", {"layer_types": ["conv"], "conv_L_cache": rng.choice([3, 4])}
+    chunk = rng.choice([8, 12, 16, 24, 31, 32, 40, 64, 72])
+    build = {
+        "recipe": rng.choice(["w8a16", "w8a16", "w4a16", "fp16"]),
+        "chunk": chunk,
+        "draft": rng.choice([tokens for tokens in (2, 3, 5, 8, 16, 32) if tokens < chunk]),
+        "context": 128,
+    }
+    if build["recipe"] != "fp16":
+        build |= {"quick": True, "calibration_tokens": 256}
+    chip = rng.choice([chip for chip in CHIPS if chip.fp16 and chip.wide_cache and chip.block_weights])
+    return family, config | {"num_hidden_layers": 1}, build, chip
+
+
 def compare(folder, family, config, build, chip):
     """Build the model, and run each of its graphs on the emulator beside the CPU."""
     source = (write_checkpoint if family in _OURS else write_model)(folder / "model", family, **config)

@@ -10,7 +10,7 @@ import pytest
 from sparkport.runtime.errors import SparkportError
 from sparkport.runtime.npu.chips import find_chip
 from tests.families import write_model
-from tests.runtime.npu.shapes import compare, draw
+from tests.runtime.npu.shapes import compare, draw, draw_hybrid
 from tests.tiny import write_checkpoint
 
 QUICK = (33, 50, 132)  # each once found a fault
@@ -24,6 +24,13 @@ def test_a_drawn_shape(tmp_path, emulator, seed):
     except SparkportError as refusal:
         pytest.skip(str(refusal)) if "rotary embedding" in str(refusal) else pytest.fail(str(refusal))
     assert len(rows) >= 6 and all(row.passed for row in rows), (draw(seed), rows)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(len(SEEDS) // 4))
+def test_a_drawn_recurrent_layer(tmp_path, emulator, seed):
+    rows = compare(tmp_path, *draw_hybrid(seed))
+    assert len(rows) >= 6 and all(row.passed for row in rows), (draw_hybrid(seed), rows)
 
 
 @pytest.mark.slow
