@@ -46,6 +46,7 @@ def _lines(result: "Estimate") -> Iterator[str]:
     yield from (row(cost.graph, cost) for cost in result.graphs)
     totals = {"a decoded token": result.decode, "a speculative pass": result.draft, "a prefill chunk": result.prefill}
     yield from (row(name, cost) for name, cost in totals.items() if cost)
+    yield "Spilled bytes did not fit in the NPU's on-chip memory. Host I/O is what the host copies in and out."
     yield (
         f"Decode: {result.decode_cycles_per_token / 1e6:.2f} million cycles a token, reading "
         f"{result.decode_read_over_floor:.3f} times the minimum, which is the weights and the KV cache once"

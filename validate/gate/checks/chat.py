@@ -36,6 +36,5 @@ def chat_check(rows: Sequence[CaseRow]) -> Check:
     passed = sum(row.status == "passed" for row in rows)
     if not passed and not problems:
         problems = ["No case counts: the fp32 model gets each one wrong too. Pass --cases that it can answer."]
-    excused = len(rows) - passed
-    aside = f" The fp32 model also fails the other {excused}." * bool(excused)
+    aside = " The fp32 model also fails the rest." * (passed < len(rows))
     return Check.of("chat", problems, f"The answer is right in {passed} of {counted(len(rows), 'case')}.{aside}")
