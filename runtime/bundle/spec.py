@@ -1,7 +1,6 @@
 """What the exporter and the host need to know of a model, whatever its family or file format."""
 
 import json
-import math
 import re
 from typing import Annotated, Any, Literal, Self
 
