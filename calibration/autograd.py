@@ -30,6 +30,7 @@ _OPS: dict[str, Callable[..., Any]] = {
     "Slice": lambda x, start, stop, axis: x.narrow(int(axis), int(start), int(stop - start)),
     "Softmax": lambda x, axis: x.softmax(axis),
     "Split": lambda x, sizes, axis: x.split(sizes.tolist(), axis),
+    "Sub": torch.sub,
     "TopK": lambda x, count, axis: x.topk(int(count), axis),
     "Transpose": lambda x, perm: x.permute(*perm),
 }

@@ -105,7 +105,7 @@ class CheckpointWeights(Weights):
         spec, layer = self.spec, re.match(r"layer(\d+)\.", name)
         if tap := _TAP.fullmatch(name):
             values = self._checkpoint.transposed(f"{tap[1]}.weight")[int(tap[2])]
-            return values.reshape(-1, 1, spec.delta.group) if spec.delta else values
+            return values.reshape(-1, 1, spec.delta.conv_head) if spec.delta and spec.delta.conv_head else values
         if name.endswith(".decay_rate.weight"):
             return decay_rate(self._checkpoint.weight(name))
         if rows := head_pieces(spec).get(name):

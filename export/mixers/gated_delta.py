@@ -8,6 +8,7 @@ integers a long chat loses 40 dB. Tokens go in chunks, and all those of a chunk 
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, cast
 
 import numpy as np
@@ -42,7 +43,8 @@ class GatedDelta:
         x = g.project("conv_in", h, hidden, sum(sizes.widths))
         gate = g.project("z_proj", h, hidden, values)
         beta, decay = (g.project(stage, h, hidden, self._heads) for stage in ("beta_proj", "decay_proj"))
-        active = g.activate("conv_act", convolve(g, self._layer, x, sum(sizes.widths) // sizes.group), "silu")
+        groups = sizes.conv_head and sum(sizes.widths) // sizes.conv_head
+        active = g.activate("conv_act", convolve(g, self._layer, x, groups), "silu")
         q, k, v = self._by_head(active)
         q, k, decay = self._unit("delta_q", q), self._unit("delta_k", k), self._log_decay(decay)
         beta = g.by_head(g.activate("delta_beta", beta, "sigmoid"), g.tokens, self._heads)
@@ -161,9 +163,11 @@ class GatedDelta:
         """Split the convolution's result into q, k and v, each [1, heads, tokens, size]."""
         g, sizes = self.g, self._sizes
         heads = sizes.key_heads, sizes.key_heads, sizes.value_heads
-        if sizes.group == sizes.key_dim:
+        if sizes.conv_head:
             return g.split(active, *heads, axis=1)
-        return [g.by_head(x, g.tokens, count) for x, count in zip(g.split(active, *sizes.widths), heads, strict=True)]
+        # With one Split in place of these Slices, the NPU gets an fp16 graph wrong.
+        ends = list(accumulate(sizes.widths, initial=0))
+        return [g.by_head(g.cut(active, 2, *ends[i : i + 2]), g.tokens, count) for i, count in enumerate(heads)]
 
     def _joined(self, stage: str, chunks: list[ir.Value]) -> ir.Value:
         return self._op("Reshape", stage, self.g.join(chunks, 2), self.g.constant([1, self._heads, self.g.tokens, -1]))

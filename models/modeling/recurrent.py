@@ -25,7 +25,7 @@ def delta_stages(mixer: Any, sizes: Delta, seen: Mapping[str, Any]) -> Iterator[
     x, z, b, a = (torch.from_numpy(seen[name]) for name in ("conv_in", "z_proj", "beta_proj", "decay_proj"))
     x = _convolved(mixer.conv1d, x)
     for name, values in (("conv", x), ("conv_act", functional.silu(x))):
-        yield name, values.unflatten(1, (-1, sizes.group)).transpose(0, 1)[None]
+        yield name, values.unflatten(1, (-1, sizes.conv_head)).transpose(0, 1)[None] if sizes.conv_head else values
     q, k, v = functional.silu(x).split(sizes.widths, -1)
     q, k = (part.unflatten(1, (sizes.key_heads, -1)).transpose(0, 1) for part in (q, k))
     q, k = (part * (part.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for part in (q, k))

@@ -64,12 +64,12 @@ class Delta(Record):
         return self
 
     @property
-    def group(self) -> int:
-        """How many of the convolution's channels are computed together: a head, which is cheapest, or else all.
+    def conv_head(self) -> int | None:
+        """The size of the heads in which the convolution is computed, which is cheapest, or None for whole rows.
 
-        With a few tokens, QNN 2.51 computes garbage from groups of 32 channels or fewer.
+        With a few tokens, QNN 2.51 computes garbage from heads of 32 channels or fewer.
         """
-        return self.key_dim if self.key_dim == self.value_dim >= 64 else sum(self.widths)
+        return self.key_dim if self.key_dim == self.value_dim >= 64 else None
 
     @property
     def widths(self) -> tuple[int, int, int]:
