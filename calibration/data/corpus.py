@@ -17,6 +17,9 @@ from sparkport.runtime.progress import note
 from sparkport.runtime.text import check_size
 
 BUILT_IN = Path(__file__).with_name("texts")
+_CORE = ("chat.jsonl", "chinese.txt", "code.txt", "english.txt", "technical.txt")
+_CORE_TOKENS = 4096
+"""Up to so many tokens come from the core of the built-in text, which spares a quick build tokenising the rest."""
 
 WHOLE_EXCERPTS = 1 << 10
 """A text of up to this many excerpts, 16 Mi characters, is tokenised whole."""
@@ -39,13 +42,13 @@ class Corpus:
 
 
 def read_corpus(
-    paths: Sequence[Path], tokenizer: Tokenizer, tokens: int = 0, *, from_start: bool = False, quiet: bool = False
+    paths: Sequence[Path], tokenizer: Tokenizer, tokens: int = 0, *, from_start: bool = False, ours: bool = False
 ) -> Corpus:
     """Texts, data sets and folders of them. Of a large one, only enough to supply `tokens`: excerpts from all over
-    it, or its start.
+    it, or its start. Files that are `ours` are read quietly, and without the chats that the model's template refuses.
     """
     given = [path.expanduser() for path in paths]
-    files = [file for path in given for file in (files_in(path, quiet=quiet) if path.is_dir() else [path])]
+    files = [file for path in given for file in (files_in(path, quiet=ours) if path.is_dir() else [path])]
     for file in files:
         check_size(file)
     pieces: Iterable[Piece] = (piece for index, file in enumerate(files) for piece in pieces_of(file, index))
@@ -54,7 +57,7 @@ def read_corpus(
     parts: dict[int, list[int]] = {}
     shared: dict[int, int] = {}  # one object for each id makes a list a fifth of the size
     count = 0
-    for file_index, ids in _encoded(pieces, tokenizer):
+    for file_index, ids in _encoded(pieces, tokenizer, skip_refused=ours):
         parts.setdefault(file_index, []).extend(map(shared.setdefault, ids, ids))
         if (count := count + len(ids)) >= max(tokens, _SEARCHED_TOKENS) and from_start:
             break
@@ -82,7 +85,8 @@ def load_corpus(
         )
         seed = list(b"calibration" if built_in == BUILT_IN else b"validate")
         return Corpus("random tokens", (np.random.default_rng(seed).integers(vocab, size=tokens).tolist(),))
-    corpus = read_corpus(paths or [built_in], tokenizer, tokens, from_start=from_start, quiet=not paths)
+    ours = [BUILT_IN / name for name in _CORE] if built_in == BUILT_IN and tokens <= _CORE_TOKENS else [built_in]
+    corpus = read_corpus(paths or ours, tokenizer, tokens, from_start=from_start, ours=not paths)
     if (highest := max(map(max, corpus.parts))) >= vocab:
         raise SparkportError(f"The tokenizer gives id {highest}, but the model has {vocab}. Use the model's own.")
     return corpus if paths else Corpus("built-in", corpus.parts)
@@ -116,14 +120,18 @@ def _spread(pieces: Iterable[Piece], count: int) -> Iterator[Piece]:
     return chain.from_iterable(kept)
 
 
-def _encoded(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[tuple[int, list[int]]]:
+def _encoded(pieces: Iterable[Piece], tokenizer: Tokenizer, *, skip_refused: bool) -> Iterator[tuple[int, list[int]]]:
     for (file, _), group in groupby(pieces, lambda piece: (piece.file, piece.where)):
         first = next(group)
         if isinstance(first.content, str):
             stretches = encode_in_stretches(tokenizer, (piece.content for piece in chain([first], group)))
         else:
             stretches = _chat(first, tokenizer)
-        yield from ((file, ids) for ids in stretches)
+        try:
+            yield from ((file, ids) for ids in stretches)
+        except SparkportError:
+            if not skip_refused or isinstance(first.content, str):
+                raise
 
 
 def _chat(piece: Piece, tokenizer: Tokenizer) -> Iterator[list[int]]:

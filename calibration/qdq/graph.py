@@ -109,7 +109,7 @@ class _Pass:
         ]
 
     def _inline(self, name: str, array: Array) -> ir.Value:
-        return self._initializer(name, ir.tensor(array, name=name))
+        return self._initializer(name, ir.Tensor(array, name=name))
 
     def _external(self, name: str) -> ir.Value:
         return self._initializer(name, stored_tensor(name, self._stored))
