@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch.nn import functional
 
+from sparkport.calibration.products import has_fast_types, is_large, tensor
 from sparkport.export.description import DescribedGraph
 from sparkport.runtime.bundle.encoding import Array, Tensors
 
@@ -19,7 +19,7 @@ _OPS: dict[str, Callable[..., Any]] = {
     "Exp": torch.exp,
     "Gelu": functional.gelu,
     "Identity": lambda x: x,
-    "MatMul": torch.matmul,
+    "MatMul": lambda x, y: (x.to(y.dtype) @ y).float(),
     "Mul": torch.mul,
     "Neg": torch.neg,
     "Relu": torch.relu,
@@ -36,27 +36,36 @@ _OPS: dict[str, Callable[..., Any]] = {
 }
 
 
-def backward(graph: DescribedGraph, feeds: Tensors, gradient: Array) -> tuple[Array, Mapping[str, tuple[Array, Array]]]:
-    """From the `gradient` at the layer's output: that at its input, and each matrix's inputs and outputs' gradient."""
-    values = {name: torch.from_numpy(np.require(array, requirements="W")) for name, array in feeds.items()}
-    constants = {name: value.const_value for name, value in graph.initializers.items()}
-    values |= {name: torch.tensor(tensor.numpy()) for name, tensor in constants.items() if tensor is not None}
-    with torch.enable_grad():
-        values["x"].requires_grad_()
-        products = dict(_forward(graph, values))
-        outputs = [values["x"], *(output for _, output in products.values())]
-        before, *found = torch.autograd.grad(values["hidden"], outputs, torch.from_numpy(gradient))
-    pairs = zip(products.items(), found, strict=True)
-    return before.numpy(), {name: (x.detach().numpy()[0], g.numpy()[0]) for (name, (x, _)), g in pairs}
+class Backward:
+    """One layer's graph with its `weights`, ready to take gradients back through it."""
 
+    def __init__(self, graph: DescribedGraph, weights: Tensors) -> None:
+        constants = {name: value.const_value for name, value in graph.initializers.items()}
+        self._fixed = {name: torch.tensor(value.numpy()) for name, value in constants.items() if value is not None}
+        self._fixed |= {name: tensor(weight) for name, weight in weights.items()}
+        self._graph = graph
+        self._matrices = {name for name, weight in graph.stages.weights.items() if weight.role == "matrix"}
+        for name in self._matrices & weights.keys():
+            if is_large(weights[name].shape) and has_fast_types():
+                self._fixed[name] = self._fixed[name].bfloat16()
 
-def _forward(graph: DescribedGraph, values: dict[str, torch.Tensor]) -> Iterator[tuple[str, tuple[Any, Any]]]:
-    matrices = {name for name, weight in graph.stages.weights.items() if weight.role == "matrix"}
-    for node in graph:
-        names = [str(value.name) for value in node.inputs if value is not None]
-        attributes = {name: attribute.value for name, attribute in node.attributes.items()}
-        result = _OPS[node.op_type](*(values[name] for name in names), **attributes)
-        results = result if isinstance(result, tuple) else [result]
-        values.update(zip((str(value.name) for value in node.outputs), results, strict=True))
-        if names[-1] in matrices:
-            yield names[-1], (values[names[0]], result)
+    def __call__(self, feeds: Tensors, gradient: Array) -> tuple[Array, Mapping[str, tuple[Array, Array]]]:
+        """Return the gradient at the layer's input, and each matrix's inputs with the gradient at its outputs."""
+        values = self._fixed | {name: tensor(array) for name, array in feeds.items()}
+        with torch.enable_grad():
+            values["x"].requires_grad_()
+            products = dict(self._forward(values))
+            outputs = [values["x"], *(output for _, output in products.values())]
+            before, *found = torch.autograd.grad(values["hidden"], outputs, torch.from_numpy(gradient))
+        pairs = zip(products.items(), found, strict=True)
+        return before.numpy(), {name: (x.detach().numpy()[0], g.numpy()[0]) for (name, (x, _)), g in pairs}
+
+    def _forward(self, values: dict[str, torch.Tensor]) -> Iterator[tuple[str, tuple[Any, Any]]]:
+        for node in self._graph:
+            names = [str(value.name) for value in node.inputs if value is not None]
+            attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+            result = _OPS[node.op_type](*(values[name] for name in names), **attributes)
+            results = result if isinstance(result, tuple) else [result]
+            values.update(zip((str(value.name) for value in node.outputs), results, strict=True))
+            if names[-1] in self._matrices:
+                yield names[-1], (values[names[0]], result)

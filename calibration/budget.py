@@ -22,13 +22,13 @@ class Budgeted:
 def meet_budget(
     recipe: Recipe, max_kl: float, build: Callable[[Recipe], Bundle], score: Callable[[Bundle], float]
 ) -> Budgeted:
-    """Ends within the budget, or with nothing left to raise. `build` must rank the matrices."""
+    """Build until the budget is met or nothing is left to raise. `build` must rank the matrices."""
     raised: list[str] = []
     while True:
         overrides = tuple(Override(stages=stage, bits=8) for stage in raised)
         bundle = build(recipe.replace(override=recipe.override + overrides))
         kl = score(bundle)
-        note(f"KL {kl:.5f} with {len(raised)} matrices raised to 8 bits; the budget is {max_kl:g}")
+        note(f"A trial has a KL of {kl:.5f} with {len(raised)} matrices raised to 8 bits; --max-kl is {max_kl:g}.")
         formats = {name: f for part in bundle.manifest.slices for name, f in part.quantised_weights.items()}
         harm = {name: f.sensitivity for name, f in formats.items() if f.sensitivity is not None}
         if kl <= max_kl or not harm:

@@ -20,7 +20,7 @@ _TEXT_SHARE = 0.2
 
 @dataclass
 class _Window:
-    """Chats one after another, which spares the padding of many short ones."""
+    """Several chats in a row, which spares padding each short one."""
 
     tokens: list[int] = field(default_factory=list)
     answers: set[int] = field(default_factory=set)
@@ -50,12 +50,15 @@ def add_draft_table(bundle: Bundle, tokens: int | None = None) -> None:
     add_to_manifest(bundle.folder, FILE)
 
 
+def affordable_tokens(weights: int, vocab: int) -> int:
+    """Return how many tokens a model of so many weights runs for its table."""
+    tokens = min(int(_WORK / weights), vocab // 4)  # a toy's vocabulary has little to learn
+    return tokens if tokens >= _FEWEST_TOKENS else 0
+
+
 def _affordable(bundle: Bundle) -> int:
     weights = sum(weight.elements for part in bundle.manifest.slices for weight in part.quantised_weights.values())
-    if not weights or bundle.manifest.source.random:
-        return 0
-    tokens = min(int(_WORK / weights), bundle.spec.vocab // 4)  # a toy's vocabulary has little to learn
-    return tokens if tokens >= _FEWEST_TOKENS else 0
+    return affordable_tokens(weights, bundle.spec.vocab) if weights and not bundle.manifest.source.random else 0
 
 
 def _windows(tokenizer: Tokenizer, size: int, budget: int) -> tuple[list[_Window], list[list[int]]]:

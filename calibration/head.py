@@ -26,7 +26,7 @@ class HeadSweep:
     def run(
         self, gain: Array, basis: Basis, plain: Array, methods: Collection[str], ranges: Ranges, round_matrix: Round
     ) -> Array:
-        """`gain` and `basis` are the final norm's. Returns the float model's logits for the hidden rows `plain`."""
+        """Round the head, after a norm of this `gain` and `basis`. Return the float logits of the rows `plain`."""
         samples, fitting = self._samples, "fit_outputs" in methods
         hessian = Hessian() if fitting or "gptq" in methods else None
         stride, kept = -(-len(samples.fitted) * samples.tokens // _ROWS_FOR_THE_RANGE), []
@@ -34,10 +34,10 @@ class HeadSweep:
             h = self._normed(self._spool["rounded", "x", sample], gain)
             ranges.observe("final_norm", h)
             kept.append(h[-sample * samples.tokens % stride :: stride].copy())
-            if hessian:
-                hessian.add(h)
             if hessian and fitting:
-                hessian.add_exact_inputs(h, self._normed(self._spool["exact", "x", sample], gain))
+                hessian.add_with_exact(h, self._normed(self._spool["exact", "x", sample], gain))
+            elif hessian:
+                hessian.add(h)
         rows, logits = np.concatenate(kept), []
         if len(plain):
             plain = self._normed(plain[None], self._weights.tensor("final_norm.weight"))

@@ -7,6 +7,7 @@ from pathlib import Path
 from sparkport.calibration.data.captured_samples import CapturedSamples
 from sparkport.calibration.data.samples import Samples, TextSamples
 from sparkport.calibration.data.spool import Spool
+from sparkport.calibration.forecast import announce, forecast
 from sparkport.calibration.methods.first_token import huge_channel
 from sparkport.calibration.methods.raise_bits import raise_bits
 from sparkport.calibration.methods.rotate import residual_basis, spread_evenly
@@ -39,7 +40,7 @@ def quantise_bundle(
     rank: bool = False,
     finisher: Finisher = None,
 ) -> Bundle:
-    """With `rank`, the manifest also gives each 4-bit matrix's share of the KL, as its `sensitivity`."""
+    """Calibrate and write a bundle. With `rank`, each 4-bit matrix's share of the KL is stored as its `sensitivity`."""
     settings, notes = _possible(settings, weights.spec, samples)
     _check_patterns(weights, settings, recipe, samples)
     plan = plan_slices(weights.spec, settings)
@@ -48,8 +49,10 @@ def quantise_bundle(
         streams["exact"] = samples.fitted
     waiting = [(stream, sample) for stream, members in streams.items() for sample in members]
     residual, form = residual_basis(weights, settings.layer_range, settings.methods), Form(settings.gelu)
+    weighing = rank or not set(FROM_GRADIENTS).isdisjoint(settings.methods)
 
     with staging(out, weights.source, settings, recipe, samples.key, rank) as stage:
+        announce(forecast(weights, settings, recipe, samples, weighing=weighing), stage.scratch)
         spool = Spool(stage.scratch)
         samples.start(spool, settings.layers[0])
         for message in notes:
@@ -57,7 +60,7 @@ def quantise_bundle(
         if samples.openings is not None and residual.scale is not None:
             x = spool["start", samples.openings]
             residual = spread_evenly(residual, huge_channel(weights, samples, settings.layer_range, x, form))
-        if rank or set(FROM_GRADIENTS) & set(settings.methods):
+        if weighing:
             harm = weigh_outputs(weights, samples, spool, form)
             recipe = raise_bits(recipe, harm, weights.spec) if "raise_bits" in settings.methods else recipe
         slices: list[Slice] = []
@@ -87,7 +90,7 @@ def quantise_bundle(
 
 
 def _with_sensitivities(part: Slice, harm: Mapping[str, float]) -> Slice:
-    """The head's harm is not measured, so it ranks last."""
+    """Record each 4-bit matrix's harm in the slice. The head's is not measured, so it ranks last."""
     formats = {
         name: form.replace(sensitivity=harm.get(name, 0.0) * form.elements) if form.bits == 4 else form
         for name, form in part.quantised_weights.items()
@@ -96,7 +99,7 @@ def _with_sensitivities(part: Slice, harm: Mapping[str, float]) -> Slice:
 
 
 def _possible(settings: Settings, spec: Spec, samples: Samples) -> tuple[Settings, list[str]]:
-    """The settings without the methods that these samples cannot serve, and the reasons."""
+    """Return the settings without the methods that these samples cannot serve, and the reasons."""
     methods, notes = settings.methods, []
     if "first_token" in methods and samples.openings is None:
         methods = tuple(method for method in methods if method != "first_token")

@@ -33,10 +33,12 @@ Method = Literal[
 METHODS: tuple[Method, ...] = get_args(Method)
 
 MIN_FITTING_TOKENS = 2048
-"""With fewer, the methods that fit to the data would fit to its accidents."""
+"""With fewer tokens, the methods that fit to the data would fit to its accidents."""
 FROM_GRADIENTS: tuple[Method, ...] = ("weigh_outputs", "raise_bits")
 FITTED: tuple[Method, ...] = ("smooth", "gptq", "fit_outputs", *FROM_GRADIENTS)
-_MOST_TOKENS, _WEIGHTS_TIMES_TOKENS = 49152, 16 * 10**12
+_TOKENS_AT_8_BITS = 8192
+_FEWEST_TOKENS, _MOST_TOKENS = 12288, 49152
+_WEIGHTS_TIMES_TOKENS, _TOKENS_A_CHANNEL = 16 * 10**12, 96
 _SENSITIVE = (".v_proj", ".g_proj", ".router", ".side_gate", ".side_up", ".beta_proj", ".decay_proj")
 
 
@@ -77,24 +79,25 @@ class Recipe(Record):
         """How many inputs of a 4-bit matrix share a scale."""
         return 64 if self.fast else 32
 
-    @property
-    def calibration_tokens(self) -> int:
-        return self.tokens or (12288 if self.four_bits else 8192)
+    def calibration_tokens(self, spec: Spec, *, own_text: bool = False) -> int:
+        """Return how many tokens to calibrate on.
 
-    def tokens_from_own_text(self, spec: Spec) -> int:
-        """Rounding to 4 bits goes on gaining from text, so a small model takes what a large one's time would buy."""
+        Rounding to 4 bits goes on gaining from text, so a small model takes what a large one's time would buy. Of the
+        built-in text, a very narrow model takes no more than it needs.
+        """
         if self.tokens or not self.four_bits:
-            return self.calibration_tokens
+            return self.tokens or _TOKENS_AT_8_BITS
         weights = sum(prod(shape) for layer in range(spec.layers) for shape in spec.layer_shapes(layer).values())
-        return max(self.calibration_tokens, min(_MOST_TOKENS, _WEIGHTS_TIMES_TOKENS // weights))
+        most = _MOST_TOKENS if own_text else min(_MOST_TOKENS, _TOKENS_A_CHANNEL * spec.hidden)
+        return max(_FEWEST_TOKENS, min(most, _WEIGHTS_TIMES_TOKENS // weights))
 
     @property
     def pad_rows(self) -> bool:
-        """A chip's workaround, switched as the methods are. Only chips without a 16-bit cache need it."""
+        """Whether attention pads its rows, a workaround that only chips without a 16-bit cache need."""
         return self.methods.get("pad_rows", self.kv_bits == 8)
 
     def for_chip(self, chip: Chip | None) -> "Recipe":
-        """With `kv_bits` settled. Refuses what the chip cannot run."""
+        """Return the recipe with `kv_bits` settled, and refuse what the chip cannot run."""
         if not self.quantised and (self.kv_bits or self.override or self.methods):
             raise SparkportError(f"The {self.base} recipe quantises nothing. Leave its options out, or use w8a16.")
         narrow = self.four_bits or (chip is not None and not chip.wide_cache)
@@ -124,7 +127,7 @@ class Recipe(Record):
         return tuple(method for method in METHODS if self.methods.get(method, default.get(method, True)))
 
     def bits(self, stage: str) -> Literal[4, 8]:
-        """Of the matrix that produces `stage`. The small and sensitive ones keep 8."""
+        """Return the bits of the matrix that produces `stage`. The small and sensitive ones keep 8."""
         small = (stage == "head" and not self.fast) or stage.endswith(_SENSITIVE)
         chosen = [override.bits for override in self._matching(stage) if override.bits]
         return chosen[-1] if chosen else 4 if self.four_bits and not small else 8
@@ -149,7 +152,7 @@ class Recipe(Record):
 
 
 def load_recipe(name: str) -> Recipe:
-    """A built-in recipe by its name, or a TOML file."""
+    """Return the built-in recipe of this name, or read a TOML file."""
     if name.lower() in get_args(RecipeName):
         return Recipe.model_validate({"base": name.lower()})
     path = Path(name).expanduser()

@@ -2,9 +2,13 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
+from itertools import groupby
 
+import numpy as np
 import onnx_ir as ir
 
+from sparkport.calibration.products import is_large, multiplier
 from sparkport.export.builder import serialised, stage_of
 from sparkport.export.description import DescribedGraph
 from sparkport.runtime.backends.cpu.session import cpu_session, run_session
@@ -12,22 +16,66 @@ from sparkport.runtime.bundle.encoding import Array, Tensors
 
 
 class Segment:
-    """Some consecutive nodes of a graph. It returns what later nodes need, and whatever `tapped` picks."""
+    """Some consecutive nodes of a graph. It returns what later nodes need, and whatever `tapped` picks.
+
+    With `approximate`, products with large weights run outside onnxruntime, in bfloat16 where that is faster. Each such
+    weight is then read only on the first run.
+    """
 
     def __init__(
-        self, graph: ir.Graph, nodes: Sequence[ir.Node], tapped: Callable[[ir.Value], bool] = lambda _: False
+        self,
+        graph: DescribedGraph,
+        nodes: Sequence[ir.Node],
+        tapped: Callable[[ir.Value], bool] = lambda _: False,
+        *,
+        approximate: bool = False,
     ) -> None:
-        inside = set(nodes)
-        made = [value for node in nodes for value in node.outputs]
-        read = dict.fromkeys(value for node in nodes for value in node.inputs if value is not None)
-        inputs = [value for value in read if value.producer() not in inside and value.const_value is None]
-        live = [v for v in made if v.is_graph_output() or not inside.issuperset(v.consumers())]
-        self.inputs, self.live, self.taps = _names(inputs), _names(live), [value for value in made if tapped(value)]
-        part = ir.convenience.extract(graph, inputs, list(dict.fromkeys(live + self.taps)))
-        self._session = cpu_session(serialised(part))
+        self.live = _names(_live(nodes))
+        self.taps = [value for node in nodes for value in node.outputs if tapped(value)]
+        large = {name for name, weight in graph.stages.weights.items() if approximate and is_large(weight.shape)}
+        self._steps: list[_Product | _Session] = []
+        for outside, run in groupby(nodes, lambda node: node.op_type == "MatMul" and _names(node.inputs)[1] in large):
+            part = list(run)
+            self._steps += map(_Product, part) if outside else [_Session(graph, part, self.taps)]
 
     def run(self, find: Callable[[str], Array]) -> Tensors:
-        return run_session(self._session, {name: find(name) for name in self.inputs})
+        made, fed = Tensors(), cache(find)
+
+        def read(name: str) -> Array:
+            return made[name] if name in made else fed(name)
+
+        for step in self._steps:
+            made.update(step.run(read))
+        return {name: made[name] for name in self.live + _names(self.taps)}
+
+
+class _Session:
+    def __init__(self, graph: ir.Graph, nodes: Sequence[ir.Node], taps: Sequence[ir.Value]) -> None:
+        inside, inputs = set(nodes), _inputs(nodes)
+        outputs = dict.fromkeys(_live(nodes) + [value for value in taps if value.producer() in inside])
+        self._inputs = _names(inputs)
+        self._session = cpu_session(serialised(ir.convenience.extract(graph, inputs, list(outputs))))
+
+    def run(self, find: Callable[[str], Array]) -> Tensors:
+        return run_session(self._session, {name: find(name) for name in self._inputs})
+
+
+class _Product:
+    def __init__(self, node: ir.Node) -> None:
+        self._rows, self._matrix, self._result = _names([*node.inputs, *node.outputs])
+        self._multiply: Callable[[Array], Array] | None = None
+
+    def run(self, find: Callable[[str], Array]) -> Tensors:
+        self._multiply = self._multiply or multiplier(find(self._matrix))
+        with np.errstate(all="ignore"):  # an overflow is reported with its stage, once the ranges are known
+            return {self._result: self._multiply(find(self._rows))}
+
+
+def whole(
+    graph: DescribedGraph, tapped: Callable[[ir.Value], bool] = lambda _: False, approximate: bool = False
+) -> Segment:
+    """Return all of a graph as one segment."""
+    return Segment(graph, list(graph), tapped, approximate=approximate)
 
 
 @dataclass(frozen=True)
@@ -51,6 +99,16 @@ def matrix_groups(graph: DescribedGraph) -> list[Group]:
             group = groups.get(node.inputs[0]) or Group(position, _names(node.inputs)[0], (), residual)
             groups[node.inputs[0]] = replace(group, weights=group.weights + names)
     return list(groups.values())
+
+
+def _live(nodes: Sequence[ir.Node]) -> list[ir.Value]:
+    inside, made = set(nodes), (value for node in nodes for value in node.outputs)
+    return [value for value in made if value.is_graph_output() or not inside.issuperset(value.consumers())]
+
+
+def _inputs(nodes: Sequence[ir.Node]) -> list[ir.Value]:
+    inside, read = set(nodes), dict.fromkeys(value for node in nodes for value in node.inputs if value is not None)
+    return [value for value in read if value.producer() not in inside and value.const_value is None]
 
 
 def _names(values: Iterable[ir.Value | None]) -> list[str]:

@@ -65,7 +65,8 @@ def _sketch_slice(
             packer.matrix(name, Rounded(codes, random.uniform(1e-4, 2e-4, shape[1]).astype(np.float32), blocks))
     # Ranges differ, as real ones do: equal ones would let the compiler drop conversions.
     ranges = Ranges({name: random.uniform(4, 9) for name in stages})
-    encodings = choose_encodings(stages, ranges, recipe, recipe.calibration_tokens, {}) if recipe.quantised else {}
+    tokens = recipe.calibration_tokens(spec)
+    encodings = choose_encodings(stages, ranges, recipe, tokens, {}) if recipe.quantised else {}
 
     def build(signature: Signature) -> ir.Graph:
         floats = slice_graph(signature, form)

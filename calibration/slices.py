@@ -41,7 +41,7 @@ _SCORED_LOGITS = 32
 
 
 class SliceQuantiser:
-    """The spool holds the slice's input as (stream, "x", sample), and afterwards its output."""
+    """Quantises one slice. The spool holds its input as (stream, "x", sample), and afterwards its output."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class SliceQuantiser:
         self._ranges, self._packer = Ranges(), WeightPacker(writer.data)
 
     def run(self, earlier: Mapping[str, Encoding]) -> Slice:
-        """What comes from `earlier` slices keeps its encoding."""
+        """Calibrate and write the slice. A tensor that comes from `earlier` slices keeps its encoding."""
         samples, writer, first = self._samples, self._writer, input_stage(self._layers.start)
         scored = samples.held_out[:_SCORED_SAMPLES]
         inputs = {sample: self._spool["plain", "x", sample] for sample in scored}
@@ -108,7 +108,7 @@ class SliceQuantiser:
                 self._packer.constant(name, values, graph.stages.weights[name].role)
 
     def _head(self, held_out: list[Array]) -> list[Array]:
-        """Returns the float model's logits for the `held_out` hidden states."""
+        """Quantise the head, and return the float model's logits for the `held_out` hidden states."""
         gain, self._bases["final_norm"] = fold_norm(self._weights.tensor("final_norm.weight"), self._residual)
         self._packer.constant("final_norm.weight", gain, "vector")
         if self._recipe.fast:

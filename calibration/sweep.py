@@ -35,16 +35,17 @@ class Sweep:
         self._weights = {"exact": rebased.weights, "rounded": dict(rebased.weights)}
 
     def run(self, methods: Collection[str], ranges: Ranges, round_matrix: Round) -> None:
-        """Reads each stream's ("x", sample) and leaves the layer's output there."""
+        """Read each stream's ("x", sample), and leave the layer's output there."""
         nodes, stages, groups = list(self._graph), self._graph.stages, matrix_groups(self._graph)
         cuts = [0, *(group.position for group in groups), len(nodes)]
         pieces = [nodes[start:stop] for start, stop in pairwise(cuts)]
         fitting = "fit_outputs" in methods
-        exact = (Segment(self._graph, piece) for piece in pieces)
+        cut_out = partial(Segment, self._graph, approximate=self._samples.many)
+        exact = map(cut_out, pieces)
         if fitting:
             self._drain("exact", next(exact))
         for piece, group in zip(pieces, [*groups, None], strict=True):
-            segment = Segment(self._graph, piece, partial(is_observed, stages))
+            segment = cut_out(piece, partial(is_observed, stages))
             if fitting and group:
                 self._drain("exact", next(exact))  # a step ahead, since the fit aims at its result
             hessian = Hessian() if group and (fitting or "gptq" in methods) else None
@@ -86,7 +87,7 @@ class Sweep:
         )
 
     def _key(self, stream: str, name: str, sample: int) -> tuple[object, ...]:
-        """Every layer has the same keys, so that each writes over the one before, and its output over its input."""
+        """Return a tensor's key in the spool. All layers share their keys, so that each writes over the one before."""
         return stream, "x" if name == "hidden" else name.removeprefix(self._prefix), sample
 
     def _feed(self, sample: int, port: Port) -> Array:
@@ -106,10 +107,12 @@ class Sweep:
         def spooled(stream: str, name: str) -> Array:
             return self._spool[self._key(stream, name, sample)][0] * rows
 
-        hessian.add(inputs := inputs * rows)
+        inputs = inputs * rows
         if fitting and group.residual:
             # Aiming at the sum lets this matrix also take back some of the error already in the stream.
             before, after = group.residual
-            hessian.add_wanted_outputs(inputs, spooled("exact", after) - spooled("rounded", before))
+            hessian.add_with_outputs(inputs, spooled("exact", after) - spooled("rounded", before))
         elif fitting:
-            hessian.add_exact_inputs(inputs, spooled("exact", group.input))
+            hessian.add_with_exact(inputs, spooled("exact", group.input))
+        else:
+            hessian.add(inputs)

@@ -23,7 +23,7 @@ from sparkport.runtime.state.slice_state import new_states
 
 VERSION = 1
 VERSION_KEY = "format_version"
-"""Absent in version 1, whose keys are fixed by the files that people hold."""
+"""Version 1 has no such array, since its keys must match the captures that people already have."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def result_port(signature: Signature) -> Port:
 
 
 def capture_positions(signature: Signature) -> list[int]:
-    """Where the caches are part full, just full, and full or wrapped."""
+    """Return the positions at which the caches are part full, just full, and full or wrapped."""
     geometry = signature.geometry
     filled = min([geometry.context, *map(geometry.slots, signature.kinds)])
     just_full = filled if filled < geometry.context else max(1, filled - 1)
@@ -67,7 +67,7 @@ def write_capture(
 
 
 def _sequences(corpus: Corpus, first: int | None, count: int, length: int) -> list[list[int]]:
-    """Spread over the corpus's files; one that runs out goes on into the next."""
+    """Take sequences from all of the corpus's files. One that runs out goes on into the next."""
     tokens, parts = corpus.tokens, corpus.parts
     if len(tokens) < length:
         note(f"The text has {len(tokens)} tokens and the context needs {length}, so it is repeated.")

@@ -26,7 +26,7 @@ _REPLAY_ERROR = 0.1
 
 
 class CapturedSamples(Samples):
-    """Files of either layout are read as ring: a rolled window is the same slots behind one that is dropped."""
+    """Samples of one token each, from npz captures. A rolled window is read as a ring, less its first slot."""
 
     def __init__(self, paths: Sequence[Path], weights: Weights, settings: Settings) -> None:
         self._weights, self._layers = weights, settings.layer_range

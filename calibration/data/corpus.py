@@ -31,7 +31,7 @@ _SEARCHED_TOKENS = 1 << 20
 
 @dataclass(frozen=True)
 class Corpus:
-    """One run of tokens for each file."""
+    """A tokenised text, whose `parts` hold the tokens of each file."""
 
     name: str
     parts: tuple[list[int], ...]
@@ -44,11 +44,13 @@ class Corpus:
 def read_corpus(
     paths: Sequence[Path], tokenizer: Tokenizer, tokens: int = 0, *, from_start: bool = False, ours: bool = False
 ) -> Corpus:
-    """Texts, data sets and folders of them. Of a large one, only enough to supply `tokens`: excerpts from all over
-    it, or its start. Files that are `ours` are read quietly, and without the chats that the model's template refuses.
+    """Read texts, data sets and folders of them.
+
+    Of a large one, read only enough to supply `tokens`: excerpts from all over it, or its start. Files that are `ours`
+    are read quietly, and without the chats that the model's template refuses.
     """
-    given = [path.expanduser() for path in paths]
-    files = [file for path in given for file in (files_in(path, quiet=ours) if path.is_dir() else [path])]
+    expanded = [path.expanduser() for path in paths]
+    files = [file for path in expanded for file in (files_in(path, quiet=ours) if path.is_dir() else [path])]
     for file in files:
         check_size(file)
     pieces: Iterable[Piece] = (piece for index, file in enumerate(files) for piece in pieces_of(file, index))
@@ -75,7 +77,7 @@ def load_corpus(
     *,
     from_start: bool = False,
 ) -> Corpus:
-    """The user's text, else the built-in one; without a tokenizer, `tokens` seeded random tokens."""
+    """Read the user's text, or else the built-in one. Without a tokenizer, make `tokens` seeded random tokens."""
     if tokenizer is None:
         if paths:
             raise SparkportError("--text needs a tokenizer, and this model has none. Leave --text out.")
@@ -88,7 +90,9 @@ def load_corpus(
     ours = [BUILT_IN / name for name in _CORE] if built_in == BUILT_IN and tokens <= _CORE_TOKENS else [built_in]
     corpus = read_corpus(paths or ours, tokenizer, tokens, from_start=from_start, ours=not paths)
     if (highest := max(map(max, corpus.parts))) >= vocab:
-        raise SparkportError(f"The tokenizer gives id {highest}, but the model has {vocab}. Use the model's own.")
+        raise SparkportError(
+            f"The tokenizer gives id {highest}, but the model has only {vocab} tokens. Use its own tokenizer."
+        )
     return corpus if paths else Corpus("built-in", corpus.parts)
 
 
@@ -97,13 +101,13 @@ def passage_hash(tokens: Sequence[int]) -> str:
 
 
 def find_passages(tokens: Sequence[int], passages: Collection[str]) -> set[str]:
-    """Those of the hashed `passages` that `tokens` holds."""
+    """Return those of the hashed `passages` that `tokens` holds."""
     starts = range(min(len(tokens), _SEARCHED_TOKENS) if passages else 0)
     return {found for at in starts if (found := passage_hash(tokens[at : at + _PASSAGE_TOKENS])) in passages}
 
 
 def _spread(pieces: Iterable[Piece], count: int) -> Iterator[Piece]:
-    """All of them, or `count` excerpts at even steps. The total is not known until the end, as with a `.gz`."""
+    """Return all the pieces, or `count` excerpts at even steps. Their total is not known until the end."""
     kept: list[list[Piece]] = []
     step, size = 1, 0
     for piece in pieces:

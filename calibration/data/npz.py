@@ -36,7 +36,7 @@ class Npz:
             return self._header(archive, key, member).shape
 
     def samples(self, key: str, shape: tuple[int, ...]) -> Iterator[Array]:
-        """The array as float32 pieces of `shape`, along its first axis if it has one more."""
+        """Yield the array as float32 pieces of `shape`, along its first axis if it has one more."""
         with self._archive() as archive, archive.open(f"{key}.npy") as member:
             header = self._header(archive, key, member)
             if header.fortran:

@@ -9,8 +9,8 @@ from sparkport.runtime.language.messages import Conversation
 _CHATS = ("messages", "conversations", "conversation")
 _QUESTIONS = ("prompt", "instruction", "question", "input")
 _ANSWERS = ("response", "output", "completion", "answer")
-_GIVEN = ("input", "context")
-COLUMNS = frozenset(("text", "system", "tools", "documents", *_CHATS, *_QUESTIONS, *_ANSWERS, *_GIVEN))
+_CONTEXTS = ("input", "context")
+COLUMNS = frozenset(("text", "system", "tools", "documents", *_CHATS, *_QUESTIONS, *_ANSWERS, *_CONTEXTS))
 
 _ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 _FIX = 'Give each record "text", "messages" in OpenAI\'s form, "prompt" and "response", or "instruction" and "output".'
@@ -22,7 +22,7 @@ def text_of(record: Any) -> str | None:
 
 
 def check_form(record: Any, where: str) -> None:
-    """Quick enough for every record of a large file."""
+    """Refuse a record of no known form. This is quick enough for every record of a large file."""
     if isinstance(record, dict):
         if text_of(record) is not None or _key(record, _CHATS) or (_key(record, _QUESTIONS) and _key(record, _ANSWERS)):
             return
@@ -33,18 +33,19 @@ def check_form(record: Any, where: str) -> None:
 
 
 def conversation_of(record: Any, where: str) -> Conversation:
-    """Of a record that passed `check_form` and is no text."""
+    """Return the conversation in a record that passed `check_form` and is not a text."""
     fields = {"messages": record} if isinstance(record, list) else record
     chat = _key(fields, _CHATS)
-    turns = _parsed(fields[chat]) if chat else _exchange(fields)
-    if isinstance(turns, list):
-        turns = [_message(turn) for turn in turns]
-        if fields.get("system") and not any(isinstance(turn, dict) and turn.get("role") == "system" for turn in turns):
-            turns.insert(0, {"role": "system", "content": fields["system"]})
+    messages = _parsed(fields[chat]) if chat else _exchange(fields)
+    if isinstance(messages, list):
+        messages = [_message(message) for message in messages]
+        roles = [message.get("role") for message in messages if isinstance(message, dict)]
+        if fields.get("system") and "system" not in roles:
+            messages.insert(0, {"role": "system", "content": fields["system"]})
     tools, documents = (_parsed(fields.get(key)) or None for key in ("tools", "documents"))
     if isinstance(tools, list):  # ShareGPT lists bare functions
         tools = [{"type": "function", "function": t} if isinstance(t, dict) and "name" in t else t for t in tools]
-    return Conversation.parse({"messages": turns, "tools": tools, "documents": documents}, where.rstrip(","), _FIX)
+    return Conversation.parse({"messages": messages, "tools": tools, "documents": documents}, where.rstrip(","), _FIX)
 
 
 def _key(record: dict[str, Any], names: tuple[str, ...]) -> str | None:
@@ -52,7 +53,7 @@ def _key(record: dict[str, Any], names: tuple[str, ...]) -> str | None:
 
 
 def _parsed(value: Any) -> Any:
-    """Tables keep nested values as JSON text. One that is not is left for the schema to refuse."""
+    """Parse a nested value that a table keeps as JSON text. Any other is left for the schema to refuse."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
@@ -63,23 +64,25 @@ def _exchange(fields: dict[str, Any]) -> list[Any]:
     asked = _key(fields, _QUESTIONS)
     question, answer = fields[asked or ""], fields[_key(fields, _ANSWERS) or ""]
     if isinstance(question, str):
-        given = [fields[key] for key in _GIVEN if key != asked and isinstance(fields.get(key), str) and fields[key]]
-        question = "\n\n".join([question, *given])
+        context = [
+            fields[key] for key in _CONTEXTS if key != asked and isinstance(fields.get(key), str) and fields[key]
+        ]
+        question = "\n\n".join([question, *context])
     if isinstance(answer, int | float):
         answer = json.dumps(answer)
     sides = (("user", question), ("assistant", answer))
     return [t for role, side in sides for t in (side if isinstance(side, list) else [{"role": role, "content": side}])]
 
 
-def _message(turn: Any) -> Any:
-    """ShareGPT's turns, and its names for the roles, in OpenAI's form."""
-    if not isinstance(turn, dict):
-        return turn
-    if turn.get("role") is None and "from" in turn and "value" in turn:
-        turn = {"role": turn["from"], "content": turn["value"]}
-    role = turn.get("role")
+def _message(message: Any) -> Any:
+    """Return a message in OpenAI's form, converting ShareGPT's keys and roles."""
+    if not isinstance(message, dict):
+        return message
+    if message.get("role") is None and "from" in message and "value" in message:
+        message = {"role": message["from"], "content": message["value"]}
+    role = message.get("role")
     if role == "function_call":
-        calls = _parsed(turn.get("content"))
+        calls = _parsed(message.get("content"))
         calls = calls if isinstance(calls, list) else [calls]
         return {"role": "assistant", "tool_calls": [{"function": call} for call in calls]}
-    return turn | {"role": _ROLES.get(role, role)} if isinstance(role, str) else turn
+    return message | {"role": _ROLES.get(role, role)} if isinstance(role, str) else message

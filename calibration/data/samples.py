@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from sparkport.calibration.data.spool import Spool
 from sparkport.calibration.data.windows import Windows, openings
-from sparkport.calibration.segments import Segment
+from sparkport.calibration.segments import whole
 from sparkport.export.description import DescribedGraph
 from sparkport.export.graph import slice_graph
 from sparkport.export.ops import Form
@@ -22,9 +22,11 @@ from sparkport.runtime.engine.driver import run_slice
 from sparkport.runtime.engine.masks import MASKED, ancestry, position_table
 from sparkport.runtime.progress import track
 
+_FEW_TOKENS = 2048
+
 
 class Samples(ABC):
-    """Everything is in the checkpoint's basis. The held-out samples are numbered after the fitted ones."""
+    """The inputs to calibrate on, in the checkpoint's basis. Held-out samples are numbered after the fitted ones."""
 
     geometry: Geometry
     tokens: int
@@ -54,6 +56,11 @@ class Samples(ABC):
         """The fitted samples other than the openings."""
         return self.fitted[: self.openings]
 
+    @property
+    def many(self) -> bool:
+        """Whether there are enough tokens to pay for converting the weights to a faster type."""
+        return self.tokens > 1 and self.record.tokens > _FEW_TOKENS
+
     def opening_rows(self, sample: int) -> int:
         """Return how many rows at the start of a sample are first tokens, whose activations may be huge."""
         return 0 if self.openings is None else self.tokens if sample == self.openings else 1
@@ -65,9 +72,12 @@ class Samples(ABC):
         form: Form,
         inputs: Iterable[tuple[int, Array]],
         tapped: Callable[[ir.Value], bool] = lambda _: False,
+        *,
+        exact: bool = False,
     ) -> Iterator[tuple[int, Tensors]]:
         """Take each sample's input through one float layer, and yield the outputs with whatever `tapped` picks."""
-        segment = whole(graph := self.layer_graph(layer, form), tapped)
+        graph = self.layer_graph(layer, form)
+        segment = whole(graph, tapped, approximate=self.many and not exact)
         for sample, x in inputs:
             host = SampleHost(self, sample, graph.signature, x)
             yield sample, run_slice([host], lambda batch: [segment.run((weights | batch[0]).__getitem__)])[0]
@@ -84,7 +94,7 @@ class Samples(ABC):
 
 @dataclass
 class SampleHost:
-    """A sample's side of a graph's ports, with the stream `x`."""
+    """Feeds a graph's ports from one sample, with `x` as the residual stream."""
 
     samples: Samples
     sample: int
@@ -98,12 +108,8 @@ class SampleHost:
         self.samples.take(self.sample, port, values)
 
 
-def whole(graph: ir.Graph, tapped: Callable[[ir.Value], bool] = lambda _: False) -> Segment:
-    return Segment(graph, list(graph), tapped)
-
-
 class TextSamples(Samples):
-    """Each window is one pass of many tokens after an empty cache."""
+    """Samples from text. Each is a window of many tokens, run in one pass after an empty cache."""
 
     def __init__(self, windows: Windows, below: Weights, spec: Spec, settings: Settings) -> None:
         self._below, self._form = below, Form(settings.gelu)
@@ -122,6 +128,7 @@ class TextSamples(Samples):
         self.record = Calibration(source=windows.source, tokens=count, passages=windows.passages)
         self.key = windows, below.source
         self._room = max(0, settings.context - self.tokens)
+        self._tables: dict[tuple[str, bool, int], Array] = {}
 
     def start(self, spool: Spool, layer: int) -> None:
         self._spool = spool
@@ -130,7 +137,7 @@ class TextSamples(Samples):
             sides = self._below.side_inputs(tokens).swapaxes(0, 1) if self.geometry.spec.side else ()
             for number, side in enumerate(sides):
                 spool["side", side_stage(number), sample] = side[None]
-        for lower in track(range(layer), "Layers below the slice"):
+        for lower in track(range(layer), "Running the layers before the slice"):
             inputs = ((sample, spool["start", sample]) for sample in range(len(self._windows)))
             for sample, outputs in self.forward(lower, self._below.layer(lower), self._form, inputs):
                 spool["start", sample] = outputs["hidden"]
@@ -140,7 +147,9 @@ class TextSamples(Samples):
             return np.zeros(port.shape, np.float32)
         if port.role in ("side", "shared"):
             return self._spool[port.role, port.stage, sample]
-        if sample == self.openings:
-            return position_table(self.geometry, port, 0, self._tree)
         # Moving a whole window along changes no score, and shows the keys at the angles of later positions.
-        return position_table(self.geometry, port, 0, shift=self._room * (sample * 5 % 8) // 7)
+        tree = self._tree if sample == self.openings else None
+        shift = self._room * (sample * 5 % 8) // 7 if tree is None and port.role != "mask" else 0
+        if (key := (port.name, tree is None, shift)) not in self._tables:
+            self._tables[key] = position_table(self.geometry, port, 0, tree, shift)
+        return self._tables[key]

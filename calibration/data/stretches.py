@@ -14,7 +14,7 @@ _WORD_END = re.compile(r"\w(?=\s)")
 
 
 def encode_in_stretches(tokenizer: Tokenizer, texts: Iterable[str]) -> Iterator[list[int]]:
-    """The tokens of the joined texts. Each stretch is encoded after the end of the last, whose tokens are dropped."""
+    """Yield the joined texts' tokens. Each stretch is encoded after the end of the last, which is then dropped."""
     held, done = "", 0
     for text in texts:
         held += text
@@ -26,7 +26,7 @@ def encode_in_stretches(tokenizer: Tokenizer, texts: Iterable[str]) -> Iterator[
 
 
 def _cut(tokenizer: Tokenizer, text: str) -> tuple[int, int]:
-    """A place whose tokens before it do not depend on what follows, and how many of them are in `_AROUND` it."""
+    """Return a place whose earlier tokens do not depend on what follows, and how many are in `_AROUND` it."""
     words = [match.end() for match in _WORD_END.finditer(text, STRETCH - 8 * _AROUND, STRETCH)]
     for cut in chain(islice(reversed(words), _TRIES), range(STRETCH, STRETCH - _TRIES, -1)):
         before = tokenizer.encode(text[cut - _AROUND : cut])

@@ -23,7 +23,7 @@ _NAMES_SHOWN = 8
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
 Records = Iterator[tuple[str, Any]]
-"""Each with its place in the file, such as `line 3`."""
+"""A data set's records, each with its place in the file, such as `line 3`."""
 
 
 class Piece(NamedTuple):
@@ -53,7 +53,7 @@ def pieces_of(file: Path, index: int) -> Iterator[Piece]:
 
 
 def files_in(folder: Path, *, quiet: bool = False) -> list[Path]:
-    """The texts and data sets at any depth, with a word on what was taken and what was not."""
+    """Return the texts and data sets at any depth, and say what was taken and what was skipped."""
     found = {file.relative_to(folder).as_posix(): file for file in folder.rglob("*") if file.is_file()}
     files = {name: found[name] for name in sorted(found) if not name.startswith(".") and "/." not in name}
     skipped = {name: why for name, file in files.items() if (why := _why_not(file))}
@@ -112,14 +112,14 @@ def _json_lines(file: Path) -> Records:
 
 
 def _on_a_line(value: Any, place: str) -> Records:
-    """A list is a chat's messages, unless it is a whole data set under the wrong suffix."""
+    """Return one line's records. A list is a chat's messages, unless it is a whole data set under the wrong suffix."""
     if isinstance(value, list) and value and isinstance(value[0], dict) and not {"role", "from"} & value[0].keys():
         return ((f"{place}, item {number}", record) for number, record in enumerate(value, 1))
     return iter([(place, value)])
 
 
 def _json(file: Path) -> Records:
-    """A list of records, or one record after another."""
+    """Read a list of records, or one record after another."""
     texts = dropwhile(str.isspace, filter(None, read_pieces(file)))
     if not (first := next(texts, "").lstrip()):
         return
@@ -157,7 +157,7 @@ def _parquet(file: Path) -> Records:
 
 
 def _without_padding(value: Any) -> Any:
-    """Parquet gives every object in a column the keys of all the others, as nulls."""
+    """Drop the nulls that Parquet adds, since it gives every object in a column the keys of all the others."""
     if isinstance(value, dict):
         return {key: _without_padding(item) for key, item in value.items() if item is not None or key == "content"}
     return [_without_padding(item) for item in value] if isinstance(value, list) else value

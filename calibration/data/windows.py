@@ -19,7 +19,7 @@ _BUILT_IN_SHARE = 12
 
 @dataclass(frozen=True)
 class Windows:
-    """Each window is `first`, where the model has such a token, and then its own tokens."""
+    """The tokens to calibrate on. Each window runs after the token `first`, if the model has such a token."""
 
     source: str
     first: int | None
@@ -88,7 +88,7 @@ def _spread(tokens: list[int], length: int, count: int) -> list[list[int]]:
 
 
 def _built_in(tokenizer: Tokenizer | None, length: int, count: int) -> list[list[int]]:
-    """Windows unlike the user's text, chat first: its template puts special tokens in mid-sequence."""
+    """Return windows unlike the user's text, chat first: its template puts special tokens in mid-sequence."""
     windows: list[list[int]] = []
     for name in ("chat.jsonl", "code.txt", "chinese.txt", "technical.txt") if tokenizer else ():
         assert tokenizer is not None

@@ -16,13 +16,14 @@ from sparkport.runtime.progress import track
 # Every later token attends to the first, so the error of its keys and values counts for more than one row's.
 _FIRST_ROW = 4.0
 _LARGEST_ROW = 4.0
+_MOST_LIFT = 2.0
 
 
 def huge_channel(weights: Weights, samples: Samples, layers: range, x: Array, form: Form) -> int:
     """Return the channel of the stream that grows most on the sample of openings, whose input is `x`."""
     assert samples.openings is not None
     peaks = np.abs(x[0]).max(0)
-    for layer in track(layers, "Running first tokens"):
+    for layer in track(layers, "Measuring the activations of first tokens"):
         [(_, outputs)] = samples.forward(layer, weights.layer(layer), form, {samples.openings: x}.items())
         x = outputs["hidden"]
         peaks += np.abs(x[0]).max(0)
@@ -39,16 +40,21 @@ def tame_neurons(scale: Array, product: Moments, *, four_bits: bool) -> Array:
 
 
 class RowWeights:
-    """How much each row counts in one Hessian. The first sample shows the usual size, which no row may far exceed."""
+    """How much each row counts in one Hessian.
+
+    A few large rows would stand for most of the text, so each is brought halfway, on a log scale, to the usual size
+    that the first sample shows. No row may then far exceed that size.
+    """
 
     def __init__(self) -> None:
-        self._largest: float | None = None
+        self._usual: float | None = None
 
     def __call__(self, inputs: Array) -> Array:
         """Return [tokens, 1] for the `inputs` [tokens, width] of one sample."""
         norms = np.linalg.norm(inputs, axis=1, keepdims=True)
-        if self._largest is None:  # most rows are zero where experts are rarely chosen
-            self._largest = _LARGEST_ROW * float(np.quantile(norms, 0.9)) or np.inf
-        wanted = np.ones_like(norms)
+        if self._usual is None:  # most rows are zero where experts are rarely chosen
+            self._usual = float(np.quantile(norms, 0.9)) or np.inf
+        shortfall = self._usual / (norms + np.float32(1e-6))
+        wanted = np.minimum(np.sqrt(shortfall), _MOST_LIFT)
         wanted[0] = _FIRST_ROW
-        return np.minimum(wanted, self._largest / (norms + np.float32(1e-6)))
+        return np.minimum(wanted, _LARGEST_ROW * shortfall)

@@ -1,78 +1,102 @@
 """`gptq` and `fit_outputs`: the Hessian of a matrix's inputs, and the least-squares fit that it allows."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
-from scipy.linalg import blas, cho_solve, cholesky
+from scipy.linalg import cho_solve, cholesky
 
+from sparkport.calibration.products import add_product, multiplier
 from sparkport.runtime.bundle.encoding import Array
 
 _LEAST_DAMPING = 0.01
 # The fewer tokens there are for each input channel, the less their correlations are believed.
-_DAMPING, _GRADIENT_DAMPING = 0.6, 5.0
+_DAMPING, _GRADIENT_DAMPING = 1.5, 5.0
 # A whole step towards the aim would also fit the accidents of the text. That goes most for a wanted output, which
 # holds errors of the residual stream that the inputs say little about.
 _STEP_TO_INPUTS, _STEP_TO_OUTPUTS = 0.8, 0.4
+_BATCH_ROWS = 1536
 
 
 class Hessian:
+    """The sum of the outer products of a matrix's inputs. Add all rows by one method, before reading any result."""
+
     def __init__(self) -> None:
-        self._gram: Array | None = None
-        self._drift: Array | None = None
-        self._shortfall: Array | None = None
-        self._tokens = 0
+        self._sum: Array | None = None
+        self._cross: Array | None = None
+        self._inputs: list[Array] = []
+        self._targets: list[Array] = []
+        self._tokens, self._targets_are_outputs = 0, False
 
     def add(self, inputs: Array) -> None:
-        """`inputs` [tokens, in] come from the layers as rounded so far."""
-        size = inputs.shape[1]
-        gram = np.zeros((size, size), np.float32, order="F") if self._gram is None else self._gram
-        self._gram = blas.ssyrk(1.0, inputs.T, 1.0, gram, lower=True, overwrite_c=True)
+        """Add `inputs` [tokens, in], which come from the layers as rounded so far."""
+        self._inputs.append(inputs)
         self._tokens += len(inputs)
+        if len(self._inputs) * len(inputs) >= min(2 * inputs.shape[1], _BATCH_ROWS):
+            self._flush()
 
-    def add_exact_inputs(self, inputs: Array, exact: Array) -> None:
-        """Aim at what the matrix gives for the float model's inputs."""
-        self._drift = _accumulate(self._drift, inputs, exact - inputs)
+    def add_with_exact(self, inputs: Array, exact: Array) -> None:
+        """Add `inputs`, and aim at what the matrix gives for the float model's `exact` ones."""
+        self._targets.append(exact - inputs)
+        self.add(inputs)
 
-    def add_wanted_outputs(self, inputs: Array, wanted: Array) -> None:
-        self._shortfall = _accumulate(self._shortfall, inputs, wanted)
+    def add_with_outputs(self, inputs: Array, outputs: Array) -> None:
+        """Add `inputs`, and aim at these `outputs` for them."""
+        self._targets.append(outputs)
+        self._targets_are_outputs = True
+        self.add(inputs)
 
     def fitted(self, weight: Array) -> Array:
-        """The [in, out] matrix, moved part of the way to the one that best reaches the aim, if there is one."""
-        if self._drift is not None:
-            return weight + self._input_step @ weight
-        if self._shortfall is None:
+        """Return the [in, out] matrix, moved part of the way to the one that best reaches the aim, if there is one."""
+        self._flush()
+        if self._cross is None:
             return weight
-        pull = _STEP_TO_OUTPUTS * (self._shortfall - blas.ssymm(1.0, self._gram, weight, lower=True))
-        return np.ascontiguousarray(weight + cho_solve((self.factor, True), pull, check_finite=False))
+        if not self._targets_are_outputs:
+            return weight + self._input_step(weight)
+        best = cho_solve((self.factor, True), self._cross + self._damping * weight, check_finite=False)
+        return np.ascontiguousarray(weight + _STEP_TO_OUTPUTS * (best - weight))
+
+    def _flush(self) -> None:
+        if self._inputs:
+            inputs = np.concatenate(self._inputs)
+            self._sum = add_product(self._sum, inputs)
+            if self._targets:
+                self._cross = add_product(self._cross, inputs, np.concatenate(self._targets))
+            self._inputs, self._targets = [], []
+
+    @property
+    def _gram(self) -> Array:
+        """The undamped sum, of which only the lower triangle is valid."""
+        self._flush()
+        assert self._sum is not None
+        return self._sum
 
     @cached_property
-    def _input_step(self) -> Array:
-        return _STEP_TO_INPUTS * cho_solve((self.factor, True), self._drift, check_finite=False)
+    def _input_step(self) -> Callable[[Array], Array]:
+        multiply = multiplier(_STEP_TO_INPUTS * cho_solve((self.factor, True), self._cross, check_finite=False).T)
+        return lambda weight: multiply(weight.T).T
+
+    @property
+    def _damping(self) -> float:
+        share = max(_LEAST_DAMPING, _DAMPING * len(self._gram) / self._tokens)
+        return share * float(np.diag(self._gram).mean()) + 1e-20
 
     @cached_property
     def factor(self) -> Array:
-        assert self._gram is not None
-        damped, size = self._gram.copy(order="F"), len(self._gram)
-        damping = max(_LEAST_DAMPING, _DAMPING * size / self._tokens)
-        damped[np.diag_indices(size)] += damping * np.diag(damped).mean() + 1e-20
+        """The lower Cholesky factor of the damped Hessian."""
+        damped = self._gram.copy(order="F")
+        damped[np.diag_indices(len(damped))] += self._damping
         return cholesky(damped, lower=True, overwrite_a=True, check_finite=False)
 
     @property
     def shrunk(self) -> Array:
         """The whole matrix, with its correlations believed less, as suits gradients: they are far noisier."""
-        assert self._gram is not None
         diagonal = np.diag(self._gram)
         damping = max(_LEAST_DAMPING, _GRADIENT_DAMPING * len(diagonal) / self._tokens)
         added = damping * (diagonal + _LEAST_DAMPING * diagonal.mean()) + 1e-20
-        return self._gram + np.tril(self._gram, -1).T + np.diag(added)
+        return np.tril(self._gram) + np.tril(self._gram, -1).T + np.diag(added)
 
     @cached_property
     def flatness(self) -> float:
         """The eigenvalues' geometric mean over their mean: about the share of the loss that feedback leaves."""
         return float(np.exp(2 * np.log(np.diag(self.factor)).mean()) / np.mean(np.sum(self.factor**2, 1)))
-
-
-def _accumulate(total: Array | None, left: Array, right: Array) -> Array:
-    if total is None:
-        total = np.zeros((left.shape[1], right.shape[1]), np.float32, order="F")
-    return blas.sgemm(1.0, left.T, right.T, 1.0, total, trans_b=True, overwrite_c=True)

@@ -23,7 +23,7 @@ def ranked(harm: Mapping[str, float]) -> dict[str, list[str]]:
 
 
 def raise_bits(recipe: Recipe, harm: Mapping[str, float], spec: Spec) -> Recipe:
-    """`harm` is for one weight of each matrix. The recipe's own overrides still have the last word."""
+    """Return the recipe with 8 bits where the `harm` for each weight is greatest. Its own overrides still win."""
     layers = (describe(spec, layer, Form()).weights for layer in range(spec.layers))
     shapes = {name: weight.shape for weights in layers for name, weight in weights.items() if name in harm}
     stages = ranked(harm)

@@ -37,30 +37,30 @@ class Rebased:
             self._at_run_time("keys", keys)
 
     def _values(self, methods: Collection[str], statistics: Statistics) -> None:
-        """Attention mixes tokens and the gate scales whole heads, so both let a map within each head through."""
+        """Scale and rotate each head's values. That commutes with attention, and with a gate on whole heads."""
         cache = self._stages.space("values")[1]
         seen = statistics["values"].rms.reshape(cache.heads or 1, 1, -1)
         heads, _, size = seen.shape
         scale = np.tile(signs(size), (heads, 1, 1))
         if "smooth" in methods:
             scale *= value_scale(seen, self._reader("values"), by_head="balance_keys" in methods)
-        turn = rotation(size) if "rotate" in methods else Basis()
+        mixing = rotation(size) if "rotate" in methods else Basis()
         for stage in self._stages.space("values"):
             spread = np.repeat(scale, (stage.heads or heads) // heads, axis=0)
-            self._fold(stage, replace(turn, scale=spread if stage.heads else spread.ravel()))
+            self._fold(stage, replace(mixing, scale=spread if stage.heads else spread.ravel()))
 
     def _product(self, methods: Collection[str], statistics: Statistics, four_bits: bool) -> None:
-        """A scale passes through the product by way of one factor. A rotation cannot, and is an op of its own."""
+        """Scale the MLP's product through `up_proj`, and rotate it with an op of its own, since that cannot fold."""
         scale = signs(len(statistics["product"].rms))
         if "smooth" in methods:
             scale *= channel_scale(statistics["product"].rms, self._reader("product"))
         scale = tame_neurons(scale, statistics["product"], four_bits=four_bits)
         for stage in self._stages.space("product"):
-            turn = self._mix(stage, rotation(stage.weights[0].shape[0])) if stage.applies else Basis()
-            self._fold(stage, replace(turn, scale=scale))
+            mixing = self._mix(stage, rotation(stage.weights[0].shape[0])) if stage.applies else Basis()
+            self._fold(stage, replace(mixing, scale=scale))
 
     def _experts(self, scale: Array) -> None:
-        """Each group of experts has its own matrices, and takes its own part of the scale."""
+        """Scale the experts' neurons. Each group of experts has its own matrices, and takes its part of the scale."""
         space = self._stages.space("experts")
         self.bases |= {stage.name: Basis(scale=scale) for stage in space}
         for up, down in zip(space[0].weights, self._matrices(space[-1]), strict=True):
@@ -82,7 +82,7 @@ class Rebased:
             self.bases[stage.name] = basis if scaled is None else replace(basis, scale=basis.scale * scaled)
 
     def _norms(self, statistics: Statistics) -> None:
-        """Where the stream cannot be rotated, a norm's gain can still even out what the matrices read."""
+        """Even out each norm's output through its gain, which works even where the stream cannot be rotated."""
         for norm in self._stages.stream_norms:
             readers = np.concatenate([self.weights[name] for name in self._matrices(norm)], axis=1)
             scale = channel_scale(statistics[norm.name].rms, readers)
@@ -90,7 +90,7 @@ class Rebased:
             self._fold(norm, Basis(scale=scale))
 
     def _at_run_time(self, space: Space, basis: Basis) -> None:
-        """The space's copies apply the basis, a part each."""
+        """Give the basis's offset, scale and rotation to the ops of the graph that apply them."""
         done = self.bases.get(self._stages.original(space).name, Basis())
         for stage in self._stages.space(space):
             if stage.applies == "rotation":
@@ -102,9 +102,9 @@ class Rebased:
             if stage.copy_of:
                 self.bases[stage.name] = done
 
-    def _mix(self, stage: Stage, turn: Basis) -> Basis:
-        self.weights[stage.weights[0].name] = dense(turn, stage.weights[0].shape[0])
-        return turn
+    def _mix(self, stage: Stage, mixing: Basis) -> Basis:
+        self.weights[stage.weights[0].name] = dense(mixing, stage.weights[0].shape[0])
+        return mixing
 
     def _fold(self, stage: Stage, basis: Basis) -> None:
         """Put the basis into the matrix that makes the stage, if one does, and take it out in those that read it."""

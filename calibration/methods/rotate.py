@@ -18,7 +18,7 @@ _ZERO_GAIN = 1e-12
 
 
 def residual_basis(weights: Weights, layers: range, methods: Collection[str]) -> Basis:
-    """The stream's rotation has to fold into all that is added to it, which only a matrix allows."""
+    """Return the stream's rotation, which is none unless all that is added to the stream comes from a matrix."""
     spec = weights.spec
     if "rotate" not in methods or not all(describe(spec, layer, Form()).stream_folds for layer in range(spec.layers)):
         return Basis()
@@ -40,7 +40,7 @@ def spread_evenly(basis: Basis, channel: int) -> Basis:
 
 
 def fold_norm(gain: Array, residual: Basis) -> tuple[Array, Basis]:
-    """The norm's new weight and its output's basis. Only a norm without a gain commutes with a rotation."""
+    """Return the norm's new weight and its output's basis. Only a norm without a gain commutes with a rotation."""
     if residual.scale is None:
         return gain, Basis()
     divisor = np.where(gain == 0, np.float32(_ZERO_GAIN), gain)
@@ -48,7 +48,7 @@ def fold_norm(gain: Array, residual: Basis) -> tuple[Array, Basis]:
 
 
 def rotation(size: int) -> Basis:
-    """A Hadamard matrix for a power of two; any odd factor gets a Hartley matrix, which is nearly as flat."""
+    """Return a Hadamard rotation. Any odd factor of `size` gets a Hartley matrix, which is nearly as flat."""
     twos = size & -size
     inner = gcd(twos, 1 << size.bit_length() // 2)
     odd = size // twos
@@ -58,17 +58,17 @@ def rotation(size: int) -> Basis:
 
 
 def signs(size: int) -> Array:
-    """Flipped at random first, so that no regular pattern lines up with a row of the rotation."""
+    """Return random signs, which keep any regular pattern from lining up with a row of the rotation."""
     return np.random.default_rng(size).choice(np.array([-1, 1], np.float32), size)
 
 
 def dense(basis: Basis, size: int) -> Array:
-    """The rotation alone, as a matrix."""
+    """Return the basis's rotation alone, as a matrix."""
     return Basis(outer=basis.outer, inner=basis.inner).to_graph(np.eye(size, dtype=np.float32))
 
 
 def read_through(basis: Basis, matrix: Array) -> Array:
-    """The [in, out] matrix that gives from the graph's tensor what `matrix` gives from the checkpoint's."""
+    """Return the [in, out] matrix that gives from the graph's tensor what `matrix` gives from the checkpoint's."""
     if basis.scale is not None:
         matrix = matrix / basis.scale.reshape(-1, 1)
     if basis.order is not None:
@@ -76,5 +76,5 @@ def read_through(basis: Basis, matrix: Array) -> Array:
     if basis.outer is None or basis.inner is None:
         return matrix
     columns = matrix.shape[1]
-    turned = basis.inner.T @ matrix.reshape(-1, len(basis.inner), columns)
-    return (basis.outer.T @ turned.reshape(-1, len(basis.outer), len(basis.inner) * columns)).reshape(matrix.shape)
+    rotated = basis.inner.T @ matrix.reshape(-1, len(basis.inner), columns)
+    return (basis.outer.T @ rotated.reshape(-1, len(basis.outer), len(basis.inner) * columns)).reshape(matrix.shape)

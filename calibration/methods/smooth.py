@@ -7,7 +7,7 @@ from sparkport.runtime.bundle.encoding import Array
 
 
 def value_scale(value_rms: Array, reader: Array, *, by_head: bool) -> Array:
-    """[kv_heads, 1, size]. With `by_head`, the heads come out equally large, since the cache has one encoding."""
+    """Return a scale of [kv_heads, 1, size]. With `by_head`, the heads come out equally large, to share a range."""
     seen, use = floored(value_rms), _row_norms(reader).reshape(len(value_rms), -1, value_rms.shape[-1])
     scale = np.sqrt(floored(rms(use, 1)) / seen)
     return scale / rms(seen * scale, 2) if by_head else scale

@@ -17,7 +17,7 @@ _LEAST_GAIN = 1.03
 
 
 def channel_order(weights: Weights, layers: range) -> Array | None:
-    """From the least gain to the most, so that GPTQ ends on the finest steps. None where that would not pay."""
+    """Return the channels by rising gain, so that GPTQ ends on the finest steps, or None if that would not pay."""
     spec = weights.spec
     if spec.hidden % GROUP or not layers:
         return None

@@ -31,7 +31,7 @@ class Moments:
     """The peak of a sequence's first tokens, which count in nothing else."""
 
     def add(self, values: Array, opening_rows: int = 0) -> None:
-        """[tokens, width] gives [width], and [heads, tokens, size] gives [heads, 1, size]."""
+        """Add values of [tokens, width] to moments of [width], or [heads, tokens, size] to [heads, 1, size]."""
         (opening, values), keep = np.split(values, [opening_rows], axis=-2), values.ndim == 3
         self.count += values.shape[-2]
         self.total = self.total + values.sum(-2, keepdims=keep)
@@ -49,7 +49,7 @@ class Moments:
 
 
 Statistics = dict[str, Moments]
-"""Of each space that the layer has, and by their stages of the norms that read the stream."""
+"""A layer's moments, keyed by the name of a space or by the stage of a norm that reads the stream."""
 
 
 def plain_stream(samples: Samples) -> list[int]:
@@ -73,7 +73,7 @@ def advance_plain(samples: Samples, spool: Spool, layer: int, weights: Tensors, 
     del watched["stream"]
     inputs = ((sample, spool["plain", "x", sample]) for sample in plain_stream(samples))
     for sample, tensors in samples.forward(
-        layer, weights, form, inputs, lambda value: _whole(value.name) in watched.values()
+        layer, weights, form, inputs, lambda value: _whole(value.name) in watched.values(), exact=True
     ):
         spool["plain", "x", sample] = tensors["hidden"]
         for name, stage in watched.items() if sample in samples.fitted else ():
@@ -95,5 +95,5 @@ def rms(values: Array, axis: int) -> Array:
 
 
 def floored(magnitudes: Array) -> Array:
-    """A channel that was quiet in calibration may not stay so, and must not be scaled up without bound."""
+    """Raise the smallest magnitudes, since a channel that was quiet in calibration may not stay so."""
     return np.maximum(magnitudes, _QUIET_CHANNEL * magnitudes.mean(axis=-1, keepdims=True) + np.float32(1e-12))

@@ -19,7 +19,7 @@ from sparkport.runtime.bundle.encoding import Array, Encoding
 def quantise_graph(
     source: ir.Graph, encodings: Mapping[str, Encoding], stored: Mapping[str, ir.TensorProtocol]
 ) -> ir.Graph:
-    """`source` has unbound weights. `stored` holds each one's codes, `.scale`, and `.blocks` or `.zero_point`."""
+    """Return `source` in QDQ form. `stored` holds each weight's codes, `.scale`, and `.blocks` or `.zero_point`."""
     return _Pass(source, encodings, stored).graph
 
 
@@ -62,7 +62,7 @@ class _Pass:
         return self._codes[value]
 
     def _read(self, value: ir.Value, rounded: bool) -> ir.Value:
-        """`rounded` is false for an op whose result stays in floats. Its constants do too."""
+        """Return an op's input as real numbers. An op that is not `rounded` keeps its constants in floats."""
         name = str(value.name)
         if value in self._codes and not self._encodings[stage_of(value)].integer:
             return self._codes[value]
@@ -96,7 +96,7 @@ class _Pass:
         return self._node("DequantizeLinear", inputs, ir.val(f"{name}@{len(self.graph)}"), **attributes)
 
     def _parameters(self, value: ir.Value) -> list[ir.Value]:
-        """A piece of a stage may have an encoding of its own, such as `layer0.scores#3`."""
+        """Return a tensor's scale and zero point. A piece of a stage, such as `layer0.scores#3`, may have its own."""
         stage = stage_of(value)
         piece = f"{stage}#{str(value.name).partition('#')[2]}"
         name = piece if piece in self._encodings else stage

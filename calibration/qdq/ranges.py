@@ -1,4 +1,4 @@
-"""Where activation scales are chosen."""
+"""Record the activations' ranges, and choose their encodings."""
 
 import math
 from collections.abc import Mapping
@@ -57,7 +57,7 @@ class Ranges:
         return -below, above
 
     def stream_limits(self, stage: str, headroom: float) -> tuple[float, float]:
-        """Norms read only a row's direction, so an extreme row may clip where that spares all the others."""
+        """Return the stream's limits. Norms read only a row's direction, so a huge row may clip to spare the others."""
         (low, high), widest = self.limits(stage, headroom), _WIDEST_STREAM * self._usual(stage, headroom)
         while (half := max(-low, high) / 2) > widest and stage in self.openings:
             row = max(self.openings[stage], key=np.linalg.norm)
@@ -68,12 +68,12 @@ class Ranges:
         return low, high
 
     def _usual(self, stage: str, headroom: float) -> float:
-        """A bias is the same for every text, so only what varies gets headroom."""
+        """Return the range that ordinary tokens need. A bias is the same for every text, so it gets no headroom."""
         varying = [(low + headroom * (high - low)).max() for low, high in self.channels.get(stage, {}).values()]
         return max(float(max(varying)) if varying else self.peaks[stage] * headroom, _SMALLEST_PEAK)
 
     def observe_stage(self, stage: Stage, tensor: str, values: Array, opening_rows: int = 0) -> None:
-        """Scores are read after the mask, which tells the ones that count. A norm keeps attention's values modest."""
+        """Widen a stage's range to hold one tensor. Scores are read after the mask, so masked ones do not count."""
         if stage.range == "masked_scores":
             self._observe_scores(stage, values)
         else:
@@ -91,7 +91,7 @@ class Ranges:
         self.observe(stage.reads[0], peaks)
 
     def observe(self, stage: str, values: Array, opening_rows: int = 0) -> None:
-        """With `opening_rows`, `values` are [1, tokens, ...] and so many tokens open a sequence."""
+        """Widen a stage's range. If `values` are [1, tokens, ...], their first `opening_rows` are kept apart."""
         if opening_rows:
             rows, values = np.split(values.reshape(values.shape[1], -1), [opening_rows])
             found = [
@@ -106,7 +106,7 @@ class Ranges:
 
 
 def is_observed(stages: Description, value: ir.Value) -> bool:
-    """Whether its range comes from data."""
+    """Return whether a tensor's range comes from data."""
     producer, stage = value.producer(), stages[stage_of(value)]
     if producer is None or stage.range not in ("observed", "masked_scores", "cache"):
         return False
@@ -120,7 +120,7 @@ def is_observed(stages: Description, value: ir.Value) -> bool:
 def choose_encodings(
     stages: Description, ranges: Ranges, recipe: Recipe, tokens: int, fixed: Mapping[str, Encoding]
 ) -> dict[str, Encoding]:
-    """An encoding for every stage of a slice, after `tokens` tokens have shown their `ranges`."""
+    """Return an encoding for every stage of a slice, after `tokens` tokens have shown their `ranges`."""
     wide, narrow = _HEADROOM if tokens >= _MANY_TOKENS else _HEADROOM_OF_FEW
 
     def reach(stage: str, headroom: float = wide) -> float:

@@ -1,4 +1,4 @@
-"""Where weight scales are chosen, and weights rounded: to the nearest code, by GPTQ, or by YAQA."""
+"""Choose the weights' scales and round them: to the nearest code, by GPTQ, or by YAQA."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,14 +16,16 @@ _CRASHING_INPUTS = (448, 512, 576, 832, 896, 1216)
 """With so many inputs in blocks of 64, a context binary of QNN 2.51 crashes the emulator."""
 _BLOCK_STEPS = 16
 _CANDIDATE_STEPS = 4
-_COLUMN_GROUPS = 15
-"""Odd, so that no group holds both halves of a rotary pair."""
+_COLUMN_GROUPS = 7
+"""The count is odd, so that no group holds both halves of a rotary pair."""
+_PANEL = 256
+"""The errors of later rows reach so many rows in one product, which runs twice as fast as one for each block."""
 _TINY = np.float32(1e-20)
 
 
 @dataclass(frozen=True)
 class Rounded:
-    """weight[i, o] = codes[i, o] * scale[o], times blocks[i // block, o] at 4 bits (LPBQ)."""
+    """A rounded matrix: weight[i, o] = codes[i, o] * scale[o], times blocks[i // block, o] at 4 bits (LPBQ)."""
 
     codes: Array
     scale: Array
@@ -43,7 +45,7 @@ class Rounded:
 
 
 def weight_format(shape: tuple[int, ...], bits: Literal[4, 8], block: int = BLOCK) -> WeightFormat:
-    """A matrix whose inputs do not fill whole blocks keeps 8 bits."""
+    """Return how an [in, out] matrix is stored. One whose inputs do not fill whole blocks keeps 8 bits."""
     elements, scales = prod(shape), 4 * shape[1]
     if bits == 8 or shape[0] % BLOCK:
         return WeightFormat(bits=8, elements=elements, bytes=elements + scales)
@@ -67,8 +69,14 @@ def round_matrix(weight: Array, bits: Literal[4, 8], factor: Array | None = None
         stop = min(start + block, rows)
         target, within = weight[start:stop], None
         if factor is not None:
-            within, carried = factor[start:stop, start:stop], factor[stop:, start:stop].T @ errors[stop:]
-            target = target + np.linalg.inv(within.T) @ carried
+            first = start - start % _PANEL
+            last = min(first + _PANEL, rows)
+            if stop == last:
+                beyond = factor[last:, first:last].T @ errors[last:]
+            earlier_errors = beyond[start - first : stop - first]
+            earlier_errors += factor[stop:last, start:stop].T @ errors[stop:last]
+            within = factor[start:stop, start:stop]
+            target = target + np.linalg.inv(within.T) @ earlier_errors
         steps = _candidate_steps(target / scale) if form.block else np.ones((1, columns), np.float32)
         tried, losses = _round_block(np.tile(target, len(steps)), (steps * scale).ravel(), within, low, high)
         best = losses.reshape(steps.shape).argmin(0) * columns + each
@@ -79,7 +87,7 @@ def round_matrix(weight: Array, bits: Literal[4, 8], factor: Array | None = None
 
 
 def round_both_ways(weight: Array, round_columns: Callable[[Array], Rounded], hessian: Array) -> Rounded:
-    """YAQA: groups of columns also make up for the errors of those before them, by the outputs' `hessian`.
+    """Round by YAQA: each group of columns also makes up for the earlier ones' errors, by the outputs' `hessian`.
 
     A group takes columns from all over, since neighbours, such as those of one head, can do most for each other.
     """
@@ -89,8 +97,9 @@ def round_both_ways(weight: Array, round_columns: Callable[[Array], Rounded], he
     parts: list[Rounded] = []
     for group in reversed(groups):
         start = stop - len(group)
-        carried = errors[:, stop:] @ factor[stop:, start:stop]
-        pull = solve_triangular(factor[start:stop, start:stop], carried.T, trans="T", lower=True, check_finite=False)
+        earlier_errors = errors[:, stop:] @ factor[stop:, start:stop]
+        within = factor[start:stop, start:stop]
+        pull = solve_triangular(within, earlier_errors.T, trans="T", lower=True, check_finite=False)
         parts.insert(0, round_columns(np.ascontiguousarray(errors[:, start:stop] + pull.T)))
         errors[:, start:stop] -= parts[0].values()
         stop = start
@@ -103,21 +112,25 @@ def round_both_ways(weight: Array, round_columns: Callable[[Array], Rounded], he
 
 
 def _candidate_steps(units: Array) -> Array:
-    """For each column, multiples of its scale: the one that covers the block, and some that clip a little."""
+    """Return multiples of each column's scale: the one that covers the block, and some that clip a little."""
     covering = np.ceil(np.maximum(units.max(0) / 7, units.min(0) / -8))
     return (np.minimum(covering, _BLOCK_STEPS) - np.arange(_CANDIDATE_STEPS, dtype=np.float32)[:, None]).clip(1)
 
 
 def _round_block(target: Array, step: Array, factor: Array | None, low: int, high: int) -> tuple[Array, Array]:
-    """The codes, and each column's share of the loss. Steps are judged by that, after the rows have had their say."""
-    units = target / step
-    codes = np.rint(units).clip(low, high)
-    errors = units - codes
-    if factor is not None:
-        feedback = np.ascontiguousarray((factor / np.diag(factor)).T)
-        for row in reversed(range(len(units) - 1)):
-            wanted = units[row] + feedback[row, row + 1 :] @ errors[row + 1 :]
-            codes[row] = np.minimum(np.maximum(np.rint(wanted), low), high)
-            errors[row] = units[row] - codes[row]
+    """Return a block's codes, and each column's share of the loss once the rows have made up for each other."""
+    errors = target / step
+    if factor is None:
+        codes = np.rint(errors).clip(low, high)
+        errors -= codes
+    else:
+        # A row of `errors` holds its unrounded value until its turn, so one product gives what it should become.
+        codes, feedback = np.empty_like(errors), np.ascontiguousarray((factor / np.diag(factor)).T)
+        least, most = np.full_like(step, low), np.full_like(step, high)
+        for row in reversed(range(len(errors))):
+            code, rest = codes[row], errors[row:]
+            np.rint(np.dot(feedback[row, row:], rest), out=code)
+            np.minimum(np.maximum(code, least, out=code), most, out=code)
+            rest[0] -= code
         errors = factor.T @ errors
     return codes, np.einsum("ij,ij->j", errors, errors) * step**2

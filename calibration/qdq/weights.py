@@ -20,12 +20,12 @@ _LEAST_MULTIPLIER = 1.25 * 2.0**-24
 
 
 def matrix_stage(name: str) -> str:
-    """The name by which a recipe knows a matrix."""
+    """Return the name by which a recipe knows a matrix."""
     return "head" if name.startswith("head.") else re.sub(r"(\.\d+)?\.weight$", "", name)
 
 
 def zeros_name(shape: Sequence[int]) -> str:
-    """QNN knows LPBQ only with its zero points written out. Matrices of one shape share them."""
+    """Return the name of the zero points that 4-bit matrices of one shape share. QNN needs them written out."""
     return f"zeros.{shape[0]}x{shape[1]}"
 
 
@@ -36,12 +36,12 @@ class WeightPacker:
         self._scales: Tensors = {}
 
     def matrix(self, name: str, rounded: Rounded) -> None:
-        """One of the model's own matrices."""
+        """Store one of the model's own matrices."""
         self.formats[name] = rounded.format
         self._rounded(name, rounded)
 
     def constant(self, name: str, values: Array, role: WeightRole) -> None:
-        """A norm's gain, a bias, or what a change of basis applies at run time."""
+        """Store a norm's gain, a bias, or what a change of basis applies at run time."""
         if role == "float":
             self._data.add(name, values)
             return
@@ -54,7 +54,7 @@ class WeightPacker:
             self._data.tensors[f"{name}.{part}"] = ir.tensor(np.array(value), name=f"{name}.{part}")
 
     def lift_scales(self, graph: ir.Graph, encodings: Mapping[str, Encoding]) -> None:
-        """Raise those that are too small for the NPU. Such a channel's outputs stay within a few steps of zero."""
+        """Raise the scales that are too small for the NPU. Such a channel's outputs stay near zero."""
         for node in graph:
             if node.op_type != "MatMul":
                 continue

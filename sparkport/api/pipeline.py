@@ -68,7 +68,7 @@ class Job:
 
     def _windows(self, text: Sequence[Path], held_out: int = 2) -> Windows:
         tokenizer, spec = self.weights.tokenizer, self.weights.spec
-        budget = self.recipe.tokens_from_own_text(spec) if text else self.recipe.calibration_tokens
+        budget = self.recipe.calibration_tokens(spec, own_text=bool(text))
         corpus = load_corpus(text, tokenizer, spec.vocab, budget + 1024 * held_out)
         first = first_token(tokenizer, None) if tokenizer else self.source.checkpoint.first_token
         return cut_windows(corpus, tokenizer, first, spec, self.settings.context, budget, held_out)

@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
 
-from sparkport.calibration.data.samples import SampleHost, TextSamples, whole
+from sparkport.calibration.data.samples import SampleHost, TextSamples
 from sparkport.calibration.data.spool import Spool
 from sparkport.calibration.data.windows import Windows
 from sparkport.calibration.methods.rebase import Rebased
 from sparkport.calibration.methods.rotate import dense, fold_norm, read_through, residual_basis, rotation
 from sparkport.calibration.methods.statistics import advance_plain, plain_stream
+from sparkport.calibration.segments import whole
 from sparkport.export.ops import Form
 from sparkport.export.weights import CheckpointWeights, folded_bases
 from sparkport.models.source import open_checkpoint

@@ -5,13 +5,14 @@ import pytest
 import torch
 import transformers
 
-from sparkport.calibration.autograd import backward
-from sparkport.calibration.data.samples import SampleHost, TextSamples, whole
+from sparkport.calibration.autograd import Backward
+from sparkport.calibration.data.samples import SampleHost, TextSamples
 from sparkport.calibration.data.spool import Spool
 from sparkport.calibration.data.windows import Windows
 from sparkport.calibration.methods.raise_bits import raise_bits
 from sparkport.calibration.methods.weigh_outputs import weigh_outputs
 from sparkport.calibration.recipe import Override, Recipe
+from sparkport.calibration.segments import whole
 from sparkport.export import graph as graphs
 from sparkport.export.ops import Form
 from sparkport.export.weights import CheckpointWeights
@@ -43,7 +44,7 @@ def test_the_gradient_is_the_slope_of_the_graph_in_onnxruntime(tmp_path, family)
         np.random.default_rng(1),
     )
     above = random.standard_normal(x.shape, np.float32)
-    below, matrices = backward(graph, feeds | {"x": x}, above)
+    below, matrices = Backward(graph, weights.layer(0))(feeds, above)
     nudge = np.float32(1e-4 * x.std() / below.std()) * below
     more, less = (whole(graph).run((feeds | {"x": x + step}).__getitem__)["hidden"] for step in (nudge, -nudge))
     assert np.vdot(above, more - less) == pytest.approx(2 * np.vdot(below, nudge), rel=0.02)

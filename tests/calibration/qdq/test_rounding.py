@@ -40,11 +40,11 @@ def test_gptq_beats_plain_rounding_on_inputs_that_it_did_not_see(bits):
 @pytest.mark.parametrize(("aim", "step"), [("inputs", 0.8), ("outputs", 0.4)])
 def test_fitting_takes_back_its_share_of_a_drift_of_the_inputs(aim, step):
     drift = np.eye(128, dtype=np.float32) + 0.01 * np.random.default_rng(1).standard_normal((128, 128), np.float32)
-    hessian = moments_of(SEEN @ drift)
+    hessian = Hessian()
     if aim == "inputs":
-        hessian.add_exact_inputs(SEEN @ drift, SEEN)
+        hessian.add_with_exact(SEEN @ drift, SEEN)
     else:
-        hessian.add_wanted_outputs(SEEN @ drift, SEEN @ WEIGHT)
+        hessian.add_with_outputs(SEEN @ drift, SEEN @ WEIGHT)
     before, after = (snr_db(UNSEEN @ WEIGHT, UNSEEN @ drift @ weight) for weight in (WEIGHT, hessian.fitted(WEIGHT)))
     assert 10 ** ((before - after) / 20) == pytest.approx(1 - step, abs=0.05)
 
