@@ -28,7 +28,7 @@ NEEDS = (
     "pydantic>=2.12",
     "rich>=14.1",
     "safetensors>=0.8",
-    "tokenizers>=0.23.3",
+    "tokenizers>=0.23.3,<1",
 )
 _ADDRESS = re.compile(
     r"(?:(?P<user>\w[\w.@\\-]*)@)?(?:(?P<host>\w[\w.-]*)|\[(?P<ip6>[0-9a-fA-F:.]+(?:%\w+)?)\])(?::(?P<port>[0-9]{1,5}))?/?"

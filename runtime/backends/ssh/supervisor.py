@@ -22,12 +22,12 @@ if sys.version_info < (3, 11):
 from importlib import metadata
 def numbers(version):
     return [int(number) for number in re.findall("[0-9]+", version)]
-def lacks(name, least):
+def lacks(name, least, below="1000"):
     try:
-        return numbers(metadata.version(name)) < numbers(least)
+        return not numbers(least) <= numbers(metadata.version(name)) < numbers(below)
     except metadata.PackageNotFoundError:
         return True
-missing = [need for need in sys.argv[2:] if lacks(*need.split(">="))]
+missing = [need for need in sys.argv[2:] if lacks(*re.split(">=|,<", need))]
 if missing:
     sys.exit(sys.argv[1] + ", ".join(missing))
 from sparkport.runtime.backends.worker.service import serve

@@ -146,6 +146,12 @@ def test_a_device_is_told_what_to_install(server, tmp_path, monkeypatch, cli):
         shutil.move(hidden, python)
 
 
+def test_a_device_whose_library_is_too_new_is_told_so(server, monkeypatch):
+    monkeypatch.setattr(connection, "NEEDS", ("numpy>=1,<2", "rich>=1,<999"))
+    with pytest.raises(BackendError, match=r"needs numpy>=1,<2\."):
+        open_backend(server.backend)
+
+
 @pytest.mark.parametrize("address", ["", "-oProxyCommand=x", "a b", "h;x", "$(x)", "-u@h", "h:0", "h:99999", "h/path"])
 def test_a_bad_address_never_reaches_ssh(address, monkeypatch):
     monkeypatch.setenv("SPARKPORT_SSH", os.devnull)
