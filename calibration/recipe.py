@@ -38,7 +38,7 @@ FROM_GRADIENTS: tuple[Method, ...] = ("weigh_outputs", "raise_bits")
 FITTED: tuple[Method, ...] = ("smooth", "gptq", "fit_outputs", *FROM_GRADIENTS)
 _TOKENS_AT_8_BITS = 8192
 _FEWEST_TOKENS, _MOST_TOKENS = 12288, 49152
-_WEIGHTS_TIMES_TOKENS, _TOKENS_A_CHANNEL = 16 * 10**12, 96
+_WEIGHTS_TIMES_TOKENS, _TOKENS_A_CHANNEL = 32 * 10**12, 96
 _SENSITIVE = (".v_proj", ".g_proj", ".router", ".side_gate", ".side_up", ".beta_proj", ".decay_proj")
 
 
@@ -165,4 +165,4 @@ def load_recipe(name: str) -> Recipe:
     check_version(path, data.get("version"), VERSION)
     if not data:
         raise SparkportError(f'{path} is empty. Start it with base = "w8a16" or "w4a16".')
-    return Recipe.parse(data, str(path), "docs/accuracy.md lists a recipe's keys.")
+    return Recipe.parse(data, str(path), "docs/recipes.md lists a recipe's keys.")
