@@ -5,13 +5,19 @@ The few that decoders use are described here, so that reading a model need not i
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from sparkport.models.tokenizer.settings import Settings
 
 _AS_SAVED = "TokenizersBackend"
-_OVERRULED = {"qwen2": "Qwen2Tokenizer", **dict.fromkeys(("granite", "granitemoe", "mistral", "phi3"), _AS_SAVED)}
+_OVERRULED = {
+    "qwen2": "Qwen2Tokenizer",
+    "qwen3_5": "Qwen3_5Tokenizer",
+    **dict.fromkeys(("granite", "granitemoe", "mistral", "phi3"), _AS_SAVED),
+}
 _BY_DEFAULT = {
+    "qwen3_5_text": "Qwen3_5Tokenizer",
     **dict.fromkeys(("qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
     **dict.fromkeys(("gemma3", "gemma3_text"), "GemmaTokenizer"),
 }
@@ -19,6 +25,7 @@ _END = "<|endoftext|>"
 _QWEN2_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_QWEN3_5_WORDS = _QWEN2_WORDS.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
 _TO_TEXT = [
     {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
     {"type": "ByteFallback"},
@@ -54,8 +61,8 @@ def _gpt2(settings: Settings) -> TokenizerClass:
     )
 
 
-def _qwen2(settings: Settings) -> TokenizerClass:
-    words = {"type": "Split", "pattern": {"Regex": _QWEN2_WORDS}, "behavior": "Isolated", "invert": False}
+def _qwen2(settings: Settings, pattern: str = _QWEN2_WORDS) -> TokenizerClass:
+    words = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
     split = {"type": "Sequence", "pretokenizers": [words, _byte_level(settings.add_prefix_space, use_regex=False)]}
     return TokenizerClass(
         {"normalizer": {"type": "NFC"}, "pre_tokenizer": split, "decoder": _byte_level(True)},
@@ -101,6 +108,7 @@ def _bpe(falls_back: bool) -> dict[str, Any]:
 _CLASSES: dict[str, Callable[[Settings], TokenizerClass]] = {
     "GPT2Tokenizer": _gpt2,
     "Qwen2Tokenizer": _qwen2,
+    "Qwen3_5Tokenizer": partial(_qwen2, pattern=_QWEN3_5_WORDS),
     "LlamaTokenizer": _llama,
     "GemmaTokenizer": _gemma,
 }

@@ -178,7 +178,7 @@ def test_sentencepiece_tokens_are_transformers(pieces, tmp_path, declared, with_
     agree(folder)
 
 
-@pytest.mark.parametrize("model_type", [*ARCHITECTURES, "gemma3", "gemma4"])
+@pytest.mark.parametrize("model_type", [*ARCHITECTURES, "gemma3", "gemma4", "qwen3_5"])
 @pytest.mark.parametrize("name", [None, "LlamaTokenizer"])
 def test_each_family_gets_the_class_that_transformers_picks(pieces, tmp_path, model_type, name):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
@@ -186,6 +186,17 @@ def test_each_family_gets_the_class_that_transformers_picks(pieces, tmp_path, mo
     declared = {"tokenizer_class": name, "eos_token": "</s>", "chat_template": NAMES}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(declared))
     agree(tmp_path)
+
+
+def test_qwen3_5_keeps_a_combining_mark_with_its_letter(pieces, tmp_path):
+    from transformers import AutoTokenizer
+
+    (tmp_path / "config.json").write_text(json.dumps(config := {"model_type": "qwen3_5"}))
+    (tmp_path / "tokenizer.json").write_text(pieces[1], "utf-8")
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "Qwen2Tokenizer"}')
+    ours = tokenizers.Tokenizer.from_str(read_tokenizer(Folder(tmp_path), config, dict).tokenizer_json)
+    theirs, text = AutoTokenizer.from_pretrained(tmp_path).backend_tokenizer, "नमस्ते, สวัสดี!ี"
+    assert ours.pre_tokenizer.pre_tokenize_str(text) == theirs.pre_tokenizer.pre_tokenize_str(text)
 
 
 @pytest.mark.parametrize(
