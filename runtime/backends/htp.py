@@ -12,7 +12,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import onnx
 import onnxruntime as ort
 import onnxruntime_qnn
 
@@ -106,6 +105,8 @@ def compile_graphs(
 
 def _compile_nearby(models: Sequence[Path], loaders: Sequence[Path], chip: Chip, provider: Mapping[str, str]) -> None:
     """Compile from copies in a scratch folder, since on Windows QNN cannot write to a path beyond ASCII."""
+    import onnx  # a device that is reached by ssh need not have it
+
     with tempfile.TemporaryDirectory(dir=loaders[0].parent, ignore_cleanup_errors=True) as scratch:
         (out := Path(scratch, "out")).mkdir()
         tensors = (
