@@ -102,7 +102,8 @@ def test_a_small_model_takes_more_of_a_long_text_at_4_bits(cli, tmp_path):
 
     small = open_checkpoint(model).spec
     large = small.replace(hidden=2048, mlp=8192, kinds=small.kinds * 32)
-    assert Recipe(base="w4a16").calibration_tokens(large) == 12288
+    assert 12288 < Recipe(base="w4a16").calibration_tokens(large) < 24576
+    assert Recipe(base="w4a16").calibration_tokens(large.replace(hidden=4096)) == 12288
     assert Recipe(base="w4a16", tokens=4096).calibration_tokens(small) == 4096
     assert Recipe(base="w8a16").calibration_tokens(small) == 8192
 

@@ -43,7 +43,7 @@ def test_one_file_holds_the_head_and_leaves_out_unused_inputs(cli, checkpoint, t
     run = cli(
         "export", "--model", checkpoint, "--layers", "full", "--context", 20, "--out", tmp_path / "a b" / "é.onnx"
     )
-    assert run.status == 0 and "element: 5,120" in run.out
+    assert run.status == 0 and "KV cache at 16 bits: 5.0 KiB" in run.out
     assert sorted(path.name for path in (tmp_path / "a b").iterdir()) == ["é.onnx", "é.onnx.data"]
     found = ports(tmp_path / "a b" / "é.onnx")
     assert found["logits"] == ("float32", [1, 300]) and not {"hidden", "cos_sw", "mask_sw"} & found.keys()

@@ -86,7 +86,7 @@ def table(folder, rng):
         return values
 
     edit_table(folder, part, name, change)
-    return "tables", "basis" if name.startswith("basis") else "first token", None
+    return "tables", "rotates or scales" if name.startswith("basis") else "first token", None
 
 
 def embedding(folder, rng):

@@ -36,7 +36,7 @@ def test_greedy_output_is_the_references_whatever_the_draft(roomy, checkpoint, m
     assert model.last.tokens_per_pass == 1
     assert list(model.generate_tokens(PROMPT, 40)) == expected
 
-    def half_right(drafter, size):
+    def half_right(drafter, size, chain):
         """The right path, cut short now and then, with a wrong branch before each of its tokens."""
         made = len(model.last.tokens)
         tree, parent = Tree([expected[made - 1]], [-1]), 0
