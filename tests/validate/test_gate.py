@@ -303,7 +303,8 @@ def test_a_packed_checkpoint_of_another_source_fails(cli, packed, tmp_path):
 @pytest.mark.parametrize("recipe", ["w8a16", "w4a16"])
 @pytest.mark.parametrize(("model", "context"), [(SHARED / "models/spark-tiny", 256), (SMOL, 1024)])
 def test_real_models_pass(cli, make, model, context, recipe):
-    run = cli("gate", make("build", "--model", model, "--context", context, "--recipe", recipe))
+    flags = "--context", context, "--recipe", recipe, "--calibration-tokens", 8192
+    run = cli("gate", make("build", "--model", model, *flags))
     assert run.status == 0, run.out
 
 
