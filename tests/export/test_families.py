@@ -43,10 +43,11 @@ def test_w8a16_runs_whole_on_the_emulator_and_no_stage_is_at_fault(tmp_path, emu
     source = write_model(tmp_path / "model", family)
     bundle = api.build(model=source, out=tmp_path / "bundle", **SHAPE, **QUICK).bundle
     with sparkport.load(bundle) as cpu, sparkport.load(bundle, "qnn") as npu:
-        here, there = (model.logits(TOKENS) for model in (cpu, npu))
-        # The median, since a near tie between two experts may fall either way.
+        # A near tie between two experts may fall either way, and all later tokens of its sequence read the result.
+        sequences = TOKENS, TOKENS[::-1], TOKENS[9:] + TOKENS[:9]
+        here, there = (np.concatenate([model.logits(tokens) for tokens in sequences]) for model in (cpu, npu))
         assert np.median(list(map(snr_db, plain_logits(source), here))) >= 20
-        assert np.median(list(map(snr_db, here[1:], there[1:]))) >= 35
+        assert np.median(list(map(snr_db, here, there))) >= 35
         assert snr_db(plain_logits(source, [7, 8]), cpu.logits([7, 8])) >= 15
     assert api.bisect(bundle, tokens=12).fault is None
 

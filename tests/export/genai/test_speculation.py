@@ -167,7 +167,7 @@ def test_each_family_gives_transformers_logits(make, tmp_path, family, flags):
     client, reference = Client(build(make, source, *flags)), logits_of(source)
     for prompt in (TOKENS[:30], TOKENS[:60], TOKENS[:50]):
         assert_greedy(client, reference, prompt, 20)
-    assert client.reused_tokens == (0 if family in HYBRIDS else 49)
+    assert client.reused_tokens == (32 if family in HYBRIDS else 49)  # the last chunk 16 or more before token 60
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", pytest.param("lfm2", marks=pytest.mark.slow)])
