@@ -1,6 +1,7 @@
 """The default gate fails what is right on the CPU and wrong on the NPU."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,7 +9,7 @@ from sparkport import api
 from sparkport.calibration.qdq import weights
 from sparkport.export.mixers.attention import Attention
 from sparkport.runtime.bundle.bundle import Bundle
-from sparkport.validate.gate.emulation import choose_graphs
+from sparkport.validate.gate.emulation import choose_graphs, emulate, record_runs
 from tests.calibration.qdq.test_faint_channels import fade
 from tests.families import write_model
 from tests.tiny import write_checkpoint
@@ -52,6 +53,19 @@ def test_the_query_rows_of_the_8_gen_1(failures, tmp_path, without):
     source = write_checkpoint(tmp_path / "model", "llama", num_hidden_layers=1, num_attention_heads=6, hidden_size=96)
     found = failures(source, soc="8gen1", without=without, quick=True, calibration_tokens=512)
     assert list(found) == ["emulator"] * len(without)
+
+
+@pytest.mark.parametrize(("steps", "passes"), [(1, True), (2, False)])
+def test_a_faint_token_may_round_the_other_way_and_no_further(w4_bundle, steps, passes):
+    bundle = Bundle(w4_bundle)
+    [recorded] = record_runs(bundle, list(range(5, 53)), choose_graphs(bundle)[:1])
+    [(_, outputs)] = recorded.runs
+    outputs["v_new_0"][..., 0, :] = 129  # one step above zero
+    moved = outputs | {"v_new_0": outputs["v_new_0"].copy()}
+    moved["v_new_0"][..., 0, ::4] += steps
+    npu = SimpleNamespace(device=SimpleNamespace(soc="8elite"), run=lambda *_: [moved], release=lambda _: None)
+    [row] = emulate(bundle, npu, [recorded])
+    assert (row.snr_db >= row.least_db) == passes
 
 
 def test_every_slice_and_every_shape_is_chosen(w8_bundle):

@@ -10,7 +10,7 @@ import numpy as np
 from sparkport.runtime.backends.base import Backend
 from sparkport.runtime.backends.cpu.backend import CpuBackend
 from sparkport.runtime.bundle.bundle import Bundle
-from sparkport.runtime.bundle.encoding import Array, Tensors
+from sparkport.runtime.bundle.encoding import Array, Encoding, Tensors
 from sparkport.runtime.bundle.graph import Graph
 from sparkport.runtime.bundle.manifest import GraphKey, Slice
 from sparkport.runtime.engine.steps import Step
@@ -82,14 +82,21 @@ def emulate(bundle: Bundle, npu: Backend, recorded: Sequence[Recorded]) -> Itera
             return
         figures = {}
         for name, port in part.graphs[key.name].outputs.items():
-            decode = bundle.encoding(part, port.stage).decode
+            encoding = bundle.encoding(part, port.stage)
             pairs = [
-                (decode(ours[name]), decode(theirs[name])) for (_, ours), theirs in zip(runs, results, strict=True)
+                _values(encoding, ours[name], theirs[name]) for (_, ours), theirs in zip(runs, results, strict=True)
             ]
             # A near tie in routing can go the other way on the NPU, which moves single tokens a long way.
             figures[name] = _worst_db(pairs, spared=0.25 if routed else 0.0)
         output = min(figures, key=figures.__getitem__)
         yield row.replace(output=output, snr_db=round(figures[output], 1))
+
+
+def _values(encoding: Encoding, ours: Array, theirs: Array) -> tuple[Array, Array]:
+    """Decode both results. Neighbouring codes count as equal, since a token's 8-bit V may be one step in size."""
+    if encoding.integer:
+        theirs = np.where(np.abs(theirs.astype(np.int32) - ours) <= 1, ours, theirs)
+    return encoding.decode(ours), encoding.decode(theirs)
 
 
 def _worst_db(pairs: Sequence[tuple[Array, Array]], spared: float) -> float:
