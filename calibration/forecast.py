@@ -29,7 +29,7 @@ _LONG = 2e12
 """So many multiply-adds take about a minute on one core."""
 # Fitted to timed builds: how often numpy passes over each weight of 4 or 8 bits, and over each activation.
 _WEIGHT_PASSES = {4: 500, 8: 200}
-_ACTIVATION_PASSES = 40
+_ACTIVATION_PASSES = 90
 _TIMED_SIZE, _TIMED_SECONDS = 1024, 0.2
 
 
