@@ -35,9 +35,9 @@ STORAGE_KEYS = frozenset({"quantization", "quantization_config", "compression_co
 
 _SHARED = """
     attention_chunk_size decoder fusion_config generator is_causal kv_sharing_modes layer_types mlp_layer_types
-    mtp_layer_types num_heads num_kv_shared_layers original_max_position_embeddings partial_rotary_factor
-    per_layer_config rope_scaling rope_theta sliding_window text_config transformers_weights vision_aspect_ratio
-    vision_feature_layer vision_feature_select_strategy
+    mtp_layer_types num_heads num_kv_shared_layers number_of_conv_states original_max_position_embeddings
+    partial_rotary_factor per_layer_config rope_scaling rope_theta sliding_window text_config transformers_weights
+    vision_aspect_ratio vision_feature_layer vision_feature_select_strategy
 """
 
 SHARED_KEYS = frozenset(_SHARED.split())

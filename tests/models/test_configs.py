@@ -46,7 +46,7 @@ def test_a_published_config_gives_transformers_tensors_layers_and_angles(path):
     if layer_types := getattr(config, "layer_types", None):
         assert [kind == "sw" for kind in spec.kinds] == ["sliding" in name for name in layer_types]
     positions, rotary = np.arange(0, 4096, 13), type(model.model.rotary_emb)(config)
-    for kind in set(spec.kinds):
+    for kind in set(spec.kinds) - {"conv", "delta"}:
         layer_type = [layer_types[spec.kinds.index(kind)]] if "gemma" in path.stem else []
         expected = rotary(torch.zeros(1), torch.tensor(positions)[None], *layer_type)
         assert snr(np.stack(expected), np.concatenate(rotary_tables(spec.rope[kind], positions))) > 90

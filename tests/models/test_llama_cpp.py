@@ -152,14 +152,20 @@ import convert_hf_to_gguf
 for folder in list(Path(sys.argv[2]).iterdir()):
     for kind in ("bf16", "q8_0"):
         sys.argv = ["convert", str(folder), "--outtype", kind, "--outfile", str(folder / f"{kind}.gguf")]
+        sys.argv += ["--no-mtp"] * (folder.name == "qwen3_5")  # transformers saves no layer for drafting
         convert_hf_to_gguf.main()
 """
 
 
 @pytest.fixture(scope="module")
-def converted(llama_cpp, tmp_path_factory):
+def converted(llama_cpp, smol, tmp_path_factory):
     root = tmp_path_factory.mktemp("converted")
     for family, keys in NEWER.items():
+        if family in ("lfm2", "qwen3_5", "qwen3_moe"):  # their converters take only byte-level tokenizers they know
+            folder = write_model(root / family, family, vocab_size=49152, **keys)
+            for name in ("tokenizer.json", "tokenizer_config.json"):
+                shutil.copyfile(smol / name, folder / name)
+            continue
         folder = write_model(root / family, family, vocab_size=500, **keys)
         write_sentencepiece(folder)
         names = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<unk>", "mask_token": "<unk>"}

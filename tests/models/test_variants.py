@@ -1,5 +1,6 @@
 """However a checkpoint is stored, it is the model that `from_pretrained` makes of it."""
 
+import json
 import re
 
 import numpy as np
@@ -33,7 +34,9 @@ def store_head(folder, head, rng):
     stored = {"tied": None, "untied": other, "trained": other, "copied": table, "head alone": table}[head]
     changes = {name: None for name in tensors if "lm_head" in name} | {"lm_head.weight": stored}
     edit_tensors(folder, changes | ({embedding: None} if head == "head alone" else {}))
-    edit_json(folder / "config.json", tie_word_embeddings=head != "untied")
+    tied = {"tie_word_embeddings": head != "untied"}
+    inner = json.loads((folder / "config.json").read_text()).get("text_config")  # Qwen3.5's text class reads only this
+    edit_json(folder / "config.json", **tied, **({"text_config": inner | tied} if inner else {}))
 
 
 def rename(folder, change):

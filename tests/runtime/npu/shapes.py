@@ -50,7 +50,8 @@ def draw(seed):
     if family == "qwen3_moe":
         config["mlp_only_layers"] = []
 
-    recipes = ["w8a16", "w8a16", "w4a16-fast", *["w4a16"] * chip.block_weights, *["fp16"] * chip.fp16]
+    four_bits = ["w4a16-fast", "w4a16"] if chip.block_weights else ["w8a16"]
+    recipes = ["w8a16", "w8a16", *four_bits, *["fp16"] * chip.fp16]
     chunk = rng.choice([4, 8, 12, 16, 20, 24, 31, 32, 40, 64])
     contexts = [40, 64, 96, 100, 128, 192, 256, *([512, 1088] * (heads * size <= 256 and family != "phi4"))]
     build = {
