@@ -93,7 +93,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         bundle, saved = Path(scratch, "ours"), Path(scratch, "reference")
         flags = "--model", options.model, "--text", options.text, "--calibration-tokens", options.calibration_tokens
-        built = sparkport("build", *flags, "--recipe", options.recipe, "--out", bundle)
+        built = sparkport("build", *flags, "--recipe", options.recipe, "--draft", 0, "--out", bundle)
         ours = sparkport("eval", bundle, "--text", options.eval_text, "--save-reference", saved).result
         print(f"sparkport: KL {ours['kl']:.5f}, top-1 {ours['top1']:.1%}, {built}", flush=True)
 

@@ -13,7 +13,7 @@ from sparkport.runtime.bundle.spec import MAX_CONTEXT, Kind, Sizes
 ROW_MULTIPLE = 8
 # It also gets the scores of so many tokens wrong if their heads are folded into rows that need no padding.
 _ALWAYS_PADDED_TOKENS = 4
-# Found by trial with QNN's performance model; docs/performance.md has the cycles.
+# Found by trial with QNN's performance model; docs/measurements.md has the cycles.
 _APART_TOKENS = 32
 """With the heads apart, QNN 2.51 compiles 16 tokens after one block of the cache to garbage."""
 _ALIGNED_SLOTS = 64

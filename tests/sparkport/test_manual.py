@@ -14,10 +14,11 @@ import pytest
 from typer.main import get_command
 
 from sparkport.commands import app
+from tests.talking import answerable_case
 from tests.tiny import SMOL, write_checkpoint
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These need a device, a cluster, a packed checkpoint or a client, and have tests of their own.
 NOT_RUN = re.compile(r"://|--source|^sparkport serve")
 SHORT = ["--quick", "--context", "256"]
@@ -27,7 +28,7 @@ FINDS_A_FAULT = "--soc 8gen1"
 def commands(page):
     text = "\n".join(re.findall(r"```sh\n(.*?)```", page.read_text("utf-8"), re.S)).replace("\\\n", " ")
     lines = (shlex.split(part, comments=True) for line in text.splitlines() for part in line.split(" && "))
-    ours = (["sparkport"], ["python", "-m", "export.spark"], ["python", "samples/chat.py"])
+    ours = (["sparkport"], ["python", "-m", "export.spark"])
     return [[word for word in line if word != "&"] for line in lines if any(line[: len(o)] == o for o in ours)]
 
 
@@ -46,8 +47,16 @@ def test_links_lead_somewhere_and_flags_exist(page):
         assert {word for word in words if word.startswith("--")} <= flags, name
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_the_files_and_benchmarks_that_a_page_names_exist(page):
+    text, folders = page.read_text("utf-8"), "calibration|export|models|runtime|validate|tests|sparkport"
+    named = re.findall(rf"[` ]((?:{folders})/[\w/.]*)`", text)
+    named += [f"benchmarks/{name}.py" for name in re.findall(r"benchmarks\.([a-z_]+)", text)]
+    assert [name for name in named if not (ROOT / name).exists()] == []
+
+
 @pytest.fixture(scope="module")
-def given(cli, tmp_path_factory):
+def readers_folder(cli, emulator, tmp_path_factory):
     """What the guides take the reader to have already. A tiny model stands in for each real one."""
     import pyarrow.parquet
 
@@ -55,17 +64,17 @@ def given(cli, tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("given")
     model = write_checkpoint(folder / "base", "llama", num_hidden_layers=6)
+    answerable_case(model, folder / "cases.json")
     train(model, folder / "lora")
     shutil.copytree(model, folder / "my-model")
     shutil.copy(model / "config.json", folder)
-    write_checkpoint(folder / "spark-tiny")
+    write_checkpoint(folder / "XHToken/Spark-X2.5-1.7B", num_hidden_layers=8)  # a folder wins over the repository
     shutil.copytree(model, folder / "MODEL")
-    for name in ("wiki.txt", "held-out.txt"):
-        shutil.copy(ROOT / "validate/texts/english.txt", folder / name)
+    shutil.copy(ROOT / "validate/texts/english.txt", folder / "held-out.txt")
     assert cli("build", "--model", model, "--quick", "--out", folder / "BUNDLE").status == 0
     for name in ("smol", "out/smol-w8", "out/smol-w4"):
         shutil.copytree(folder / "BUNDLE", folder / name)
-    (folder / "cases.json").write_text(json.dumps([{"prompt": "Hello", "expect": "Hi", "max_tokens": 4}]))
+    assert cli("package", folder / "smol", "--soc", "8elite", "--out", folder / "smol-8elite").status == 0
     (folder / "data").mkdir()
     train_text, test_text = (
         (ROOT / "validate/texts" / name).read_text("utf-8") for name in ("english.txt", "code.txt")
@@ -78,23 +87,20 @@ def given(cli, tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.stem)
-def test_a_guides_commands_run_in_order(cli, emulator, given, monkeypatch, tmp_path, page):
-    monkeypatch.chdir(shutil.copytree(given, tmp_path / "reader"))
+def test_a_guides_commands_run_in_order(cli, readers_folder, monkeypatch, tmp_path, page):
+    monkeypatch.chdir(shutil.copytree(readers_folder, tmp_path / "reader"))
     monkeypatch.setattr("sys.stdin", io.StringIO())
-    stand_ins = {SMOL: str(given / "base"), "$M": str(given / "base"), "samples/chat.py": str(ROOT / "samples/chat.py")}
     for line in commands(page):
         if NOT_RUN.search(written := " ".join(line)):
             continue
-        words = [stand_ins.get(word, word) for word in line]
+        words = [str(readers_folder / "base") if word == SMOL else word for word in line]
         words += ["--max-tokens", "4"] * (line[1] == "generate")  # random weights never stop
+        words += ["--cases", "cases.json"] * (line[1:3] in (["gate", "smol"], ["gate", "BUNDLE"]))  # nor know Paris
         words += SHORT * (
             line[1] in ("build", "compare") and "--model" in line and not {"--context", "--text"} & {*line}
         )
         if line[0] == "python":
             subprocess.run([sys.executable, *words[1:]], input=b"", check=True)
-        elif line[1] == "gate" and line[2] in ("smol", "BUNDLE"):  # nor can they answer a question
-            checks = cli(*words[1:], "--cases", "cases.json", "--json").json["checks"]
-            assert [check["name"] for check in checks if not check["passed"]] == ["chat"], written
         else:
             run = cli(*words[1:])
             assert run.status == (FINDS_A_FAULT in written), (written, run.out, run.err)
