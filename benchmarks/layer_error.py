@@ -5,6 +5,7 @@ This is a cheap way to try a constant of GPTQ on a large model. Only the layers 
 
 import argparse
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ from sparkport.calibration.data.corpus import BUILT_IN, read_corpus
 from sparkport.calibration.methods.first_token import RowWeights
 from sparkport.calibration.methods.hessian import Hessian
 from sparkport.calibration.methods.rotate import read_through, rotation
-from sparkport.calibration.qdq.rounding import round_matrix
+from sparkport.calibration.qdq.rounding import round_in_order, round_matrix
 from sparkport.models.source import open_checkpoint
 from sparkport.runtime.bundle.encoding import Array
 from sparkport.validate.metrics import snr_db
@@ -51,9 +52,10 @@ def main() -> None:
     layer = Layer(options.model, options.layer)
     windows = list(layer.inputs([BUILT_IN], max(options.tokens)))
 
-    def show(name: str, factor: Array | None) -> None:
-        rounded = round_matrix(layer.weight, 4, factor).values()
-        seen, unseen = (snr_db(rows @ layer.weight, rows @ rounded) for rows in (fitted, held_out))
+    def show(name: str, factor: Array | None, order: Array | None = None) -> None:
+        rounding = partial(round_matrix, bits=4, factor=factor)
+        rounded = rounding(layer.weight) if order is None else round_in_order(layer.weight, rounding, order)
+        seen, unseen = (snr_db(rows @ layer.weight, rows @ rounded.values()) for rows in (fitted, held_out))
         print(f"{name}: {seen:.2f} dB on the calibration text, {unseen:.2f} dB on the held-out text", flush=True)
 
     fitted = np.concatenate([rows[1:] for rows in windows[: HELD_OUT // WINDOW]])
@@ -63,7 +65,7 @@ def main() -> None:
         hessian, weigh = Hessian(), RowWeights()
         for rows in windows[: tokens // WINDOW]:
             hessian.add(rows * weigh(rows))
-        show(f"{tokens} tokens", hessian.factor)
+        show(f"{tokens} tokens", hessian.factor, hessian.order)
 
 
 if __name__ == "__main__":

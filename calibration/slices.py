@@ -18,7 +18,7 @@ from sparkport.calibration.methods.statistics import advance_plain
 from sparkport.calibration.methods.weigh_outputs import output_hessians
 from sparkport.calibration.qdq.graph import quantise_graph
 from sparkport.calibration.qdq.ranges import Ranges, choose_encodings, ranges_by_head
-from sparkport.calibration.qdq.rounding import round_both_ways, round_matrix
+from sparkport.calibration.qdq.rounding import round_both_ways, round_in_order, round_matrix
 from sparkport.calibration.qdq.weights import WeightPacker, matrix_stage
 from sparkport.calibration.recipe import Recipe
 from sparkport.calibration.sweep import Sweep
@@ -121,11 +121,12 @@ class SliceQuantiser:
     def _round(self, name: str, weight: Array, hessian: Hessian | None, outputs: Tensors | None = None) -> Array:
         if hessian:
             weight = hessian.fitted(weight)
-        factor = hessian.factor if hessian and "gptq" in self._methods else None
-        plainly = partial(
-            round_matrix, bits=self._recipe.bits(matrix_stage(name)), factor=factor, block=self._recipe.block
-        )
-        rounded = round_both_ways(weight, plainly, outputs[name]) if outputs and name in outputs else plainly(weight)
+        factor, order = (hessian.factor, hessian.order) if hessian and "gptq" in self._methods else (None, None)
+        bits = self._recipe.bits(matrix_stage(name))
+        rounding = partial(round_matrix, bits=bits, factor=factor, block=self._recipe.block)
+        if outputs and name in outputs:
+            rounding = partial(round_both_ways, round_columns=rounding, hessian=outputs[name])
+        rounded = rounding(weight) if order is None else round_in_order(weight, rounding, order)
         self._packer.matrix(name, rounded)
         return rounded.values()
 

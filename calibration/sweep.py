@@ -7,7 +7,6 @@ Two streams of activations wait in the spool: "rounded", through the weights as 
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
@@ -49,7 +48,7 @@ class Sweep:
             if fitting and group:
                 self._drain("exact", next(exact))  # a step ahead, since the fit aims at its result
             hessian = Hessian() if group and (fitting or "gptq" in methods) else None
-            weigh = RowWeights() if "first_token" in methods else lambda inputs: np.float32(1)
+            weigh = RowWeights() if "first_token" in methods else None
             for sample, tensors in self._advance("rounded", segment):
                 opening = self._samples.opening_rows(sample)
                 for value in segment.taps:
@@ -57,8 +56,7 @@ class Sweep:
                 if group is groups[0]:
                     self._observe_inputs(sample, ranges)
                 if hessian and group:
-                    inputs = tensors[group.input][0]
-                    self._accumulate(hessian, group, sample, inputs, weigh(inputs), fitting)
+                    self._accumulate(hessian, group, sample, tensors[group.input][0], weigh, fitting)
             for name in group.weights if group else ():
                 self._weights["rounded"][name] = round_matrix(name, self._weights["exact"][name], hessian)
 
@@ -101,18 +99,20 @@ class Sweep:
                 port.stage, values[:, :, self._samples.cached(sample, port)] if port.role == "cache" else values
             )
 
-    def _accumulate(self, hessian: Hessian, group: Group, sample: int, inputs: Array, rows: Any, fitting: bool) -> None:
-        """Add a sample's `inputs` and what they should lead to, each row multiplied by its entry of `rows`."""
+    def _accumulate(
+        self, hessian: Hessian, group: Group, sample: int, inputs: Array, weigh: RowWeights | None, fitting: bool
+    ) -> None:
+        """Add a sample's `inputs` and what they should lead to, each row multiplied by its weight."""
 
         def spooled(stream: str, name: str) -> Array:
-            return self._spool[self._key(stream, name, sample)][0] * rows
+            return self._spool[self._key(stream, name, sample)][0]
 
-        inputs = inputs * rows
-        if fitting and group.residual:
+        after = spooled("exact", group.residual[1]) if fitting and group.residual else None
+        rows = weigh(inputs, after) if weigh else np.float32(1)
+        if group.residual and after is not None:
             # Aiming at the sum lets this matrix also take back some of the error already in the stream.
-            before, after = group.residual
-            hessian.add_with_outputs(inputs, spooled("exact", after) - spooled("rounded", before))
+            hessian.add_with_outputs(inputs * rows, (after - spooled("rounded", group.residual[0])) * rows)
         elif fitting:
-            hessian.add_with_exact(inputs, spooled("exact", group.input))
+            hessian.add_with_exact(inputs * rows, spooled("exact", group.input) * rows)
         else:
-            hessian.add(inputs)
+            hessian.add(inputs * rows)

@@ -43,18 +43,24 @@ class RowWeights:
     """How much each row counts in one Hessian.
 
     A few large rows would stand for most of the text, so each is brought halfway, on a log scale, to the usual size
-    that the first sample shows. No row may then far exceed that size.
+    that the first sample shows. No row may then far exceed that size, in the inputs or in the stream.
     """
 
     def __init__(self) -> None:
-        self._usual: float | None = None
+        self._usual: dict[str, float] = {}
 
-    def __call__(self, inputs: Array) -> Array:
-        """Return [tokens, 1] for the `inputs` [tokens, width] of one sample."""
-        norms = np.linalg.norm(inputs, axis=1, keepdims=True)
-        if self._usual is None:  # most rows are zero where experts are rarely chosen
-            self._usual = float(np.quantile(norms, 0.9)) or np.inf
-        shortfall = self._usual / (norms + np.float32(1e-6))
+    def __call__(self, inputs: Array, stream: Array | None = None) -> Array:
+        """Return [tokens, 1] for the `inputs` [tokens, width] of one sample, whose product ends up in `stream`."""
+        shortfall = self._shortfall("inputs", inputs)
         wanted = np.minimum(np.sqrt(shortfall), _MOST_LIFT)
         wanted[0] = _FIRST_ROW
+        if stream is not None:
+            # A huge row of the stream has huge errors, which would rule a fit. They do little harm after a norm.
+            shortfall = np.minimum(shortfall, self._shortfall("stream", stream))
         return np.minimum(wanted, _LARGEST_ROW * shortfall)
+
+    def _shortfall(self, name: str, rows: Array) -> Array:
+        norms = np.linalg.norm(rows, axis=1, keepdims=True)
+        if name not in self._usual:  # most rows are zero where experts are rarely chosen
+            self._usual[name] = float(np.quantile(norms, 0.9)) or np.inf
+        return self._usual[name] / (norms + np.float32(1e-6))

@@ -11,11 +11,13 @@ from sparkport.runtime.bundle.encoding import Array
 
 _LEAST_DAMPING = 0.01
 # The fewer tokens there are for each input channel, the less their correlations are believed.
-_DAMPING, _GRADIENT_DAMPING = 1.5, 5.0
+_DAMPING, _GRADIENT_DAMPING = 3.0, 6.0
 # A whole step towards the aim would also fit the accidents of the text. That goes most for a wanted output, which
 # holds errors of the residual stream that the inputs say little about.
-_STEP_TO_INPUTS, _STEP_TO_OUTPUTS = 0.8, 0.4
+_STEP_TO_INPUTS, _STEP_TO_OUTPUTS = 0.8, 0.5
 _BATCH_ROWS = 1536
+_RUN, _UNEVEN = 64, 2.0
+"""A run of channels holds whole blocks of a 4-bit matrix, of either size."""
 
 
 class Hessian:
@@ -53,7 +55,7 @@ class Hessian:
             return weight
         if not self._targets_are_outputs:
             return weight + self._input_step(weight)
-        best = cho_solve((self.factor, True), self._cross + self._damping * weight, check_finite=False)
+        best = self._solve(self._cross + self._damping * weight)
         return np.ascontiguousarray(weight + _STEP_TO_OUTPUTS * (best - weight))
 
     def _flush(self) -> None:
@@ -73,8 +75,14 @@ class Hessian:
 
     @cached_property
     def _input_step(self) -> Callable[[Array], Array]:
-        multiply = multiplier(_STEP_TO_INPUTS * cho_solve((self.factor, True), self._cross, check_finite=False).T)
+        assert self._cross is not None
+        multiply = multiplier(_STEP_TO_INPUTS * self._solve(self._cross).T)
         return lambda weight: multiply(weight.T).T
+
+    def _solve(self, right: Array) -> Array:
+        if self.order is None:
+            return cho_solve((self.factor, True), right, check_finite=False)
+        return cho_solve((self.factor, True), right[self.order], check_finite=False)[np.argsort(self.order)]
 
     @property
     def _damping(self) -> float:
@@ -83,10 +91,26 @@ class Hessian:
 
     @cached_property
     def factor(self) -> Array:
-        """The lower Cholesky factor of the damped Hessian."""
-        damped = self._gram.copy(order="F")
+        """The lower Cholesky factor of the damped Hessian, with its channels in `order`."""
+        damped = self._gram.copy(order="F") if self.order is None else self._whole[np.ix_(self.order, self.order)].T
         damped[np.diag_indices(len(damped))] += self._damping
         return cholesky(damped, lower=True, overwrite_a=True, check_finite=False)
+
+    @cached_property
+    def order(self) -> Array | None:
+        """The channels in runs that rise in size, or None if the runs are alike.
+
+        GPTQ starts from the last row, so the errors that count most get the most rows to make up for them.
+        """
+        if len(self._gram) % _RUN:
+            return None
+        sizes = np.diag(self._gram).reshape(-1, _RUN).mean(1)
+        uneven = sizes.max() > _UNEVEN * sizes.min()
+        return np.arange(len(self._gram)).reshape(-1, _RUN)[np.argsort(sizes)].ravel() if uneven else None
+
+    @property
+    def _whole(self) -> Array:
+        return np.tril(self._gram) + np.tril(self._gram, -1).T
 
     @property
     def shrunk(self) -> Array:
@@ -94,7 +118,7 @@ class Hessian:
         diagonal = np.diag(self._gram)
         damping = max(_LEAST_DAMPING, _GRADIENT_DAMPING * len(diagonal) / self._tokens)
         added = damping * (diagonal + _LEAST_DAMPING * diagonal.mean()) + 1e-20
-        return np.tril(self._gram) + np.tril(self._gram, -1).T + np.diag(added)
+        return self._whole + np.diag(added)
 
     @cached_property
     def flatness(self) -> float:

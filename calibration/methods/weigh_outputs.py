@@ -112,7 +112,7 @@ def _back_through(
                 inputs[name].add(x[samples.opening_rows(sample) :])
             if has_hessian(gradient.shape[1], tokens):
                 # A few tokens have huge gradients. Tempered, they leave the others a say.
-                outputs[name].add(gradient / (squares[:, None] ** 0.25 + 1e-20))
+                outputs[name].add(gradient / (squares[:, None] ** 0.4 + 1e-20))
     for name, hessian in outputs.items():
         spool["outputs", name] = hessian.shrunk
     inputs |= {name: inputs[first] for name, first in firsts.items() if first in inputs}

@@ -16,8 +16,7 @@ _CRASHING_INPUTS = (448, 512, 576, 832, 896, 1216)
 """With so many inputs in blocks of 64, a context binary of QNN 2.51 crashes the emulator."""
 _BLOCK_STEPS = 16
 _CANDIDATE_STEPS = 4
-_COLUMN_GROUPS = 7
-"""The count is odd, so that no group holds both halves of a rotary pair."""
+_COLUMN_GROUPS = 12
 _PANEL = 256
 """The errors of later rows reach so many rows in one product, which runs twice as fast as one for each block."""
 _TINY = np.float32(1e-20)
@@ -86,13 +85,22 @@ def round_matrix(weight: Array, bits: Literal[4, 8], factor: Array | None = None
     return Rounded(codes, scale, blocks if form.block else None)
 
 
+def round_in_order(weight: Array, round_rows: Callable[[Array], Rounded], order: Array) -> Rounded:
+    """Round a matrix with its rows in another `order`, which keeps each block whole, and put them back."""
+    rounded = round_rows(weight[order])
+    blocks = None if rounded.blocks is None else rounded.blocks[np.argsort(order[:: rounded.format.block])]
+    return Rounded(rounded.codes[np.argsort(order)], rounded.scale, blocks)
+
+
 def round_both_ways(weight: Array, round_columns: Callable[[Array], Rounded], hessian: Array) -> Rounded:
     """Round by YAQA: each group of columns also makes up for the earlier ones' errors, by the outputs' `hessian`.
 
-    A group takes columns from all over, since neighbours, such as those of one head, can do most for each other.
+    The columns whose errors count most go first. Each group has an equal share of the loss, so the first are small.
     """
-    groups = [np.arange(i, len(hessian), _COLUMN_GROUPS) for i in range(min(_COLUMN_GROUPS, len(hessian)))]
-    order, stop = np.concatenate(groups), len(hessian)
+    losses = np.diag(hessian) * np.einsum("ij,ij->j", weight, weight, dtype=np.float64)
+    order, stop = np.argsort(losses), len(hessian)
+    cuts = np.searchsorted(np.cumsum(losses[order]), np.linspace(0, losses.sum(), _COLUMN_GROUPS, endpoint=False))
+    groups = np.split(order, np.unique(cuts)[1:])
     factor, errors = cholesky(hessian[np.ix_(order, order)], lower=True, check_finite=False), weight[:, order]
     parts: list[Rounded] = []
     for group in reversed(groups):
