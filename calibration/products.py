@@ -1,7 +1,7 @@
 """The large matrix products that take most of calibration's time.
 
-Where the CPU has the instructions, they run in bfloat16 or int8, two to four times as fast as in float32. That can cost
-accuracy on a model with outliers: docs/recipes.md has the figure. Small products, and all on other CPUs, use float32.
+Where the CPU has the instructions, they run in bfloat16 or int8, two to four times as fast as in float32. Small
+products, and all on other CPUs, use float32.
 """
 
 from collections.abc import Callable, Sequence

@@ -35,7 +35,6 @@ def test_a_hessian_of_dead_and_repeated_channels_can_be_factored():
 
 
 @pytest.mark.slow
-@pytest.mark.xfail(reason="On models with planted outliers, the fast types raise the KL by 13% ± 5%.")
 def test_a_build_is_as_accurate_with_the_fast_types_as_without(tmp_path, monkeypatch):
     if not products.has_fast_types():
         pytest.skip("This CPU has no bfloat16 products.")
