@@ -6,7 +6,7 @@ import numpy as np
 
 from sparkport.calibration.data.samples import Samples
 from sparkport.calibration.data.spool import Spool
-from sparkport.calibration.methods.hessian import Hessian
+from sparkport.calibration.methods.hessian import input_hessian
 from sparkport.calibration.methods.rotate import read_through
 from sparkport.calibration.qdq.ranges import Ranges
 from sparkport.calibration.sweep import Round
@@ -28,7 +28,7 @@ class HeadSweep:
     ) -> Array:
         """Round the head, after a norm of this `gain` and `basis`. Return the float logits of the rows `plain`."""
         samples, fitting = self._samples, "fit_outputs" in methods
-        hessian = Hessian() if fitting or "gptq" in methods else None
+        hessian = input_hessian(methods)
         stride, kept = -(-len(samples.fitted) * samples.tokens // _ROWS_FOR_THE_RANGE), []
         for sample in samples.fitted:
             h = self._normed(self._spool["rounded", "x", sample], gain)

@@ -13,7 +13,7 @@ import numpy as np
 from sparkport.calibration.data.samples import Samples
 from sparkport.calibration.data.spool import Spool
 from sparkport.calibration.methods.first_token import RowWeights
-from sparkport.calibration.methods.hessian import Hessian
+from sparkport.calibration.methods.hessian import Hessian, input_hessian
 from sparkport.calibration.methods.rebase import Rebased
 from sparkport.calibration.qdq.ranges import Ranges, is_observed
 from sparkport.calibration.segments import Group, Segment, matrix_groups
@@ -47,7 +47,7 @@ class Sweep:
             segment = cut_out(piece, partial(is_observed, stages))
             if fitting and group:
                 self._drain("exact", next(exact))  # a step ahead, since the fit aims at its result
-            hessian = Hessian() if group and (fitting or "gptq" in methods) else None
+            hessian = input_hessian(methods) if group else None
             weigh = RowWeights() if "first_token" in methods else None
             for sample, tensors in self._advance("rounded", segment):
                 opening = self._samples.opening_rows(sample)

@@ -1,6 +1,6 @@
 """`gptq` and `fit_outputs`: the Hessian of a matrix's inputs, and the least-squares fit that it allows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cached_property
 
 import numpy as np
@@ -11,7 +11,7 @@ from sparkport.runtime.bundle.encoding import Array
 
 _LEAST_DAMPING = 0.01
 # The fewer tokens there are for each input channel, the less their correlations are believed.
-_DAMPING, _GRADIENT_DAMPING = 3.0, 6.0
+_DAMPING, _ROUNDING_DAMPING, _GRADIENT_DAMPING = 3.0, 1.5, 6.0
 # A whole step towards the aim would also fit the accidents of the text. That goes most for a wanted output, which
 # holds errors of the residual stream that the inputs say little about.
 _STEP_TO_INPUTS, _STEP_TO_OUTPUTS = 0.8, 0.5
@@ -23,7 +23,8 @@ _RUN, _UNEVEN = 64, 2.0
 class Hessian:
     """The sum of the outer products of a matrix's inputs. Add all rows by one method, before reading any result."""
 
-    def __init__(self) -> None:
+    def __init__(self, damping: float = _DAMPING) -> None:
+        self._strength = damping
         self._sum: Array | None = None
         self._cross: Array | None = None
         self._inputs: list[Array] = []
@@ -86,7 +87,7 @@ class Hessian:
 
     @property
     def _damping(self) -> float:
-        share = max(_LEAST_DAMPING, _DAMPING * len(self._gram) / self._tokens)
+        share = max(_LEAST_DAMPING, self._strength * len(self._gram) / self._tokens)
         return share * float(np.diag(self._gram).mean()) + 1e-20
 
     @cached_property
@@ -124,3 +125,10 @@ class Hessian:
     def flatness(self) -> float:
         """The eigenvalues' geometric mean over their mean: about the share of the loss that feedback leaves."""
         return float(np.exp(2 * np.log(np.diag(self.factor)).mean()) / np.mean(np.sum(self.factor**2, 1)))
+
+
+def input_hessian(methods: Collection[str]) -> Hessian | None:
+    """Return an empty Hessian if these methods need one. A fit needs more damping than rounding alone does."""
+    if "fit_outputs" in methods:
+        return Hessian()
+    return Hessian(_ROUNDING_DAMPING) if "gptq" in methods else None
