@@ -14,6 +14,11 @@ from tests.families import config_of, write_model
 
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "linear_key_head_dim": 32, "tie_word_embeddings": True}
 STEPS, BATCH, TOKENS = 400, 4, 128
+# The files are named, so that more calibration text does not make it another model, with other answers.
+TEXTS = (
+    *("chat.jsonl", "chinese.txt", "chinese_essays.txt", "code.txt", "dialogues.jsonl", "english.txt", "everyday.txt"),
+    *("languages.txt", "mathematics.txt", "programs.txt", "reference.txt", "technical.txt", "tools.jsonl"),
+)
 
 
 def train_qwen35(folder):
@@ -21,7 +26,7 @@ def train_qwen35(folder):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     tokenizer = open_checkpoint(write_model(folder, "qwen3_5", **SIZES)).tokenizer()
-    text = torch.tensor(read_corpus([BUILT_IN], tokenizer).tokens)
+    text = torch.tensor(read_corpus([BUILT_IN / name for name in TEXTS], tokenizer).tokens)
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config_of("qwen3_5", **SIZES)))
     for layer in model.model.layers:
